@@ -1,0 +1,1 @@
+"""Array libraries and kernels. Nothing here knows a rule by name, and nothing here is public."""

@@ -1,0 +1,87 @@
+"""Compiles and launches the CUDA kernels through CuPy, on the stream of the arrays' own library."""
+
+import struct
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import cupy
+import numpy as np
+
+from trackopt.backends import cuda_source as source
+from trackopt.backends.adapter import Adapter
+from trackopt.backends.layout import Layout
+from trackopt.backends.signature import Signature, cut
+
+NAME = "cuda"
+
+
+@cache
+def multi_tensor_kernel(signature: Signature) -> Any:
+    return cupy.RawKernel(source.multi_tensor_source(signature), "trackopt_many", options=source.OPTIONS)
+
+
+@cache
+def elementwise_kernel(signature: Signature) -> Any:
+    *arguments, preamble = source.elementwise_source(signature)
+    return cupy.ElementwiseKernel(*arguments, "trackopt_one", preamble=preamble, options=source.OPTIONS)
+
+
+class Dense:
+    """One upload and one launch for any number of tensors, each of which lies alike in all its arrays."""
+
+    def __init__(self, signature: Signature, adapter: Adapter, layouts: Sequence[Sequence[Layout]]) -> None:
+        self.adapter, self.gpu = adapter, layouts[0][0].gpu or 0
+        self.chunks = cut([arrays[0].size for arrays in layouts], source.chunk_size(signature))
+        self.n_sums = len(signature.program.sums)
+        self.kernel = multi_tensor_kernel(signature)
+        with cupy.cuda.Device(self.gpu):
+            self.kernel.compile()  # now, so that a failure comes before any write
+
+    def __call__(self, addresses: bytes, scalars: bytes, scalar_stride: int) -> Callable[[], Any] | None:
+        """Launch. With sums, return a function that waits for them and gives a row for each tensor."""
+        first = self.chunks.first
+        words = np.frombuffer(self.chunks.table + addresses + scalars, np.int64)
+        with cupy.cuda.Device(self.gpu), self.adapter.stream(self.gpu) as stream:
+            # Allocated on this stream, so CuPy's pool reuses them only for work queued behind the kernel.
+            table, partials = cupy.asarray(words), cupy.empty((first[-1], self.n_sums), np.float64)
+            self.kernel((first[-1],), (source.THREADS,), (table, np.int64(scalar_stride), partials))
+        return (lambda: np.add.reduceat(partials.get(stream=stream), first[:-1])) if self.n_sums else None
+
+
+class Strided:
+    """One tensor with any strides. Its sums are taken on contiguous copies."""
+
+    def __init__(self, signature: Signature, adapter: Adapter, layouts: Sequence[Sequence[Layout]]) -> None:
+        self.signature, self.adapter = signature, adapter
+        (self.layouts,) = layouts
+        self.gpu = self.layouts[0].gpu or 0
+        self.summing = Dense(signature, adapter, layouts) if signature.program.sums else None
+        if self.summing is None:
+            # CuPy compiles at the first call, and a failure must come before any write.
+            with cupy.cuda.Device(self.gpu), adapter.stream(self.gpu):
+                dummies = [cupy.zeros(1, source.STORED_AS[layout.dtype]) for layout in self.layouts]
+                self._launch(dummies, bytes(8 * signature.program.n_scalars))
+
+    def __call__(self, addresses: bytes, scalars: bytes, scalar_stride: int) -> Callable[[], Any] | None:
+        row = f"{len(self.layouts)}P"
+        with cupy.cuda.Device(self.gpu), self.adapter.stream(self.gpu):
+            views = list(map(_view, self.layouts, struct.unpack(row, addresses)))
+            if self.summing is None:
+                self._launch(views, scalars)
+                return None
+            copies = list(map(cupy.ascontiguousarray, views))
+            return self.summing(struct.pack(row, *(copy.data.ptr for copy in copies)), scalars, 0)
+
+    def _launch(self, arrays: list[Any], scalars: bytes) -> None:
+        n_loads = len(self.signature.loads)
+        with np.errstate(over="ignore"):
+            numbers = np.frombuffer(scalars).astype(np.float64 if self.signature.double else np.float32)
+        elementwise_kernel(self.signature)(*arrays[:n_loads], *numbers, *arrays[n_loads:])
+
+
+def _view(layout: Layout, address: int) -> Any:
+    first, end = layout.extent()
+    memory = cupy.cuda.UnownedMemory(address + first, end - first, None, layout.gpu)
+    pointer = cupy.cuda.MemoryPointer(memory, -first)
+    return cupy.ndarray(layout.shape, source.STORED_AS[layout.dtype], pointer, layout.strides)

@@ -1,0 +1,92 @@
+"""CuPy arrays."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from operator import attrgetter
+from typing import Any
+
+import array_api_compat.cupy as xp
+import cupy
+import numpy as np
+
+from trackopt.backends.adapter import CAPTURE_REFUSAL, Adapter, Array
+from trackopt.backends.layout import Layout
+from trackopt.backends.numpy_adapter import NUMPY, numpy_dtype
+
+_described = attrgetter("__class__", "shape", "strides", "dtype", "data.device_id")
+
+
+class CupyAdapter(Adapter):
+    def owns(self, array: object) -> bool:
+        return isinstance(array, cupy.ndarray)
+
+    def is_half(self, array: Array) -> bool:
+        return NUMPY.is_half(array)
+
+    def dtype(self, name: str) -> Any:
+        return numpy_dtype(name)
+
+    def layout(self, array: Array) -> Layout:
+        return Layout(array.shape, array.strides, self.dtype_name(array), array.data.device_id)
+
+    def addresses(self, arrays: Sequence[Array]) -> list[int]:
+        return [array.data.ptr for array in arrays]
+
+    def fingerprint(self, arrays: Sequence[Array]) -> object:
+        try:
+            return list(map(_described, arrays))
+        except AttributeError:
+            return None
+
+    def zeros_like(self, array: Array, dtype: str) -> Array:
+        with array.device:
+            return cupy.zeros(array.shape, self.dtype(dtype))
+
+    def empty_like(self, array: Array) -> Array:
+        with array.device:
+            return cupy.empty(array.shape, array.dtype)
+
+    def copy(self, array: Array) -> Array:
+        with array.device:
+            return array.copy(order="C")
+
+    def result(self, array: Array, like: Array) -> Array:
+        return array if array.flags.c_contiguous and array.flags.owndata else self.copy(array)
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        with array.device:
+            return array.astype(self.dtype(dtype), copy=False)
+
+    def scalar(self, value: Any, dtype: str, like: Array) -> Array:
+        with like.device:
+            return cupy.full((), value, self.dtype(dtype))
+
+    def host_scalar(self, value: Any, dtype: str) -> Array:
+        return np.asarray(value, dtype)
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        return array.get()
+
+    def from_numpy(self, values: np.ndarray, dtype: str, like: Array) -> Array:
+        with like.device:
+            return cupy.array(np.array(values, self.dtype(dtype), order="C"))
+
+    def write(self, target: Array, values: Array) -> None:
+        with target.device:
+            target[...] = values
+
+    def context(self, like: Array, inplace: bool = False) -> AbstractContextManager[object]:
+        return cupy.cuda.Device(like.data.device_id)
+
+    def obstacle(self, arrays: Sequence[Array]) -> str | None:
+        return None
+
+    def refuse_capture(self) -> None:
+        if cupy.cuda.get_current_stream().is_capturing():
+            raise RuntimeError(CAPTURE_REFUSAL)
+
+    def stream(self, gpu: int) -> Any:
+        return cupy.cuda.get_current_stream(gpu)
+
+
+CUPY = CupyAdapter(xp)

@@ -1,0 +1,85 @@
+"""Where an array lies in memory, and whether two arrays share any of it."""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+ITEMSIZE = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
+HALF = ("float16", "bfloat16")
+
+
+class Layout(NamedTuple):
+    """All that a kernel must know of an array, but for its address."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    dtype: str
+    gpu: int | None = None
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    def extent(self) -> tuple[int, int]:
+        """The first byte and the end of the array, relative to its address."""
+        if self.size == 0:
+            return 0, 0
+        reaches = [stride * (n - 1) for stride, n in zip(self.strides, self.shape, strict=True)]
+        return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + ITEMSIZE[self.dtype]
+
+    def order(self) -> tuple[int, ...] | None:
+        """The axes from slowest to fastest if the elements fill one block, else None."""
+        axes = sorted((a for a, n in enumerate(self.shape) if n > 1), key=lambda a: -self.strides[a])
+        expected = ITEMSIZE[self.dtype]
+        for axis in reversed(axes):
+            if self.strides[axis] != expected:
+                return None
+            expected *= self.shape[axis]
+        return tuple(axes)
+
+    def repeats_elements(self) -> bool:
+        """Whether two indices may name one address, as in a broadcast view."""
+        reach = ITEMSIZE[self.dtype]
+        for stride, n in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if n > 1 and stride < reach:
+                return self.size > 0
+            reach += stride * (n - 1)
+        return False
+
+    def contiguous(self) -> "Layout":
+        strides = (ITEMSIZE[self.dtype] * prod(self.shape[a + 1 :]) for a in range(len(self.shape)))
+        return self._replace(strides=tuple(strides))
+
+    def bits_at(self, address: int) -> np.ndarray:
+        """The memory as a NumPy array of integers. It keeps nothing alive."""
+        interface = {
+            "version": 3,
+            "data": (address, False),
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": f"|u{ITEMSIZE[self.dtype]}",
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def overlapping_pairs(layouts: Sequence[Layout], addresses: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """The pairs of arrays that share an element. Interleaved views such as `a[::2]` and `a[1::2]` do not."""
+    spans = []
+    for index, (layout, address) in enumerate(zip(layouts, addresses, strict=True)):
+        first, end = layout.extent()
+        if end > first:
+            spans.append((address + first, address + end, index))
+    views: dict[int, Any] = {}
+    open_spans: list[tuple[int, int]] = []
+    for first, end, index in sorted(spans):
+        open_spans = [span for span in open_spans if span[0] > first]
+        for _, other in open_spans:
+            for i in {index, other} - views.keys():
+                views[i] = layouts[i].bits_at(addresses[i])
+            # Arithmetic on addresses only, so it serves GPU memory too. Out of work, it answers True.
+            if np.may_share_memory(views[index], views[other], max_work=100_000):  # type: ignore[call-overload]
+                yield min(index, other), max(index, other)
+        open_spans.append((end, index))

@@ -1,0 +1,87 @@
+"""NumPy arrays."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from operator import attrgetter
+from typing import Any
+
+import array_api_compat.numpy as xp
+import numpy as np
+
+from trackopt.backends.adapter import Adapter, Array
+from trackopt.backends.layout import Layout
+
+_described = attrgetter("__class__", "shape", "strides", "dtype", "flags.writeable")
+
+
+def numpy_dtype(name: str) -> Any:
+    if name == "bfloat16":
+        from ml_dtypes import bfloat16
+
+        return np.dtype(bfloat16)
+    return np.dtype(name)
+
+
+class NumpyAdapter(Adapter):
+    def owns(self, array: object) -> bool:
+        return isinstance(array, np.ndarray | np.generic)
+
+    def dtype_name(self, array: Array) -> str:
+        return array.dtype.name if array.dtype.isnative else f"{array.dtype.name} in foreign byte order"
+
+    def is_half(self, array: Array) -> bool:
+        return array.itemsize == 2 and super().is_half(array)  # a dtype's name takes microseconds
+
+    def dtype(self, name: str) -> Any:
+        return numpy_dtype(name)
+
+    def defect(self, array: Array) -> str | None:
+        return "is a masked array" if isinstance(array, np.ma.MaskedArray) else super().defect(array)
+
+    def write_defect(self, array: Array) -> str | None:
+        return (
+            "is a NumPy scalar, not a 0-d array"
+            if isinstance(array, np.generic)
+            else super().write_defect(array)
+        )
+
+    def layout(self, array: Array) -> Layout:
+        return Layout(array.shape, array.strides, self.dtype_name(array))
+
+    def addresses(self, arrays: Sequence[Array]) -> list[int]:
+        return [array.ctypes.data for array in arrays]
+
+    def fingerprint(self, arrays: Sequence[Array]) -> object:
+        try:
+            return list(map(_described, arrays))
+        except AttributeError:
+            return None
+
+    def plain(self, arrays: list[Array]) -> list[Array]:
+        # A scalar has no address, and np.matrix has another meaning for `*`.
+        return [np.asarray(a) if isinstance(a, np.generic | np.matrix) else a for a in arrays]
+
+    def copy(self, array: Array) -> Array:
+        return np.array(array, order="C")
+
+    def result(self, array: Array, like: Array) -> Array:
+        return np.require(array, requirements="COE")
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        return np.asarray(array, self.dtype(dtype))
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        return np.asarray(array)
+
+    def from_numpy(self, values: np.ndarray, dtype: str, like: Array) -> Array:
+        return np.array(values, self.dtype(dtype), order="C")
+
+    def context(self, like: Array, inplace: bool = False) -> AbstractContextManager[object]:
+        # Kernels raise no floating-point warning, and neither does the branch that `where` drops.
+        return np.errstate(all="ignore")
+
+    def obstacle(self, arrays: Sequence[Array]) -> str | None:
+        return None
+
+
+NUMPY = NumpyAdapter(xp)

@@ -1,0 +1,147 @@
+"""torch tensors."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
+from operator import attrgetter
+from typing import Any
+
+import array_api_compat.torch as xp
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from trackopt.backends.adapter import CAPTURE_REFUSAL, Adapter, Array
+from trackopt.backends.layout import Layout
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_described = attrgetter("__class__", "shape", "dtype", "device")
+_stride, _is_neg, _data_ptr = Tensor.stride, Tensor.is_neg, Tensor.data_ptr
+
+
+class TorchAdapter(Adapter):
+    def owns(self, array: object) -> bool:
+        return isinstance(array, Tensor)
+
+    def device(self, array: Array) -> Any:
+        return array.device
+
+    def defect(self, array: Array) -> str | None:
+        if array.layout != torch.strided or array.is_nested:
+            return f"is a sparse or nested tensor ({array.layout}); only dense ones are supported"
+        if type(array).__name__ == "MaskedTensor":
+            return "is a masked tensor"
+        return super().defect(array)
+
+    def write_defect(self, array: Array) -> str | None:
+        return None
+
+    def is_traced(self, value: object) -> bool:
+        if not isinstance(value, Tensor):
+            return False
+        if torch.compiler.is_compiling() or value.is_meta:
+            return True
+        return value.is_floating_point() and self.passing_obstacle([value], inplace=False) is not None
+
+    def is_compiling(self) -> bool:
+        return torch.compiler.is_compiling()
+
+    def has_addresses(self, arrays: Sequence[Array]) -> bool:
+        real = all(type(array) in _PLAIN and (array.is_cpu or array.is_cuda) for array in arrays)
+        return real and self.passing_obstacle(arrays, inplace=True) is None
+
+    def layout(self, array: Array) -> Layout:
+        strides = tuple(stride * array.itemsize for stride in array.stride())
+        gpu = array.device.index if array.is_cuda else None
+        return Layout(tuple(array.shape), strides, self.dtype_name(array), gpu)
+
+    def addresses(self, arrays: Sequence[Array]) -> list[int]:
+        return list(map(_data_ptr, arrays))
+
+    def fingerprint(self, arrays: Sequence[Array]) -> object:
+        try:
+            return [*map(_described, arrays), *map(_stride, arrays), *map(_is_neg, arrays)]
+        except (AttributeError, RuntimeError, TypeError):
+            return None
+
+    def zeros_like(self, array: Array, dtype: str) -> Array:
+        return torch.zeros_like(array, dtype=self.dtype(dtype), memory_format=torch.contiguous_format)
+
+    def empty_like(self, array: Array) -> Array:
+        return torch.empty_like(array, memory_format=torch.contiguous_format)
+
+    def copy(self, array: Array) -> Array:
+        return array.clone(memory_format=torch.contiguous_format)
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        return array.to(self.dtype(dtype))
+
+    def rounded(self, array: Array, dtype: str) -> Array:
+        narrow = self.cast(array, dtype)
+        if torch.compiler.is_compiling():
+            # Inductor drops a pair of casts, and the residual with them, unless the bits are asked for.
+            narrow = narrow.view(torch.int16).clone().view(narrow.dtype)
+        return narrow.float()
+
+    def scalar(self, value: Any, dtype: str, like: Array) -> Array:
+        if isinstance(value, Tensor):
+            return value.to(like.device, self.dtype(dtype))
+        return torch.full((), value, dtype=self.dtype(dtype), device=like.device)
+
+    def host_scalar(self, value: Any, dtype: str) -> Array:
+        return torch.as_tensor(value, dtype=self.dtype(dtype), device="cpu")
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        return array.numpy(force=True)
+
+    def from_numpy(self, values: np.ndarray, dtype: str, like: Array) -> Array:
+        return torch.from_numpy(np.array(values, order="C")).to(like.device, self.dtype(dtype))
+
+    def write(self, target: Array, values: Array) -> None:
+        with torch.no_grad():
+            target.copy_(values)
+
+    def context(self, like: Array, inplace: bool = False) -> AbstractContextManager[object]:
+        return torch.no_grad() if inplace else nullcontext()
+
+    def obstacle(self, arrays: Sequence[Array]) -> str | None:
+        for array in arrays:
+            if type(array) not in _PLAIN:
+                return f"{type(array).__name__} is a tensor subclass"
+            if array.is_neg():
+                return "a tensor is a lazily negated view"
+            if not (array.is_cpu or array.is_cuda):
+                return f"{array.device.type} tensors have no kernel"
+        if any(array.is_cuda for array in arrays) and find_spec("cupy") is None:
+            return "CUDA kernels need CuPy, which the cuda12 and cuda13 extras install"
+        return None
+
+    def passing_obstacle(self, arrays: Sequence[Array], inplace: bool) -> str | None:
+        if torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack():
+            return "torch is tracing or compiling"
+        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+            return "a torch.func transform or forward-mode autograd is active"
+        if not inplace and torch.is_grad_enabled() and any(getattr(a, "requires_grad", 0) for a in arrays):
+            return "the tensors are under autograd"
+        return None
+
+    def refuse_capture(self) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(CAPTURE_REFUSAL)
+
+    def mark_written(self, arrays: Sequence[Array]) -> None:
+        torch.autograd.graph.increment_version(arrays)
+
+    def thread_limit(self) -> int | None:
+        return torch.get_num_threads()
+
+    def stream(self, gpu: int) -> Any:
+        import cupy
+
+        return cupy.cuda.Stream.from_external(torch.cuda.current_stream(gpu))
+
+
+TORCH = TorchAdapter(xp)
