@@ -1,0 +1,51 @@
+"""Gradient-tracking and variance-reducing optimizers for any array library, on generated kernels."""
+
+from trackopt import mixing
+from trackopt._clip import clip_by_global_norm
+from trackopt._convert import convert
+from trackopt._driver import Paired
+from trackopt._estimate import Constants, estimate_constants
+from trackopt._minimize import Result, minimize
+from trackopt._rule import Rule
+from trackopt.rules.adam import AdaBound, Adam, AdamW, RAdam
+from trackopt.rules.baselines import SGD, Adadelta, Adagrad, RMSprop
+from trackopt.rules.decentralised import DSGT, GTAdam
+from trackopt.rules.online import IGT, AutoBayes, Bayes
+from trackopt.rules.tracking import RAT, AdaTrack, Tracked
+from trackopt.rules.two_gradients import MARS, ROOTSGD, SAG, SAGA, SARAH, SPIDER, STORM, SVRG
+
+__all__ = [
+    "DSGT",
+    "IGT",
+    "MARS",
+    "RAT",
+    "ROOTSGD",
+    "SAG",
+    "SAGA",
+    "SARAH",
+    "SGD",
+    "SPIDER",
+    "STORM",
+    "SVRG",
+    "AdaBound",
+    "AdaTrack",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "AutoBayes",
+    "Bayes",
+    "GTAdam",
+    "Paired",
+    "RAdam",
+    "RMSprop",
+    "Rule",
+    "Tracked",
+    "clip_by_global_norm",
+    "convert",
+    "mixing",
+    "Constants",
+    "estimate_constants",
+    "Result",
+    "minimize",
+]

@@ -1,0 +1,44 @@
+"""Moves trees between array libraries and devices."""
+
+from trackopt import _state, _tree
+from trackopt._leaves import check_array, state_dtype
+from trackopt._tree import Tree
+from trackopt.backends.adapter import Array, adapter_for, is_array
+
+
+def convert(tree: Tree, like: Array) -> Tree:
+    """A copy of parameters or of a state, in the library and on the device of `like`.
+
+    Every dtype and value is kept. A state's counter and carried numbers stay on the host; in JAX without
+    64-bit mode they get 32 bits.
+
+    Args:
+        tree: Parameters, gradients or a state.
+        like: Any array of the target library, on the target device.
+    """
+    if not is_array(like):
+        raise TypeError(f"like must be an array, not a {type(like).__name__}")
+    target, is_state = adapter_for(like), _state.is_state(tree)
+    converted = {}
+    for path, array in _tree.flatten(tree, "tree").items():
+        name = _tree.label("tree", path)
+        source = adapter_for(array) if is_array(array) else target
+        if is_state and _state.is_host_key(path[1:]) and source.owns(array):
+            is_integer = "int" in source.dtype_name(array)
+            converted[path] = target.host_scalar(
+                *((int(array), "int64") if is_integer else (float(array), "float64"))
+            )
+            continue
+        check_array(source, array, name)
+        dtype = source.dtype_name(array)
+        if dtype == "float64" and target.widest() != "float64":
+            raise TypeError(
+                f"{name} is float64, which JAX would round: enable jax_enable_x64, or cast it first"
+            )
+        if dtype not in target.dtypes():
+            raise TypeError(f"{name} is {dtype}, which {target.name} does not have")
+        # float32 holds every half-precision value, and every library can hand it over.
+        converted[path] = target.from_numpy(
+            source.to_numpy(source.cast(array, state_dtype(dtype))), dtype, like
+        )
+    return _tree.rebuild(tree, converted)

@@ -1,0 +1,79 @@
+"""A rule's stages that are not part of a step: first values, refreshes and the point to evaluate."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from trackopt import _element, _scalars
+from trackopt._leaves import GRADS, PARAMS, RESIDUAL, Columns, Leaves, state_dtype
+from trackopt._reference import Row, map_rows
+from trackopt.backends.adapter import Array, adapter_for, is_array
+from trackopt.backends.layout import HALF
+
+if TYPE_CHECKING:
+    from trackopt._rule import Rule
+
+
+def to_float64(value: Any) -> np.ndarray:
+    """Any library's array, a number or nested lists, as a NumPy array of its own."""
+    if is_array(value):
+        adapter = adapter_for(value)
+        value = adapter.to_numpy(
+            adapter.cast(value, "float32") if adapter.dtype_name(value) in HALF else value
+        )
+    if np.iscomplexobj(value):
+        raise TypeError("complex values are not supported")
+    return np.array(value, np.float64)
+
+
+def initial(rule: "Rule", leaves: Leaves, given: Mapping[str, list[np.ndarray]]) -> Columns:
+    """The slot columns for the parameters in `leaves`. `given` has the slots that hyperparameters fill."""
+    adapter, params = leaves.adapter, leaves.columns[PARAMS]
+    dtypes = list(map(adapter.dtype_name, params))
+    slots: Columns = {}
+    for name in rule.slots:
+        slots[name] = [
+            adapter.from_numpy(given[name][i], state_dtype(dtype), x)
+            if name in given
+            else adapter.zeros_like(x, state_dtype(dtype))
+            for i, (x, dtype) in enumerate(zip(params, dtypes, strict=True))
+        ]
+    if any(dtype in HALF for dtype in dtypes):
+        slots[RESIDUAL] = [
+            adapter.zeros_like(x, "float32") if dtype in HALF else None
+            for x, dtype in zip(params, dtypes, strict=True)
+        ]
+    return {**slots, **begun(rule, leaves._replace(columns={PARAMS: params, **slots}))}
+
+
+def begun(rule: "Rule", leaves: Leaves) -> Columns:
+    """The slots that do not start at zero."""
+    return _assignments(rule, leaves, lambda row, s: rule.begin(row.xp, row.position(), s))
+
+
+def refreshed(rule: "Rule", leaves: Leaves) -> Columns:
+    """The slots that a full gradient replaces."""
+    return _assignments(
+        rule, leaves, lambda row, s: rule.restart(row.xp, row.position(), row.values[GRADS], s)
+    )
+
+
+def eval_point(rule: "Rule", leaves: Leaves, carried: Mapping[str, Any]) -> list[Array]:
+    k = _scalars.nested(carried)
+
+    def point(row: Row) -> dict[str, Array]:
+        return {
+            PARAMS: rule.point(row.xp, row.numbers(k), row.position(), _element.slots_of(rule, row.values))
+        }
+
+    return map_rows(leaves, point)[PARAMS]
+
+
+def _assignments(rule: "Rule", leaves: Leaves, stage: Callable[[Row, _scalars.Scope], None]) -> Columns:
+    def run(row: Row) -> dict[str, Array]:
+        s = _element.slots_of(rule, row.values)
+        stage(row, s)
+        return _element.assigned(rule, s, row.values)
+
+    return map_rows(leaves, run)

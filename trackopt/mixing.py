@@ -1,0 +1,115 @@
+"""Weights for decentralised rules, and agents simulated on one machine."""
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from trackopt._options import require_count
+from trackopt._slots import to_float64
+from trackopt.backends.adapter import Array, adapter_for
+
+__all__ = ["Simulated", "checked_weights", "complete", "grid", "metropolis", "ring"]
+
+MAX_AGENTS = 4096
+
+
+def metropolis(adjacency: Any) -> np.ndarray:
+    """Metropolis weights: `1/(1 + max(deg_i, deg_j))` on each edge, and the rest on the diagonal.
+
+    Args:
+        adjacency: A symmetric matrix of 0 and 1, of a connected graph. Its diagonal is ignored.
+    """
+    matrix = _square(adjacency, "adjacency")
+    if not np.isin(matrix, (0, 1)).all():
+        raise ValueError("adjacency must hold only 0 and 1")
+    if (matrix != matrix.T).any():
+        raise ValueError("adjacency is not symmetric; Metropolis weights need an undirected graph")
+    np.fill_diagonal(matrix, 0)
+    degrees = matrix.sum(axis=1)
+    weights = matrix / (1 + np.maximum.outer(degrees, degrees))
+    return checked_weights(weights + np.diag(1 - weights.sum(axis=1)))
+
+
+def ring(n: int) -> np.ndarray:
+    """Metropolis weights for `n` agents in a circle."""
+    step = np.roll(np.eye(_agents("n", n), dtype=bool), 1, axis=1)
+    return metropolis(step | step.T)
+
+
+def grid(rows: int, columns: int) -> np.ndarray:
+    """Metropolis weights for a grid that does not wrap around. Agents are numbered row by row."""
+    n = _agents("rows * columns", require_count("rows", rows) * require_count("columns", columns))
+    row, column = np.divmod(np.arange(n), columns)
+    return metropolis(abs(row[:, None] - row) + abs(column[:, None] - column) == 1)
+
+
+def complete(n: int) -> np.ndarray:
+    """Weights for `n` agents that all talk to each other: the plain mean."""
+    return metropolis(np.ones((_agents("n", n), n)))
+
+
+def checked_weights(weights: Any) -> np.ndarray:
+    """`weights` in float64, if mixing with them brings all agents to their common mean."""
+    matrix = _square(weights, "weights")
+    if not (matrix >= 0).all():
+        raise ValueError("weights must be numbers that are not negative")
+    slack = 1e-6 if str(getattr(weights, "dtype", "")).endswith("float32") else 1e-12
+    for axis, line in ((1, "row"), (0, "column")):
+        sums = matrix.sum(axis=axis)
+        worst = int(np.argmax(abs(sums - 1)))
+        if abs(sums[worst] - 1) > slack:
+            raise ValueError(f"weights are not doubly stochastic: {line} {worst} adds up to {sums[worst]}")
+    hops = _hops(matrix > 0)
+    if (hops < 0).any():
+        raise ValueError(f"the graph is disconnected: agent 0 cannot reach agent {np.argmin(hops)}")
+    sources, targets = np.nonzero(matrix)
+    if np.gcd.reduce(hops[sources] + 1 - hops[targets]) != 1:
+        raise ValueError("weights are periodic, so the agents would never agree: give each agent some weight")
+    return matrix
+
+
+class Simulated:
+    """A `mix` for agents on one machine, in any array library. The first axis of each leaf is the agent.
+
+    Args:
+        weights: A doubly stochastic matrix. Agent `i` gets the sum of `weights[i, j] * array[j]`.
+    """
+
+    def __init__(self, weights: Any) -> None:
+        self.weights = checked_weights(weights)
+
+    def __call__(self, array: Array) -> Array:
+        adapter, n = adapter_for(array), len(self.weights)
+        if tuple(array.shape[:1]) != (n,):
+            raise ValueError(
+                f"each leaf needs a first axis of {n} agents, but one has shape {tuple(array.shape)}"
+            )
+        weights = adapter.from_numpy(self.weights, adapter.dtype_name(array), array)
+        return adapter.xp.reshape(
+            weights @ adapter.xp.reshape(array, (n, prod(array.shape[1:]))), array.shape
+        )
+
+
+def _agents(name: str, n: int) -> int:
+    if require_count(name, n) > MAX_AGENTS:
+        raise ValueError(f"{name} is {n}, but weights are a dense matrix, for at most {MAX_AGENTS} agents")
+    return n
+
+
+def _square(matrix: Any, name: str) -> np.ndarray:
+    shape = tuple(matrix.shape) if hasattr(matrix, "shape") else np.shape(matrix)
+    if len(shape) != 2 or shape[0] != shape[1]:
+        raise ValueError(f"{name} must be a square matrix, not of shape {shape}")
+    _agents(f"the size of {name}", shape[0])
+    return to_float64(matrix)
+
+
+def _hops(linked: np.ndarray) -> np.ndarray:
+    """Each agent's distance from agent 0, or -1."""
+    hops = np.full(len(linked), -1)
+    frontier, distance = np.arange(len(linked)) == 0, 0
+    while frontier.any():
+        hops[frontier] = distance
+        frontier, distance = linked[frontier].any(axis=0) & (hops < 0), distance + 1
+    return hops

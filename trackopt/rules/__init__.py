@@ -1,0 +1,1 @@
+"""The rules, one family a file. Import them from `trackopt`."""

@@ -1,0 +1,249 @@
+"""Rules that average gradients over a window that grows, and so converge at a constant step size."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from trackopt._leaves import Columns
+from trackopt._options import require
+from trackopt._rule import LearningRate, Rule
+from trackopt._scalars import Scope
+from trackopt._tree import Tree
+from trackopt.backends.adapter import Array, Namespace
+from trackopt.rules import _covariance
+from trackopt.rules._parts import bias
+
+
+@dataclass(frozen=True)
+class Bayes(Rule):
+    """A Kalman filter on the gradient (Le Roux, Babanezhad and Manzagol, "Online Variance-Reducing Optimization").
+
+        prior = m + (L+mu)/2*delta;  spread = P + (L-mu)^2/4*|delta|^2
+        K = spread/(spread + C)        (1 on the first step, and where both are 0)
+        m = prior + K*(g - prior);  P = K*C
+        delta = -lr*m;  x += delta
+
+    `trackopt.estimate_constants` gives a first guess at `L` and `C`.
+
+    Args:
+        lr: The step size. The default, `min(1/L, 2/(h*(1 + 2*k)))` with `h = (L+mu)/2` and
+            `k = d*((L-mu)/(L+mu))^2` for `d` parameters, is small enough for the filter to keep averaging.
+        smoothness: `L`, an upper bound on the Hessian.
+        strong_convexity: `mu`, a lower bound on the Hessian.
+        variance: `C`, the gradient noise of one coordinate: a number, or a tree like the parameters.
+        covariance: `C` as a full matrix of at most 4,096 rows, over the flattened leaves in sorted order.
+    """
+
+    lr: LearningRate | None = None
+    _: KW_ONLY
+    smoothness: float
+    strong_convexity: float = 0.0
+    variance: Tree = None
+    covariance: Any = None
+
+    sums_over = "all"
+
+    @property
+    def is_isotropic(self) -> bool:
+        return isinstance(self.variance, int | float)
+
+    @property
+    def staged(self) -> bool:
+        return self.covariance is not None
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ("m",) if self.is_isotropic else ("m", "P", "variance", *("mode", "basis") * self.staged)
+
+    @property
+    def carried(self) -> Mapping[str, float]:
+        return {"last_lr": 0.0, "P": 0.0} if self.is_isotropic else {"last_lr": 0.0}
+
+    def check(self) -> None:
+        require("smoothness", self.smoothness, bounds="()")
+        require("strong_convexity", self.strong_convexity, 0, self.smoothness, "[]")
+        if (self.variance is None) == (self.covariance is None):
+            raise ValueError("Bayes needs either variance or covariance")
+        if self.is_isotropic:
+            require("variance", self.variance)
+        elif self.staged:
+            _covariance.checked(self.covariance)
+
+    def learning_rate(self, count: Any, size: int) -> Any:
+        if self.lr is not None:
+            return super().learning_rate(count, size)
+        high, low = self.smoothness, self.strong_convexity
+        doubt = size * ((high - low) / (high + low)) ** 2
+        return min(1 / high, 4 / ((high + low) * (1 + 2 * doubt)))
+
+    def scalars(self, xp: Namespace, k: Scope) -> None:
+        k.first = k.t == 1
+        k.prior_scale = 1 - (self.smoothness + self.strong_convexity) / 2 * k.last_lr
+
+    def sums(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Mapping[str, tuple[Any, Any]]:
+        delta = k.last_lr * s.m
+        return {"moved": (delta, delta)}
+
+    def settle(self, xp: Namespace, k: Scope) -> None:
+        k.widening = (self.smoothness - self.strong_convexity) ** 2 / 4 * k.moved
+        k.last_lr = k.lr
+        if self.is_isotropic:
+            k.K, k.P = self.posterior(xp, k, k.P, self.variance)
+
+    def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
+        if self.is_isotropic:
+            gain = k.K
+        else:
+            gain, s.P = self.posterior(xp, k, s.P, s.variance)
+        prior = k.prior_scale * s.m
+        s.m = prior + gain * (g - prior)
+        return x - k.lr * s.m
+
+    def posterior(self, xp: Namespace, k: Scope, doubt: Array, noise: Array) -> tuple[Array, Array]:
+        """`K` and the next `P`."""
+        spread = doubt + k.widening
+        trust_sample = k.first | (spread + noise == 0)
+        gain = xp.where(trust_sample, 1.0, spread / xp.where(trust_sample, 1.0, spread + noise))
+        return gain, gain * noise
+
+    def initial_arrays(
+        self, shapes: list[tuple[int, ...]], match: Callable[[Tree, str], list[np.ndarray]]
+    ) -> Mapping[str, list[np.ndarray]]:
+        if self.is_isotropic:
+            return {}
+        if self.staged:
+            return _covariance.initial_arrays(self.covariance, shapes)
+        variances = match(self.variance, "variance")
+        if not all(np.all((leaf >= 0) & (leaf < np.inf)) for leaf in variances):
+            raise ValueError("variance must be finite and not negative")
+        return {"variance": variances}
+
+    def slot_shape(self, slot: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape, _covariance.dimension(self.covariance)) if slot == "basis" else shape
+
+    def before(self, xp: Namespace, arrays: Columns) -> Columns:
+        return _covariance.into_basis(xp, arrays)
+
+    def after(self, xp: Namespace, arrays: Columns, stepped: Columns) -> Columns:
+        return _covariance.out_of_basis(xp, arrays, stepped)
+
+
+@dataclass(frozen=True)
+class IGT(Rule):
+    """Implicit gradient transport (Arnold et al., 2019).
+
+        v = gamma*v + (1-gamma)*g(z),  gamma = (t-1)/t
+        w = momentum*w - lr*v;  x += w
+        z = x + t*w
+
+    The parameters hold the query point `z`. Evaluate and export `x`, which `eval_params` gives.
+
+    Args:
+        lr: The step size.
+        momentum: The share of `w` that is kept.
+        tail: The share of past gradients that is averaged.
+    """
+
+    lr: LearningRate
+    momentum: float = 0.0
+    tail: float = 1.0
+
+    slots = ("v", "w")
+    carried = {"lead": 0.0}  # noqa: RUF012
+
+    def check(self) -> None:
+        require("momentum", self.momentum, 0, 1)
+        require("tail", self.tail, 0, 1, "(]")
+
+    def weight(self, xp: Namespace, n: Array) -> Array:
+        """`1 - gamma` after `n` steps, rearranged so that nothing cancels."""
+        return xp.minimum((1 + xp.sqrt((1 - self.tail) * n / (n + 1))) / (1 + self.tail * n), 1.0)
+
+    def scalars(self, xp: Namespace, k: Scope) -> None:
+        k.weight = self.weight(xp, k.t - 1)
+        k.last_lead, k.lead = k.lead, 1 / self.weight(xp, k.t) - 1
+
+    def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
+        back = k.last_lead * s.w
+        s.v = s.v + k.weight * (g - s.v)
+        s.w = self.momentum * s.w - k.lr * s.v
+        return x + ((1 + k.lead) * s.w - back)
+
+    def point(self, xp: Namespace, k: Scope, x: Array, s: Scope) -> Array:
+        return x - k.lead * s.w
+
+
+@dataclass(frozen=True)
+class AutoBayes(Rule):
+    """The Bayes filter without its constants. This project's own rule: unpublished and unproved.
+
+    It estimates the noise `C` from the filter's innovations, and moves the mean by IGT's query point.
+
+        x = z + c*S*m;  r = g(z) - m;  m += K*r
+        C += max(0.01, 1/t) * (sum(S*r*r)/(1+K) - C)
+        p = K + 0.01*sum(S*m*m)/C;  K = p/(1+p);  c = lr/p
+        z = x - (lr + c)*S*m
+
+    The parameters hold the query point `z`. Evaluate and export `x`, which `eval_params` gives.
+
+    Args:
+        lr: The step size.
+        precondition: Take for `S` Adam's `1/(sqrt(vh) + eps)`, from a second array, and not 1.
+        beta2: Adam's `b2`, when preconditioned.
+        eps: Adam's `eps`, when preconditioned.
+    """
+
+    lr: LearningRate
+    precondition: bool = False
+    beta2: float = 0.999
+    eps: float = 1e-8
+
+    sums_over = "all"
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ("m", "v") if self.precondition else ("m",)
+
+    @property
+    def carried(self) -> Mapping[str, float]:
+        return {"K": 1.0, "C": 0.0, "c": 0.0, **({"root_scale": 1.0} if self.precondition else {})}
+
+    def check(self) -> None:
+        require("beta2", self.beta2, 0, 1)
+        require("eps", self.eps, bounds="()")
+
+    def scalars(self, xp: Namespace, k: Scope) -> None:
+        k.last = Scope(K=k.K, c=k.c)
+        if self.precondition:
+            k.last.root_scale, k.root_scale = k.root_scale, bias(xp, self.beta2, k.t) ** -0.5
+
+    def scaled(self, xp: Namespace, k: Scope, array: Array, s: Scope) -> Array:
+        """`S*array`."""
+        return array / (xp.sqrt(s.v) * k.root_scale + self.eps) if self.precondition else array
+
+    def observe(self, k: Scope, g: Array, s: Scope) -> Array:
+        """Take `g` into the slots, and return the innovation."""
+        if self.precondition:
+            s.v = self.beta2 * s.v + (1 - self.beta2) * g * g
+        r = g - s.m
+        s.m = s.m + k.last.K * r
+        return r
+
+    def sums(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Mapping[str, tuple[Any, Any]]:
+        r = self.observe(k, g, s)
+        return {"rr": (self.scaled(xp, k, r, s), r), "mm": (self.scaled(xp, k, s.m, s), s.m)}
+
+    def settle(self, xp: Namespace, k: Scope) -> None:
+        k.C = k.C + xp.maximum(1 / k.t, 0.01) * (k.rr / (1 + k.K) - k.C)
+        p = k.K + 0.1**2 * k.mm / xp.where(k.C == 0, xp.inf, k.C)
+        k.K, k.c = p / (1 + p), k.lr / p
+
+    def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
+        back = k.last.c * self.scaled(xp, k.last, s.m, s)
+        self.observe(k, g, s)
+        return x + (back - (k.lr + k.c) * self.scaled(xp, k, s.m, s))
+
+    def point(self, xp: Namespace, k: Scope, x: Array, s: Scope) -> Array:
+        return x + k.c * self.scaled(xp, k, s.m, s)

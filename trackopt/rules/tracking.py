@@ -1,0 +1,161 @@
+"""Adaptive gradient tracking (Jiang et al., "Adaptive Gradient Tracking in Stochastic Optimization")."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+from trackopt._options import require
+from trackopt._rule import LearningRate, Rule
+from trackopt._scalars import Scope
+from trackopt.backends.adapter import Array, Namespace
+from trackopt.rules._parts import Moments, Wrapper, bias, rectification
+
+Start = Literal["zero", "first"]
+
+
+def _check_start(start: str) -> None:
+    if start not in ("zero", "first"):
+        raise ValueError(f'start must be "zero" or "first", not {start!r}')
+
+
+def _track(xp: Namespace, k: Scope, g: Array, e: Array, beta: float, start: Start) -> tuple[Array, Array]:
+    """The paper's `y` and the next `e`.
+
+    `y`, the moving average of `g - g_prev`, is the change in `e`, the moving average of `g`. So neither `y`
+    nor `g_prev` has to be stored.
+    """
+    e = xp.where(k.first, g, e) if start == "first" else e
+    return (1 - beta) * (g - e), beta * e + (1 - beta) * g
+
+
+@dataclass(frozen=True)
+class AdaTrack(Moments):
+    """Adam plus a moving average of the change in the gradient (Jiang et al., Algorithm 1).
+
+        y = b3*y + (1-b3)*(g - g_prev);  yh = y/(1 - b3^t)
+        x -= lr*(mh/(sqrt(vh + eps_root) + eps) + yh)        (mh and vh are Adam's)
+
+    Unlike Adam's term, `yh` grows with the loss: unscale gradients before the step.
+
+    Args:
+        lr: The step size.
+        betas: `(b1, b2)`, with `b3 = b1` and Adam's two arrays, or `(b1, b2, b3)`, which stores a third.
+        eps: Added outside the root.
+        eps_root: Added inside the root.
+        start: The first `g_prev`: "zero", or the "first" gradient, which stores a third array.
+        weight_decay: Adds `weight_decay*x` to the gradient.
+        decoupled_weight_decay: Subtract `lr*weight_decay*x` from the parameters instead.
+        maximize: Climb the gradient.
+    """
+
+    lr: LearningRate = 1e-3
+    betas: tuple[float, ...] = (0.9, 0.999)
+    eps: float = 1e-8
+    eps_root: float = 0.0
+    start: Start = "zero"
+    weight_decay: float = 0.0
+    decoupled_weight_decay: bool = False
+    _: KW_ONLY
+    maximize: bool = False
+
+    beta_counts = (2, 3)
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ("m", "v") if len(self.betas) == 2 and self.start == "zero" else ("m", "v", "e")
+
+    @property
+    def b3(self) -> float:
+        return self.betas[2 if len(self.betas) == 3 else 0]
+
+    def check(self) -> None:
+        super().check()
+        require("eps_root", self.eps_root)
+        _check_start(self.start)
+
+    def scalars(self, xp: Namespace, k: Scope) -> None:
+        super().scalars(xp, k)
+        k.first = k.t == 1
+        k.y_step = k.lr / bias(xp, self.b3, k.t) if len(self.betas) == 3 else k.m_step
+
+    def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
+        g = self.gradient(x, g)
+        if "e" in self.slots:
+            y, s.e = _track(xp, k, g, s.e, self.b3, self.start)
+        else:
+            y, _ = _track(xp, k, g, s.m, self.b3, self.start)  # here e is m
+        self.average(g, s)
+        return self.decayed(k, x) - (k.m_step * self.direction(xp, k, s) + k.y_step * y)
+
+    def direction(self, xp: Namespace, k: Scope, s: Scope) -> Array:
+        return self.normalised(xp, k, s.m, s.v + self.eps_root * k.v_bias if self.eps_root else s.v)
+
+
+@dataclass(frozen=True)
+class RAT(AdaTrack):
+    """Rectified AdaTrack (Jiang et al., Algorithm 2).
+
+        x -= lr*(r*u + yh)  if rho > 4,  else  x -= lr*(mh + yh)
+
+    `u` is AdaTrack's adaptive term, and `rho` and `r` are RAdam's.
+
+    Args:
+        lr: The step size.
+        betas: `(b1, b2)`, with `b3 = b1` and Adam's two arrays, or `(b1, b2, b3)`, which stores a third.
+        eps: Added outside the root.
+        eps_root: Added inside the root.
+        start: The first `g_prev`: "zero", or the "first" gradient, which stores a third array.
+        weight_decay: Adds `weight_decay*x` to the gradient.
+        decoupled_weight_decay: Subtract `lr*weight_decay*x` from the parameters instead.
+        maximize: Climb the gradient.
+    """
+
+    def scalars(self, xp: Namespace, k: Scope) -> None:
+        super().scalars(xp, k)
+        k.adaptive, k.r = rectification(xp, self.betas[1], k.t, threshold=4)
+
+    def direction(self, xp: Namespace, k: Scope, s: Scope) -> Array:
+        return xp.where(k.adaptive, k.r * super().direction(xp, k, s), s.m)
+
+
+@dataclass(frozen=True)
+class Tracked(Wrapper):
+    """Any elementwise rule with AdaTrack's tracking term: it also subtracts `lr*yh`.
+
+    The gradient is tracked after coupled weight decay, so `Tracked(Adam())` is `AdaTrack()`.
+
+    Args:
+        rule: The rule to run, with its `lr`.
+        beta: AdaTrack's `b3`. None is the paper's plain sum (Eqs. 4 and 7): `g` minus the first `g_prev`.
+        start: The first `g_prev`: "zero", or the "first" gradient.
+    """
+
+    rule: Rule
+    beta: float | None = 0.9
+    start: Start = "zero"
+
+    @property
+    def own_slots(self) -> tuple[str, ...]:  # type: ignore[override]
+        return () if self.beta is None and self.start == "zero" else ("e",)
+
+    def check(self) -> None:
+        super().check()
+        _check_start(self.start)
+        if self.beta is not None:
+            require("beta", self.beta, 0, 1)
+
+    def scalars(self, xp: Namespace, k: Scope) -> None:
+        super().scalars(xp, k)
+        k.first = k.t == 1
+        k.y_step = k.lr if self.beta is None else k.lr / bias(xp, self.beta, k.t)
+
+    def gradient(self, x: Array, g: Array) -> Array:
+        return self.rule.gradient(x, g)
+
+    def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
+        y = self.gradient(x, g)
+        if self.beta is not None:
+            y, s.e = _track(xp, k, y, s.e, self.beta, self.start)
+        elif self.start == "first":
+            s.e = xp.where(k.first, y, s.e)
+            y = y - s.e
+        return self.inner_update(xp, k, x, g, s) - k.y_step * y

@@ -1,0 +1,314 @@
+"""Variance reduction from two gradients of one batch: `g` at the parameters and `h` at an anchor."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+from trackopt._options import require
+from trackopt._rule import LearningRate, Rule
+from trackopt._scalars import Scope
+from trackopt.backends.adapter import Array, Namespace
+from trackopt.rules._parts import Moments, Wrapper
+from trackopt.rules.baselines import SGD
+
+Pair = tuple[Array, Array]
+
+
+@dataclass(frozen=True)
+class Estimator(Wrapper):
+    """Estimates the full gradient, and gives the estimate to `rule`, or to SGD with `lr`."""
+
+    lr: LearningRate | None = None
+    rule: Rule | None = None
+
+    @property
+    def inner(self) -> Rule:
+        return _DESCENT if self.rule is None else self.rule
+
+    def check(self) -> None:
+        if (self.lr is None) == (self.rule is None):
+            raise ValueError(f"{type(self).__name__} needs either lr or a rule, which has an lr of its own")
+        super().check()
+
+    def learning_rate(self, count: Any, size: int) -> Any:
+        return (Rule if self.rule is None else Wrapper).learning_rate(self, count, size)
+
+    def begin(self, xp: Namespace, x: Array, s: Scope) -> None:
+        super().begin(xp, x, s)
+        if "anchor" in self.own_slots:
+            s.anchor = x
+
+    @abstractmethod
+    def estimate(self, k: Scope, x: Array, g: Array, h: Array, s: Scope) -> Array: ...
+
+    def update(self, xp: Namespace, k: Scope, x: Array, g: Pair, s: Scope) -> Array:
+        return self.inner_update(xp, k, x, self.estimate(k, x, *g, s), s)
+
+
+_DESCENT = SGD()
+
+
+def _recursion(x: Array, g: Array, h: Array, s: Scope, fresh: Array = None) -> Array:
+    """`v = g + (1 - fresh)*(v - h)`, anchored at the previous `x`. SARAH has no fresh share."""
+    s.v = s.v + (g - h) if fresh is None else g + (1 - fresh) * (s.v - h)
+    s.anchor = x
+    return s.v
+
+
+@dataclass(frozen=True)
+class SARAH(Estimator):
+    """SARAH (Nguyen et al., 2017).
+
+        v += g - h        (h at the previous x; a refresh sets v to the full gradient)
+
+    With `lr = 1/(2*L)`, and a batch size and refresh period of `sqrt(n)`, it is SpiderBoost.
+
+    Args:
+        lr: The step size of `x -= lr*v`.
+        rule: Or a rule that takes `v` as its gradient.
+    """
+
+    own_slots = ("v", "anchor")
+    second_gradient = "previous"
+    accumulates_rounding = True
+
+    def restart(self, xp: Namespace, x: Array, g: Array, s: Scope) -> None:
+        s.v, s.anchor = g, x
+
+    def estimate(self, k: Scope, x: Array, g: Array, h: Array, s: Scope) -> Array:
+        return _recursion(x, g, h, s)
+
+
+@dataclass(frozen=True)
+class SPIDER(Rule):
+    """SPIDER (Fang et al., 2018): SARAH's estimate with a clipped step, which is the paper's option II.
+
+        v += g - h;  x -= lr*v*min(1, radius/|v|)
+
+    Args:
+        lr: The step size; `1/(2*L*n0)` in the paper.
+        radius: The longest `v` that is not clipped; `2*eps` in the paper.
+    """
+
+    lr: LearningRate
+    radius: float
+
+    slots = ("v", "anchor")
+    sums_over = "all"
+    second_gradient = "previous"
+    accumulates_rounding = True
+    restart = SARAH.restart  # type: ignore[assignment]
+
+    def check(self) -> None:
+        require("radius", self.radius, bounds="()")
+
+    def sums(self, xp: Namespace, k: Scope, x: Array, g: Pair, s: Scope) -> Mapping[str, tuple[Any, Any]]:
+        v = _recursion(x, *g, s)
+        return {"vv": (v, v)}
+
+    def settle(self, xp: Namespace, k: Scope) -> None:
+        k.step = k.lr * self.radius / xp.maximum(xp.sqrt(k.vv), self.radius)
+
+    def update(self, xp: Namespace, k: Scope, x: Array, g: Pair, s: Scope) -> Array:
+        return x - k.step * _recursion(x, *g, s)
+
+
+@dataclass(frozen=True)
+class ROOTSGD(Estimator):
+    """ROOT-SGD (Li et al., 2020).
+
+        v = g + (1 - 1/t)*(v - h)        (h at the previous x)
+
+    Args:
+        lr: The step size of `x -= lr*v`.
+        rule: Or a rule that takes `v` as its gradient.
+    """
+
+    own_slots = ("v", "anchor")
+    second_gradient = "previous"
+    accumulates_rounding = True
+
+    def scalars(self, xp: Namespace, k: Scope) -> None:
+        super().scalars(xp, k)
+        k.fresh = 1 / k.t
+
+    def estimate(self, k: Scope, x: Array, g: Array, h: Array, s: Scope) -> Array:
+        return _recursion(x, g, h, s, k.fresh)
+
+
+@dataclass(frozen=True)
+class STORM(Rule):
+    """STORM (Cutkosky and Orabona, 2019).
+
+        v = g + (1-a)*(v - h)        (h at the previous x; v = g on the first step)
+        step = lr*k/(w + sum of all |g|^2 so far)^(1/3);  x -= step*v
+        a = min(1, c*step^2)
+
+    Args:
+        k: The scale of the step size.
+        w: Bounds the first step sizes.
+        c: The scale of `a`, the share of `v` that is fresh.
+        lr: A factor on the step size, for schedules.
+    """
+
+    k: float = 0.1
+    w: float = 0.1
+    c: float = 100.0
+    lr: LearningRate = 1.0
+
+    slots = ("v", "anchor")
+    carried = {"squares": 0.0, "a": 1.0}  # noqa: RUF012
+    sums_over = "all"
+    second_gradient = "previous"
+    accumulates_rounding = True
+
+    def check(self) -> None:
+        require("k", self.k)
+        require("w", self.w, bounds="()")
+        require("c", self.c)
+
+    def begin(self, xp: Namespace, x: Array, s: Scope) -> None:
+        s.anchor = x
+
+    def sums(self, xp: Namespace, k: Scope, x: Array, g: Pair, s: Scope) -> Mapping[str, tuple[Any, Any]]:
+        return {"gg": (g[0], g[0])}
+
+    def settle(self, xp: Namespace, k: Scope) -> None:
+        k.squares = k.squares + k.gg
+        k.step = k.lr * self.k / (self.w + k.squares) ** (1 / 3)
+        k.fresh, k.a = k.a, xp.minimum(self.c * k.step**2, 1.0)
+
+    def update(self, xp: Namespace, k: Scope, x: Array, g: Pair, s: Scope) -> Array:
+        return x - k.step * _recursion(x, *g, s, k.fresh)
+
+
+@dataclass(frozen=True)
+class SVRG(Estimator):
+    """SVRG (Johnson and Zhang, 2013).
+
+        v = g - h + full        (h and full at the x of the last refresh)
+
+    Args:
+        lr: The step size of `x -= lr*v`.
+        rule: Or a rule that takes `v` as its gradient.
+    """
+
+    own_slots = ("full", "anchor")
+    second_gradient = "snapshot"
+
+    def restart(self, xp: Namespace, x: Array, g: Array, s: Scope) -> None:
+        s.full, s.anchor = g, x
+
+    def estimate(self, k: Scope, x: Array, g: Array, h: Array, s: Scope) -> Array:
+        return g - h + s.full
+
+
+@dataclass(frozen=True)
+class TableEstimator(Estimator):
+    """Keeps the mean of the caller's table, which holds each batch's last gradient and starts at 0."""
+
+    own_slots = ("mean",)
+    own_carried = {"n_batches": 1.0}  # noqa: RUF012
+    second_gradient = "table"
+
+
+@dataclass(frozen=True)
+class SAGA(TableEstimator):
+    """SAGA (Defazio, Bach and Lacoste-Julien, 2014).
+
+        v = g - h + mean;  mean += (g - h)/n        (h is this batch's last gradient, or 0)
+
+    It needs one fixed partition into `n` batches, weighted by their sizes. `trackopt.minimize` sees to that.
+
+    Args:
+        lr: The step size of `x -= lr*v`.
+        rule: Or a rule that takes `v` as its gradient.
+    """
+
+    def estimate(self, k: Scope, x: Array, g: Array, h: Array, s: Scope) -> Array:
+        v = g - h + s.mean
+        s.mean = s.mean + (g - h) / k.n_batches
+        return v
+
+
+@dataclass(frozen=True)
+class SAG(TableEstimator):
+    """SAG (Le Roux, Schmidt and Bach, 2012).
+
+        v = mean += (g - h)/n        (h is this batch's last gradient, or 0)
+
+    It needs one fixed partition into `n` batches, weighted by their sizes and drawn with replacement.
+    `trackopt.minimize` sees to that.
+
+    Args:
+        lr: The step size of `x -= lr*v`.
+        rule: Or a rule that takes `v` as its gradient.
+    """
+
+    def estimate(self, k: Scope, x: Array, g: Array, h: Array, s: Scope) -> Array:
+        s.mean = s.mean + (g - h) / k.n_batches
+        return s.mean
+
+
+@dataclass(frozen=True)
+class MARS(Moments):
+    """MARS (Yuan et al., 2024): AdamW on a corrected gradient.
+
+        c = g + gamma*b1/(1-b1)*(g - h);  c /= max(1, |c|)        (the norm of each tensor)
+
+    Args:
+        lr: The step size.
+        betas: Adam's `(b1, b2)`.
+        eps: Keeps the divisor above 0.
+        weight_decay: Subtracts `lr*weight_decay*x` from the parameters.
+        gamma: The strength of the correction.
+        exact: Take `h` on this batch at the previous `x`. Otherwise it is the previous step's gradient, 0 at
+            first, and a step needs one gradient.
+    """
+
+    lr: LearningRate = 3e-3
+    betas: tuple[float, ...] = (0.95, 0.99)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    gamma: float = 0.025
+    _: KW_ONLY
+    exact: bool = False
+
+    sums_over = "tensor"
+    decoupled_weight_decay = True
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ("m", "v", "anchor" if self.exact else "g_prev")
+
+    @property
+    def second_gradient(self) -> Literal["previous"] | None:
+        return "previous" if self.exact else None
+
+    def check(self) -> None:
+        super().check()
+        require("gamma", self.gamma)
+
+    def begin(self, xp: Namespace, x: Array, s: Scope) -> None:
+        if self.exact:
+            s.anchor = x
+
+    def corrected(self, x: Array, g: Any, s: Scope) -> Array:
+        if self.exact:
+            (g, h), s.anchor = g, x
+        else:
+            h, s.g_prev = s.g_prev, g
+        b1 = self.betas[0]
+        return g + self.gamma * b1 / (1 - b1) * (g - h)
+
+    def sums(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> Mapping[str, tuple[Any, Any]]:
+        c = self.corrected(x, g, s)
+        return {"cc": (c, c)}
+
+    def settle(self, xp: Namespace, k: Scope) -> None:
+        k.clip = 1 / xp.maximum(xp.sqrt(k.cc), 1.0)
+
+    def update(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> Array:
+        self.average(k.clip * self.corrected(x, g, s), s)
+        return self.decayed(k, x) - k.m_step * self.normalised(xp, k, s.m, s.v)
