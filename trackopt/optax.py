@@ -1,0 +1,100 @@
+"""trackopt's rules as optax transformations."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from trackopt import _state
+from trackopt._rule import Rule
+
+__all__ = ["TrackoptState", "eval_params", "transform"]
+
+
+class TrackoptState(NamedTuple):
+    """The optax state of a rule.
+
+    Attributes:
+        state: The rule's functional state. Its paths are the parameters' JAX key paths, joined by "/".
+    """
+
+    state: _state.State
+
+
+def transform(rule: Rule) -> optax.GradientTransformation:
+    """A rule as a whole optimizer, like `optax.adam`: its updates include the learning rate and the sign.
+
+    `update` needs `params`. Updates of half-precision parameters are float32, so that `optax.apply_updates`
+    lands exactly on the rule's result. Put it last in a chain, and give a schedule as the rule's `lr`.
+    """
+    if not isinstance(rule, Rule):
+        raise TypeError(f"rule must be a rule such as trackopt.AdaTrack(), not {rule!r}")
+    if rule.second_gradient:
+        raise TypeError(
+            f"{type(rule).__name__} needs two gradients, which optax cannot give it; call its step"
+        )
+
+    def init(params: Any) -> TrackoptState:
+        leaves = _by_path(params)
+        return TrackoptState(rule.init(leaves) if leaves else {})
+
+    def update(updates: Any, state: TrackoptState, params: Any = None) -> tuple[Any, TrackoptState]:
+        if params is None:
+            raise ValueError("a trackopt rule needs the parameters: call update(grads, state, params)")
+        leaves = _by_path(params)
+        if not leaves:  # an unused label of multi_transform
+            return updates, state
+        stepped, moved = rule.step(state.state, leaves, _by_path(updates))
+        changes = {path: _widened(moved[path]) - _widened(x) for path, x in leaves.items()}
+        return _replaced(params, changes), TrackoptState(stepped)
+
+    return optax.GradientTransformation(init, update)
+
+
+def eval_params(rule: Rule, state: Any, params: Any) -> Any:
+    """The point to evaluate or export. With IGT and AutoBayes, `params` is only where gradients are taken.
+
+    Args:
+        rule: The rule that was given to `transform`.
+        state: The optimizer's whole state; the rule's part may be nested in chains and wrappers.
+        params: All parameters. Those that the rule does not step are returned as they are.
+    """
+    leaves, points = _by_path(params), {}
+    for node in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, TrackoptState)):
+        if isinstance(node, TrackoptState) and node.state and _is_state_of(rule, node.state):
+            if not rule.has_query_point:
+                return params
+            stepped = {key.partition("/")[2] for key in node.state if not _state.is_host_key(key)}
+            own = {path: x for path, x in leaves.items() if path in stepped}
+            points |= rule.eval_params(node.state, own)
+    if not points:
+        raise ValueError(f"the state holds no state of this {type(rule).__name__}")
+    return _replaced(params, leaves | points)
+
+
+def _is_state_of(rule: Rule, state: _state.State) -> bool:
+    names = {key if _state.is_host_key(key) else key.partition("/")[0] for key in state}
+    return names - {"format", "step", "residual"} == {*rule.slots, *(_state.SCALAR + n for n in rule.carried)}
+
+
+def _path(keys: tuple[Any, ...]) -> str:
+    return jax.tree_util.keystr(keys, simple=True, separator="/")
+
+
+def _by_path(tree: Any) -> dict[str, jax.Array]:
+    """Any pytree, with its registered classes and masked nodes, as a flat dict."""
+    leaves = {}
+    for keys, leaf in jax.tree.leaves_with_path(tree):
+        if _path(keys) in leaves:
+            raise ValueError(f"two leaves have the path {_path(keys)!r}; rename one")
+        leaves[_path(keys)] = jnp.asarray(leaf)
+    return leaves
+
+
+def _replaced(tree: Any, leaves: dict[str, jax.Array]) -> Any:
+    return jax.tree.map_with_path(lambda keys, _: leaves[_path(keys)], tree)
+
+
+def _widened(array: jax.Array) -> jax.Array:
+    return array.astype(jnp.promote_types(array.dtype, jnp.float32))

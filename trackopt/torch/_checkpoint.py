@@ -1,0 +1,180 @@
+"""Validates and copies a checkpoint, ours or one of `torch.optim.Adam`, without touching the optimizer."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trackopt._leaves import RESIDUAL
+from trackopt._options import plain
+from trackopt._rule import Rule
+from trackopt._state import FORMAT, SCALAR, check_format
+from trackopt.rules.adam import Adam, AdamW
+from trackopt.rules.tracking import AdaTrack
+from trackopt.torch import _options, _views
+from trackopt.torch._group import Group, Options
+
+RULE_KEY, FORMAT_KEY, QUERY = "trackopt_rule", "trackopt_format", "query"
+_ADAM_SLOTS = {"exp_avg": "m", "exp_avg_sq": "v", "max_exp_avg_sq": "v_max"}
+_CODE_PATH_SWITCHES = ("foreach", "fused", "capturable", "differentiable")
+
+
+def bookkeeping(template: Rule) -> Options:
+    """What a group holds beside hyperparameters. It is here because torch's tools keep no other top-level key."""
+    return {
+        RULE_KEY: _options.describe(template),
+        FORMAT_KEY: FORMAT,
+        **({"training": True} if template.has_query_point else {}),
+        **({"refreshed": False} if template.refreshes else {}),
+    }
+
+
+def restored(
+    template: Rule, current: list[Options], checkpoint: Any
+) -> tuple[dict[Tensor, Any], list[Options]]:
+    """The `state` and `param_groups` that the checkpoint stands for."""
+    if not isinstance(checkpoint, Mapping) or not isinstance(checkpoint.get("state"), Mapping):
+        raise ValueError(
+            'a checkpoint must be a dict with "state" and "param_groups", as state_dict() returns'
+        )
+    saved_groups, saved_states = checkpoint.get("param_groups", ()), checkpoint["state"]
+    if len(saved_groups) != len(current):
+        raise ValueError(f"the checkpoint has {len(saved_groups)} parameter groups, not {len(current)}")
+    states, groups, claimed = {}, [], set()
+    for number, (ours, saved) in enumerate(zip(current, saved_groups, strict=True)):
+        ids = _ids_in_our_order(ours, saved, number)
+        claimed.update(ids)
+        from_adam = saved.get(RULE_KEY) != ours[RULE_KEY]
+        options = _options_from_adam(template, ours, saved) if from_adam else _own_options(template, saved)
+        options.update({key: ours[key] for key in ("params", "param_names") if key in ours})
+        group = Group(template, number)
+        group.follow(options)
+        saved_of = {param: saved_states.get(key) for param, key in zip(ours["params"], ids, strict=True)}
+        for row, param in enumerate(group.params):
+            entry = saved_of[param]
+            try:
+                if from_adam:
+                    entry = entry and _entry_from_adam(group.rule, entry)
+                elif entry is None and param.requires_grad:
+                    raise ValueError("is missing")
+                if entry is not None and (not from_adam or entry) and not _is_unstarted(entry):
+                    states[param] = _copied_entry(group, param, entry)
+            except ValueError as error:
+                raise ValueError(f"the checkpoint's state of {group.label(row)} {error}") from None
+        groups.append(options)
+    if saved_states.keys() - claimed:
+        raise ValueError(
+            f"the checkpoint has state for {next(iter(saved_states.keys() - claimed))!r}, which is in no group"
+        )
+    return states, groups
+
+
+def unstarted() -> dict[str, Tensor]:
+    """The entry of a frozen parameter, which tells it from one whose state was lost."""
+    return {"step": torch.zeros((), dtype=torch.int64, device="cpu")}
+
+
+def _is_unstarted(entry: Any) -> bool:
+    return isinstance(entry, Mapping) and list(entry) == ["step"] and _count(entry["step"]) == 0
+
+
+def _ids_in_our_order(ours: Options, saved: Any, number: int) -> list[Any]:
+    ids = list(saved.get("params", ())) if isinstance(saved, Mapping) else []
+    if len(ids) != len(ours["params"]):
+        raise ValueError(
+            f"the checkpoint's group {number} has {len(ids)} parameters, not {len(ours['params'])}"
+        )
+    names, saved_names = ours.get("param_names", []), saved.get("param_names", [])
+    if len(set(names)) == len(ids) and sorted(names) == sorted(saved_names):
+        by_name = dict(zip(saved_names, ids, strict=True))
+        return [by_name[name] for name in names]
+    return ids
+
+
+def _own_options(template: Rule, saved: Options) -> Options:
+    check_format(saved.get(FORMAT_KEY))
+    for key in (*_options.options_of(template), *bookkeeping(template)):
+        if key not in saved:
+            raise ValueError(f"the checkpoint's parameter group has no {key!r}")
+    return deepcopy({key: value for key, value in saved.items() if key != "param_names"})
+
+
+def _options_from_adam(template: Rule, ours: Options, saved: Options) -> Options:
+    name = saved.get(RULE_KEY, "Adam" if "amsgrad" in saved else "another optimizer")
+    if name not in ("Adam", "AdamW") or type(template) not in (Adam, AdamW, AdaTrack):
+        raise ValueError(f"the checkpoint is of {name}, which {ours[RULE_KEY]} cannot continue")
+    if RULE_KEY in saved:
+        check_format(saved.get(FORMAT_KEY))
+    for key in ("lr", "betas", "eps", "weight_decay"):
+        if key not in saved:
+            raise ValueError(f"the checkpoint's parameter group has no {key!r}")
+    if saved["amsgrad"] and isinstance(template, AdaTrack):
+        raise ValueError("the checkpoint uses amsgrad, which AdaTrack does not have")
+    if saved["weight_decay"] and "decoupled_weight_decay" not in saved:
+        raise ValueError(
+            "the checkpoint is from before torch 2.6 and does not say whether it is Adam's or AdamW's: "
+            'set "decoupled_weight_decay" in its param_groups'
+        )
+    dropped = (*_CODE_PATH_SWITCHES, "param_names", RULE_KEY, *["amsgrad"] * isinstance(template, AdaTrack))
+    options = {**ours, **deepcopy({key: value for key, value in saved.items() if key not in dropped})}
+    options["betas"] = (*plain(saved["betas"]), *ours["betas"][2:])
+    return options
+
+
+def _entry_from_adam(rule: Rule, entry: Any) -> Any:
+    if not isinstance(entry, Mapping):
+        return entry
+    renamed = {_ADAM_SLOTS.get(name, name): value for name, value in entry.items()}
+    for name, value in renamed.items():
+        if name != "step" and isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
+            renamed[name] = value.to(_views.state_dtype(value))
+    # Adam's m is the best guess at the moving average that tracking would have kept.
+    return {**renamed, "e": renamed["m"]} if "e" in rule.slots and "m" in renamed else renamed
+
+
+def _count(value: Any) -> int:
+    count = plain(value)
+    if (
+        isinstance(count, bool)
+        or not isinstance(count, int | float)
+        or not (0 <= count < 2**53 and count % 1 == 0)
+    ):
+        raise ValueError(f"has the step count {value!r}")
+    return int(count)
+
+
+def _copied_entry(group: Group, param: Tensor, entry: Any) -> dict[str, Any]:
+    if not isinstance(entry, Mapping):
+        raise ValueError(f"is a {type(entry).__name__}, not a dict")
+    scalars = [SCALAR + name for name in group.carried]
+    in_eval = not group.options.get("training", True)
+    needed = ["step", *scalars, *group.slots, *[QUERY] * in_eval]
+    for name in needed:
+        if name not in entry:
+            advice = "; call eval() before loading with torch.distributed.checkpoint" * (name == QUERY)
+            raise ValueError(f"has no {name!r}{advice}")
+    copied: dict[str, Any] = {"step": torch.tensor(_count(entry["step"]), device="cpu")}
+    for name, value in entry.items():
+        if name in scalars:
+            if not isinstance(plain(value), float):
+                raise ValueError(f"has {value!r} for the number {name!r}")
+            copied[name] = torch.tensor(plain(value), dtype=torch.float64, device="cpu")
+        elif name in (*needed, RESIDUAL) or str(name).rpartition(".")[2] == "momentum":
+            if name != "step":
+                copied[name] = _copied_array(group.rule, param, name, value)
+        else:
+            raise ValueError(f"has {name!r}, which this rule does not keep")
+    return copied
+
+
+def _copied_array(rule: Rule, param: Tensor, name: str, value: Any) -> Tensor:
+    if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_meta:
+        raise ValueError(f"has no dense tensor for {name!r}")
+    shape = rule.slot_shape(name, _views.real_shape(param))
+    if _views.real_shape(value) != shape:
+        raise ValueError(f"has {name!r} of shape {tuple(value.shape)}, but needs {shape}")
+    if not (value.is_floating_point() or value.is_complex()) or (name != QUERY and _views.is_half(value)):
+        raise ValueError(f"has {name!r} of dtype {value.dtype}, but state is float32 or float64")
+    return _views.placed_like(value.detach(), param).clone()

@@ -1,0 +1,186 @@
+"""Runs a closure at the anchor and at the parameters, so that the two passes differ in the weights alone."""
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from trackopt.torch import _views
+
+Closure = Callable[[], Any]
+Gradients = list[Tensor | None]
+
+
+class HalfPrecisionGuard(TorchFunctionMode):
+    """Refuses autocast wherever in the closure it is switched on."""
+
+    def __init__(self, rule_name: str, device_types: set[str]) -> None:
+        super().__init__()
+        self.rule_name, self.device_types = rule_name, tuple(device_types)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for device_type in self.device_types:
+            if torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type).itemsize == 2:
+                raise half_precision_refusal(self.rule_name, "autocast")
+        return func(*args, **(kwargs or {}))
+
+
+def half_precision_refusal(rule_name: str, cause: str) -> RuntimeError:
+    return RuntimeError(
+        f"{rule_name} cannot run with half-precision {cause}: g - h is then mostly rounding, which its estimate "
+        "adds up. Run the closure in float32, or use SVRG or MARS"
+    )
+
+
+class Buffers:
+    """Remembers modules' buffers, such as BatchNorm's statistics, so that a pass can be undone."""
+
+    def __init__(self) -> None:
+        self.saved: dict[torch.nn.Module, dict[str, tuple[Tensor, Tensor]]] = {}
+
+    def remember(self, root: torch.nn.Module, inputs: Any = None) -> None:
+        if root not in self.saved:
+            for module in root.modules():
+                if module not in self.saved:
+                    buffers = module.named_buffers(recurse=False)
+                    self.saved[module] = {name: (buffer, buffer.clone()) for name, buffer in buffers}
+
+    @contextmanager
+    def watching(self, module: torch.nn.Module | None) -> Iterator[None]:
+        """Remember the buffers of `module`, or else of every module that runs."""
+        if module is not None:
+            self.remember(module)
+            yield
+        else:
+            with torch.nn.modules.module.register_module_forward_pre_hook(
+                torch.compiler.disable(self.remember)
+            ):
+                yield
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for module, buffers in self.saved.items():
+            for name, (buffer, values) in buffers.items():
+                if buffer.shape == values.shape:
+                    buffer.copy_(values)
+                module._buffers[name] = buffer
+
+
+@contextmanager
+def _replayable_randomness(params: Sequence[Tensor]) -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    gpus = {param.device for param in params if param.device.type != "cpu"}
+    kind = next(iter(gpus)).type if gpus else "cuda"
+    try:
+        with torch.random.fork_rng([gpu.index or 0 for gpu in gpus], device_type=kind):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)  # noqa: NPY002
+
+
+@contextmanager
+def _moved(params: Sequence[Tensor], anchors: Sequence[Tensor]) -> Iterator[None]:
+    homes = [param.detach().clone() for param in params]
+    try:
+        _assign(params, anchors)
+        yield
+    finally:
+        _assign(params, homes)
+
+
+@torch.no_grad()
+def _assign(params: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    for param, value in zip(params, values, strict=True):
+        param.copy_(value)
+    torch.clear_autocast_cache()  # it holds casts of the weights that were there
+
+
+def _gradients(
+    closure: Closure, params: Sequence[Tensor], probe: Tensor | None = None
+) -> tuple[Any, Gradients]:
+    """The closure's result and gradients. It must itself clear the gradient of `probe`."""
+    for param in params:
+        param.grad = None
+    marker = None if probe is None else torch.full_like(probe, torch.nan)
+    if probe is not None:
+        probe.grad = marker
+    with torch.enable_grad():
+        loss = closure()
+    if probe is not None and probe.grad is marker and _views.local(marker).isnan().all():
+        raise RuntimeError(
+            "gradients were accumulated outside the closure, and cannot be taken again at the anchor. "
+            "Accumulate inside the closure, or call zero_grad() before the step"
+        )
+    return loss, [param.grad for param in params]
+
+
+class Passes:
+    """The closure calls of one optimizer. After any failure, weights, buffers and gradients are as they were."""
+
+    def __init__(self) -> None:
+        self.left: dict[int, tuple[int, int]] = {}  # by parameter, the gradient that the last pass left
+
+    @contextmanager
+    def undone_on_failure(self, params: Sequence[Tensor], buffers: Buffers) -> Iterator[None]:
+        before = [param.grad for param in params]
+        try:
+            yield
+        except BaseException:
+            buffers.restore()
+            for param, gradient in zip(params, before, strict=True):
+                param.grad = gradient
+            raise
+        self.left = {id(p): (id(p.grad), p.grad._version) for p in params if p.grad is not None}
+
+    def paired(
+        self,
+        closure: Closure,
+        params: Sequence[Tensor],
+        anchors: dict[Tensor, Tensor],
+        buffers: Buffers,
+        guard: Any,
+        module: torch.nn.Module | None,
+    ) -> tuple[Any, Gradients, Gradients]:
+        """The loss and gradients at the parameters, and the gradients at the anchor.
+
+        The anchor comes first, so that what stays in the model is from the pass at the parameters.
+        """
+        probe = next((param for param in params if self._has_pending_gradient(param)), None)
+        with ExitStack() as stack:
+            stack.enter_context(buffers.watching(module))
+            stack.enter_context(_replayable_randomness(params))
+            stack.enter_context(_moved(list(anchors), list(anchors.values())))
+            stack.enter_context(guard)
+            _, at_anchor = _gradients(closure, params, probe)
+        # A view would be overwritten by the next pass: DDP can hand out views of its buckets.
+        at_anchor = [h.clone() if h is not None and h._is_view() else h for h in at_anchor]
+        buffers.restore()
+        loss, at_params = _gradients(closure, params)
+        return loss, at_params, at_anchor
+
+    def single(
+        self,
+        closure: Closure,
+        params: Sequence[Tensor],
+        buffers: Buffers,
+        guard: Any,
+        module: torch.nn.Module | None,
+    ) -> tuple[Any, Gradients]:
+        with buffers.watching(module), guard:
+            return _gradients(closure, params)
+
+    def _has_pending_gradient(self, param: Tensor) -> bool:
+        gradient = param.grad
+        if (
+            gradient is None
+            or gradient.is_sparse
+            or self.left.get(id(param)) == (id(gradient), gradient._version)
+        ):
+            return False
+        return bool(_views.local(gradient).any())

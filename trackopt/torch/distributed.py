@@ -1,0 +1,114 @@
+"""What needs `torch.distributed`: neighbours for decentralised rules, and a safe ZeRO."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.optim
+from torch import Tensor
+
+from trackopt.mixing import checked_weights
+from trackopt.torch._optimizer import Optimizer
+
+__all__ = ["Neighbours", "ZeroRedundancyOptimizer"]
+
+
+class Neighbours:
+    """A `mix` for one agent per process. All tensors of a dtype travel in one message to each neighbour.
+
+    Args:
+        weights: A doubly stochastic matrix with a row for each rank, the same on all of them.
+        group: The process group, by default the whole world. Its time-out bounds the wait for a neighbour.
+
+    Attributes:
+        messages_sent: The number of messages with tensors so far.
+        bytes_sent: Their total size.
+    """
+
+    def __init__(self, weights: Any, group: dist.ProcessGroup | None = None) -> None:
+        self.weights, self.group = checked_weights(weights), group
+        self.rank, size = dist.get_rank(group), dist.get_world_size(group)
+        if len(self.weights) != size:
+            raise ValueError(f"weights are for {len(self.weights)} agents, but the process group has {size}")
+        self.messages_sent = self.bytes_sent = 0
+        self._sources = [j for j in range(size) if j != self.rank and self.weights[self.rank, j]]
+        self._targets = [j for j in range(size) if j != self.rank and self.weights[j, self.rank]]
+        self._agreed: set[str] = set()
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return self.many([tensor])[0]
+
+    def many(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The neighbour average of each tensor."""
+        if not all(isinstance(tensor, Tensor) for tensor in tensors):
+            raise TypeError("Neighbours exchanges torch tensors; trackopt.convert makes them")
+        self._agree_on(tensors)
+        means: dict[int, Tensor] = {}
+        for kind in dict.fromkeys((tensor.dtype, tensor.device) for tensor in tensors):
+            places = [i for i, tensor in enumerate(tensors) if (tensor.dtype, tensor.device) == kind]
+            own = torch.cat([tensors[i].detach().reshape(-1) for i in places])
+            parts = {self.rank: own, **self._exchange(own)}
+            self.messages_sent += len(self._targets)
+            self.bytes_sent += len(self._targets) * own.nbytes
+            mean = torch.zeros_like(own)
+            for rank in sorted(parts):
+                mean.add_(parts[rank], alpha=self.weights[self.rank, rank])
+            for i, part in zip(places, mean.split([tensors[i].numel() for i in places]), strict=True):
+                means[i] = part.view(tensors[i].shape)
+        return [means[i] for i in range(len(tensors))]
+
+    def _agree_on(self, tensors: Sequence[Tensor]) -> None:
+        """Compare shapes and weights once, since a message of another size is read wrongly without an error."""
+        layout = repr([(tuple(tensor.shape), tensor.dtype) for tensor in tensors])
+        if layout not in self._agreed:
+            digest = hashlib.sha256(layout.encode() + self.weights.tobytes()).digest()
+            own = torch.tensor(list(digest), dtype=torch.uint8, device=tensors[0].device)
+            for rank, theirs in self._exchange(own).items():
+                if not torch.equal(own, theirs):
+                    raise ValueError(
+                        f"agents {self.rank} and {rank} differ in their weights, shapes or dtypes"
+                    )
+            self._agreed.add(layout)
+
+    def _exchange(self, own: Tensor) -> dict[int, Tensor]:
+        received = {rank: torch.empty_like(own) for rank in self._sources}
+        operations = [
+            dist.P2POp(dist.isend, own, group=self.group, group_peer=rank) for rank in self._targets
+        ]
+        operations += [
+            dist.P2POp(dist.irecv, t, group=self.group, group_peer=rank) for rank, t in received.items()
+        ]
+        for request in dist.batch_isend_irecv(operations) if operations else ():
+            request.wait()
+        return received
+
+
+class ZeroRedundancyOptimizer(torch.distributed.optim.ZeroRedundancyOptimizer):
+    """torch's ZeRO, which refuses the rules that it would silently break.
+
+    ZeRO gives each rank's optimizer a share of the parameters, with no sign that there are more. A rule with
+    global sums, an anchor, a query point or mixing would take that share for the model. Use DDP or FSDP2 for
+    those. The arguments are torch's.
+    """
+
+    def __init__(
+        self, params: Any, optimizer_class: type[torch.optim.Optimizer], *args: Any, **kwargs: Any
+    ) -> None:
+        super().__init__(params, optimizer_class, *args, **kwargs)
+        local = getattr(self, "optim", None)
+        if isinstance(local, Optimizer):
+            rule = local.rule
+            needs = {
+                "global sums": rule.sums_over == "all",
+                "an anchor": rule.second_gradient,
+                "a query point": rule.has_query_point,
+                "whole-array stages": rule.staged,
+            }
+            for need, applies in needs.items():
+                if applies:
+                    raise ValueError(
+                        f"{type(rule).__name__} has {need}, but ZeRO shows each rank only a share of the "
+                        "parameters; use DDP or FSDP2"
+                    )

@@ -1,0 +1,23 @@
+"""A callback for Hugging Face's `Trainer`."""
+
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl
+
+__all__ = ["EvalPointCallback"]
+
+
+class EvalPointCallback(TrainerCallback):
+    """Makes `Trainer` save and end on the point to evaluate, for IGT and AutoBayes.
+
+    `Trainer` itself calls `optimizer.train()` before each forward pass and `optimizer.eval()` before it
+    evaluates, but would save the query point.
+    """
+
+    def on_step_end(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
+        if control.should_save or control.should_training_stop:
+            kwargs["optimizer"].eval()
+
+    def on_epoch_end(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
+        # Not on_train_end: by then the best checkpoint's weights may have been loaded.
+        kwargs["optimizer"].eval()
