@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
+from operator import eq
 from typing import Any
 
 import array_api_compat as compat
@@ -75,9 +76,16 @@ class Adapter:
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
         return [np.from_dlpack(array).ctypes.data for array in arrays]
 
-    def fingerprint(self, arrays: Sequence[Array]) -> object:
-        """A cheap value that changes whenever a check or a layout would. None makes every step check."""
-        return None
+    def traits(self, array: Array) -> tuple[Any, ...]:
+        """Cheap readings of an array, of which one changes whenever its checks or its layout would."""
+        raise NotImplementedError
+
+    def matches(self, arrays: Sequence[Any], traits: Sequence[tuple[Any, ...]]) -> bool:
+        """Whether these objects, which need not be arrays, have those traits."""
+        try:
+            return len(arrays) == len(traits) and all(map(eq, map(self.traits, arrays), traits))
+        except AttributeError:
+            return False
 
     # Making and writing arrays
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from operator import attrgetter
 from typing import Any
 
 import array_api_compat.cupy as xp
@@ -12,8 +11,6 @@ import numpy as np
 from trackopt.backends.adapter import CAPTURE_REFUSAL, Adapter, Array
 from trackopt.backends.layout import Layout
 from trackopt.backends.numpy_adapter import NUMPY, numpy_dtype
-
-_described = attrgetter("__class__", "shape", "strides", "dtype", "data.device_id")
 
 
 class CupyAdapter(Adapter):
@@ -32,11 +29,8 @@ class CupyAdapter(Adapter):
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
         return [array.data.ptr for array in arrays]
 
-    def fingerprint(self, arrays: Sequence[Array]) -> object:
-        try:
-            return list(map(_described, arrays))
-        except AttributeError:
-            return None
+    def traits(self, array: Array) -> tuple[Any, ...]:
+        return type(array), array.shape, array.strides, array.dtype, array.data.device_id
 
     def zeros_like(self, array: Array, dtype: str) -> Array:
         with array.device:

@@ -14,6 +14,7 @@ from trackopt.backends.trace import LIBM, LIBM_BINARY, Node
 
 CHUNK = 65_536
 LANES = 16
+PREFETCH_BYTES = 2048  # the hardware stops prefetching at each page; a prefetch past the end cannot fault
 
 _STORED = {"float64": "double", "float32": "float", "float16": "half", "bfloat16": "i16"}
 _INSTRUCTIONS = {
@@ -152,6 +153,8 @@ class _Writer:
             position = self.program.loads.index(node[1])
             dtype = self.signature.loads[position]
             place = self.emit(f"getelementptr {_STORED[dtype]}, ptr {self.arrays[position]}, i64 {index}")
+            if self.lanes > 1:
+                self.prefetch(place)
             value = self.emit(f"load {self.vector(_STORED[dtype])}, ptr {place}, align 1")
             return self.convert(value, dtype, self.dtype)
         operands = [values[i] for i in node[1:]]
@@ -187,6 +190,11 @@ class _Writer:
             return self.emit(f"trunc {words} {top} to {halves}")
         op = "fpext" if source < target else "fptrunc"
         return self.emit(f"{op} {self.vector(_STORED[source])} {value} to {self.vector(_STORED[target])}")
+
+    def prefetch(self, place: str) -> None:
+        ahead = self.emit(f"getelementptr i8, ptr {place}, i64 {PREFETCH_BYTES}")
+        self.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        self.lines.append(f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 3, i32 1)")
 
     def emit(self, instruction: str) -> str:
         name = f"%v{len(self.lines)}"

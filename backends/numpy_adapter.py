@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from operator import attrgetter
 from typing import Any
 
 import array_api_compat.numpy as xp
@@ -10,8 +9,6 @@ import numpy as np
 
 from trackopt.backends.adapter import Adapter, Array
 from trackopt.backends.layout import Layout
-
-_described = attrgetter("__class__", "shape", "strides", "dtype", "flags.writeable")
 
 
 def numpy_dtype(name: str) -> Any:
@@ -51,11 +48,8 @@ class NumpyAdapter(Adapter):
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
         return [array.ctypes.data for array in arrays]
 
-    def fingerprint(self, arrays: Sequence[Array]) -> object:
-        try:
-            return list(map(_described, arrays))
-        except AttributeError:
-            return None
+    def traits(self, array: Array) -> tuple[Any, ...]:
+        return type(array), array.shape, array.strides, array.dtype, array.flags.writeable
 
     def plain(self, arrays: list[Array]) -> list[Array]:
         # A scalar has no address, and np.matrix has another meaning for `*`.

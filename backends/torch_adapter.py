@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
-from operator import attrgetter
 from typing import Any
 
 import array_api_compat.torch as xp
@@ -16,8 +15,6 @@ from trackopt.backends.adapter import CAPTURE_REFUSAL, Adapter, Array
 from trackopt.backends.layout import Layout
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-_described = attrgetter("__class__", "shape", "dtype", "device")
-_stride, _is_neg, _data_ptr = Tensor.stride, Tensor.is_neg, Tensor.data_ptr
 
 
 class TorchAdapter(Adapter):
@@ -57,13 +54,31 @@ class TorchAdapter(Adapter):
         return Layout(tuple(array.shape), strides, self.dtype_name(array), gpu)
 
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
-        return list(map(_data_ptr, arrays))
+        return list(map(Tensor.data_ptr, arrays))
 
-    def fingerprint(self, arrays: Sequence[Array]) -> object:
+    def traits(self, array: Array) -> tuple[Any, ...]:
+        # Only the imaginary part of a conjugate is lazily negated, and that never has a stride of 1.
+        device, may_be_negated = None if array.is_cpu else array.device, 1 not in array.stride()
+        return type(array), array.dtype, array.shape, array.stride(), device, may_be_negated
+
+    def matches(self, arrays: Sequence[Any], traits: Sequence[tuple[Any, ...]]) -> bool:
+        # Spelled out, because with many small tensors this loop is most of a step.
         try:
-            return [*map(_described, arrays), *map(_stride, arrays), *map(_is_neg, arrays)]
-        except (AttributeError, RuntimeError, TypeError):
-            return None
+            for array, (kind, dtype, shape, strides, device, may_be_negated) in zip(
+                arrays, traits, strict=True
+            ):
+                if (
+                    type(array) is not kind
+                    or array.dtype is not dtype
+                    or array.shape != shape
+                    or array.stride() != strides
+                    or not (array.is_cpu if device is None else array.device == device)
+                    or (may_be_negated and (array.is_neg() or array.is_sparse))
+                ):
+                    return False
+        except (RuntimeError, ValueError):  # a tensor without strides, or another number of tensors
+            return False
+        return True
 
     def zeros_like(self, array: Array, dtype: str) -> Array:
         return torch.zeros_like(array, dtype=self.dtype(dtype), memory_format=torch.contiguous_format)

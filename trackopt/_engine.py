@@ -50,10 +50,10 @@ def prepare(rule: "Rule", leaves: Leaves, inplace: bool, cache: PlanCache | None
 def planned(rule: "Rule", leaves: Leaves, cache: PlanCache) -> Fused | None:
     """The short way: the last step's kernels, if these arrays would pass the same checks."""
     plan, adapter = cache.plan, leaves.adapter
-    if plan is None or plan.obstacle or plan.fingerprint is None or rule._traces.obstacle:
+    if plan is None or plan.obstacle or rule._traces.obstacle:
         return None
     arrays = leaves.arrays()
-    if adapter.passing_obstacle(arrays, plan.inplace) or adapter.fingerprint(arrays) != plan.fingerprint:
+    if adapter.passing_obstacle(arrays, plan.inplace) or not adapter.matches(arrays, plan.traits):
         return None
     adapter.refuse_capture()
     return _launchable(rule, leaves, arrays, plan) if plan.columns == [*leaves.columns] else None

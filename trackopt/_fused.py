@@ -25,20 +25,16 @@ def obstacle(adapter: Adapter, arrays: list[Array]) -> str | None:
 
 
 class Plan:
-    """The outcome of checking a step's arrays. It holds for as long as their fingerprint stays the same."""
+    """The outcome of checking a step's arrays. It holds for as long as their traits stay the same."""
 
     def __init__(self, rule: "Rule", leaves: Leaves, inplace: bool) -> None:
         _leaves.check(rule, leaves, inplace)
         adapter, arrays = leaves.adapter, leaves.arrays()
-        self.fingerprint, self.columns, self.inplace = (
-            adapter.fingerprint(arrays),
-            list(leaves.columns),
-            inplace,
-        )
+        self.columns, self.inplace = list(leaves.columns), inplace
         self.obstacle = obstacle(adapter, arrays)
         if self.obstacle:
             return
-        self.layouts = list(map(adapter.layout, arrays))
+        self.layouts, self.traits = list(map(adapter.layout, arrays)), list(map(adapter.traits, arrays))
         self.cells = leaves.cells()
         self.places: list[dict[str, int]] = [{} for _ in leaves.paths]
         for place, (column, row) in enumerate(self.cells):

@@ -35,6 +35,12 @@ class Leaves(NamedTuple):
             (name, i) for name, column in self.columns.items() for i, a in enumerate(column) if a is not None
         ]
 
+    def write(self, results: Columns) -> None:
+        for name, column in results.items():
+            for target, values in zip(self.columns[name], column, strict=True):
+                if target is not values:
+                    self.adapter.write(target, values)
+
     def label(self, column: str, row: int) -> str:
         path = self.paths[row]
         return label(column, path) if column in (PARAMS, *GRADIENTS) else f"state[{column + path!r}]"
@@ -105,7 +111,7 @@ class WriteGuard:
                 raise refuse_shared(leaves.label(*self.cells[a]), leaves.label(*self.cells[b]))
             edges = self._edges(written)
             self.known = (written, edges)
-        for address, (first, end) in zip(addresses[self.n_written :], self.gradient_extents, strict=True):
+        for address, (first, end) in zip(addresses[self.n_written :], self.gradient_extents):  # noqa: B905
             after = bisect_right(edges, address + first)
             if (after % 2 or edges[after] < address + end) and end > first:
                 return True

@@ -1,7 +1,6 @@
 """Runs a rule as it is written, one array operation at a time."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -86,15 +85,12 @@ def map_rows(leaves: Leaves, function: Callable[[Row], dict[str, Any]], inplace:
 
 
 def committing(leaves: Leaves, results: Columns, inplace: bool) -> Callable[[], Columns]:
-    return partial(_write_back, leaves, results) if inplace else lambda: results
+    def commit() -> Columns:
+        if inplace:
+            leaves.write(results)
+        return results
 
-
-def _write_back(leaves: Leaves, results: Columns) -> Columns:
-    for name, column in results.items():
-        for target, values in zip(leaves.columns[name], column, strict=True):
-            if target is not values:
-                leaves.adapter.write(target, values)
-    return {}
+    return commit
 
 
 class Reference:

@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trackopt._leaves import RESIDUAL
 from trackopt._options import plain
 from trackopt._rule import Rule
 from trackopt._state import FORMAT, SCALAR, check_format
 from trackopt.rules.adam import Adam, AdamW
 from trackopt.rules.tracking import AdaTrack
-from trackopt.torch import _options, _views
+from trackopt.torch import _entries, _options, _views
 from trackopt.torch._group import Group, Options
 
 RULE_KEY, FORMAT_KEY, QUERY = "trackopt_rule", "trackopt_format", "query"
@@ -148,7 +147,7 @@ def _count(value: Any) -> int:
 def _copied_entry(group: Group, param: Tensor, entry: Any) -> dict[str, Any]:
     if not isinstance(entry, Mapping):
         raise ValueError(f"is a {type(entry).__name__}, not a dict")
-    scalars = [SCALAR + name for name in group.carried]
+    scalars = [SCALAR + name for name in group.rule.carried]
     in_eval = not group.options.get("training", True)
     needed = ["step", *scalars, *group.slots, *[QUERY] * in_eval]
     for name in needed:
@@ -161,7 +160,7 @@ def _copied_entry(group: Group, param: Tensor, entry: Any) -> dict[str, Any]:
             if not isinstance(plain(value), float):
                 raise ValueError(f"has {value!r} for the number {name!r}")
             copied[name] = torch.tensor(plain(value), dtype=torch.float64, device="cpu")
-        elif name in (*needed, RESIDUAL) or str(name).rpartition(".")[2] == "momentum":
+        elif name in needed or _entries.is_optional(str(name)):
             if name != "step":
                 copied[name] = _copied_array(group.rule, param, name, value)
         else:

@@ -54,7 +54,7 @@ def export(group: Group, states: States) -> Functional:
         raise ValueError("the group has no parameter to train")
     if not group.options.get("refreshed", True):
         raise RuntimeError("the rule has no full gradient yet: call refresh(closure) first")
-    for key, values in group.numbers.items():
+    for key, values in group.numbers.arrays.items():
         for row in rows:
             if values[row].tobytes() != values[rows[0]].tobytes():
                 raise ValueError(
@@ -66,8 +66,8 @@ def export(group: Group, states: States) -> Functional:
         name: [array if array is None else TORCH.copy(array.detach()) for array in column]
         for name, column in group.leaves(states, rows).columns.items()
     }
-    carried = {name: float(values[0]) for name, values in group.carried_numbers(rows).items()}
-    state = _state.host_entries(TORCH, int(group.numbers["step"][rows[0]]), carried)
+    carried = {name: float(values[0]) for name, values in group.numbers.carried_of(rows).items()}
+    state = _state.host_entries(TORCH, int(group.numbers.counts[rows[0]]), carried)
     params = dict(zip(tree, columns[PARAMS], strict=True)) if isinstance(tree, dict) else columns[PARAMS]
     rule = _options.with_options(group.template, {**group.options, "lr": group.lr})
     return Functional(rule, state | _state.slot_entries(paths, columns), params)
@@ -100,9 +100,9 @@ def adopt(group: Group, states: States, state: State, params: Tree) -> None:
                 f"{targets.label(PARAMS, row)} is {new.dtype} {tuple(new.shape)}, not {old.dtype} {tuple(old.shape)}"
             )
     _leaves.check(group.rule, targets._replace(columns={**targets.columns, **incoming}), inplace=False)
-    group.write(targets, incoming)
-    group.numbers["step"][rows] = count
+    targets.write(incoming)
+    group.numbers.counts[rows] = count
     for name, value in carried.items():
-        group.numbers[_state.SCALAR + name][rows] = value
+        group.numbers.carried[name][rows] = value
     if "refreshed" in group.options:
         group.options["refreshed"] = True

@@ -5,12 +5,16 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cache, partial
 from math import prod
+from operator import attrgetter
+from types import NoneType
 from typing import Any, Self, overload
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch._C._autograd import _profiler_enabled
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from trackopt import _driver, _engine, _leaves, _slots
 from trackopt._leaves import PARAMS, Leaves
@@ -21,7 +25,10 @@ from trackopt.backends.adapter import is_array
 from trackopt.backends.torch_adapter import TORCH
 from trackopt.torch import _checkpoint, _closure, _functional, _options, _query_point, _views
 from trackopt.torch._closure import Closure, Gradients
-from trackopt.torch._group import Given, Group
+from trackopt.torch._group import Group
+from trackopt.torch._entries import Given
+
+_grad = attrgetter("grad")
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -61,6 +68,7 @@ class Optimizer(torch.optim.Optimizer):
         self._groups: list[Group] = []
         self._passes = _closure.Passes()
         self._unshared: list[int] = []
+        self._is_paired = bool(self.rule.second_gradient)
         # Rules that couple parameters step them all together, reading a missing gradient as zero.
         self._in_lockstep = self.rule.sums_over == "all" or self.rule.staged
 
@@ -109,8 +117,8 @@ class Optimizer(torch.optim.Optimizer):
     def _followed_groups(self) -> list[Group]:
         if len(self._groups) != len(self.param_groups):
             self._groups = [Group(self.rule, number) for number in range(len(self.param_groups))]
-        for group, options in zip(self._groups, self.param_groups, strict=True):
-            group.follow(options)
+        for group in self._groups:
+            group.follow(self.param_groups[group.number])
         return self._groups
 
     def _aligned_groups(self) -> list[Group]:
@@ -163,33 +171,20 @@ class Optimizer(torch.optim.Optimizer):
         A rule of two gradients needs the closure, and calls it twice. It must compute the loss of one and the
         same batch, call `backward()` and return the loss.
         """
+        # torch's wrapper for hooks and the profiler costs as much as half of a small step, and so does its
+        # guard against compilation. Each is paid for only when it has something to do.
+        if torch.compiler.is_compiling() or get_eval_frame_callback() is not None:
+            return self._step_uncompiled(closure)
+        hooked = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+        if hooked or _global_optimizer_pre_hooks or _global_optimizer_post_hooks or _profiler_enabled():
+            return self._step_observed() if closure is None else self._step_observed(closure)
         return self._step(closure)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _update(self, groups: list[Group], gradients: list[list[Gradients]] | None) -> None:
-        work, jobs, given = [], [], self._given()
-        for number, group in enumerate(groups):
-            columns = gradients[number] if gradients else [[param.grad for param in group.params]]
-            rows, columns = self._present(group, columns)
-            if rows:
-                work.append((group, rows))
-                jobs.append(group.job(self.state, given, rows, columns))
-        if len(jobs) > 1:
-            self._check_unshared(jobs)
-        if self._in_lockstep:
-            self._check_lockstep(work)
-        if jobs and self.rule.sums_over:
-            params = [[group.params[row] for row in rows] for group, rows in work]
-            sharded = any(group.needs_views for group, _ in work)
-            jobs = _engine.settle(jobs, partial(_views.sum_across_shards, params) if sharded else None)
-        commits = [job.runner.stage(job.k, job.varied) for job in jobs]
-        for (group, rows), job, commit in zip(work, jobs, commits, strict=True):
-            group.count_step(rows, job.k)  # first, because Ctrl-C is raised only once a kernel has finished
-            commit()
+    step.hooked = True  # type: ignore[attr-defined]
 
-    def _step(self, closure: Closure | None) -> Any:
+    def _step(self, closure: Closure | None = None) -> Any:
         self._require_training("step()")
-        if self.rule.second_gradient:
+        if self._is_paired:
             return self._paired_step(closure)
         loss = None
         if closure is not None:
@@ -198,9 +193,41 @@ class Optimizer(torch.optim.Optimizer):
         self._update(self._followed_groups(), None)
         return loss
 
+    _step_observed = torch.optim.Optimizer.profile_hook_step(_step)
+    _step_uncompiled = torch.compiler.disable(_step_observed)
+
+    def _update(self, groups: list[Group], gradients: list[list[Gradients]] | None) -> None:
+        """Check and stage every group, and only then write."""
+        work, jobs, given = [], [], self._given()
+        for group in groups:
+            columns = gradients[group.number] if gradients else [list(map(_grad, group.params))]
+            rows, columns = self._present(group, columns)
+            if rows:
+                work.append((group, rows))
+                jobs.append(group.job(self.state, given, rows, columns))
+        if len(jobs) > 1:
+            self._check_unshared(jobs)
+        if self._in_lockstep:
+            self._check_lockstep(work)
+        if self.rule.sums_over and jobs:
+            params = [
+                [group.params[row] for row in rows] if group.needs_views else [] for group, rows in work
+            ]
+            jobs = _engine.settle(jobs, partial(_views.sum_across_shards, params))
+        staged = []
+        for job in jobs:
+            staged.append((job.k, job.runner.stage(job.k, job.varied)))
+        for (group, rows), (k, commit) in zip(work, staged):  # noqa: B905
+            group.numbers.count_step(
+                group.rule, rows, k
+            )  # first: Ctrl-C is raised only once a kernel has finished
+            if group.needs_views:
+                TORCH.mark_written([group.params[row] for row in rows])
+            commit()
+
     def _present(self, group: Group, columns: list[Gradients]) -> tuple[Sequence[int], list[Any]]:
         """The rows to step, and their gradients."""
-        if len(columns) == 1 and not [None for gradient in columns[0] if gradient is None]:
+        if len(columns) == 1 and NoneType not in map(type, columns[0]):
             return range(len(group.params)), columns
         rows = [
             row
@@ -226,7 +253,7 @@ class Optimizer(torch.optim.Optimizer):
     def _check_lockstep(self, work: list[tuple[Group, Sequence[int]]]) -> None:
         if self.rule.staged and any(_views.is_distributed(p) for group, _ in work for p in group.params):
             raise ValueError(f"{self._name} mixes whole tensors, so it cannot step DTensor parameters")
-        counts = [group.numbers["step"][rows] for group, rows in work]
+        counts = [group.numbers.counts[rows] for group, rows in work]
         for (group, rows), own in zip(work, counts, strict=True):
             for odd in np.flatnonzero(own != counts[0][0])[:1]:
                 first, first_rows = work[0]
@@ -289,11 +316,10 @@ class Optimizer(torch.optim.Optimizer):
                 with torch.no_grad():
                     updates.append((group, leaves, _slots.refreshed(group.rule, leaves)))
         for group, leaves, slots in updates:
-            group.write(leaves, slots)
+            leaves.write(slots)
             group.options["refreshed"] = True
         return loss
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_passes(self, closure: Closure | None, method: str) -> tuple[list[Group], list[Tensor], Any]:
         if closure is None:
             raise RuntimeError(

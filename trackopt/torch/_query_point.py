@@ -39,4 +39,4 @@ def to_train(group: Group, states: States) -> None:
 def _eval_point(group: Group, states: States, row: int, query: Tensor) -> Tensor:
     leaves = group.leaves(states, [row])
     leaves.columns[PARAMS] = [_views.local(query)]
-    return _slots.eval_point(group.rule, leaves, group.carried_numbers([row]))[0]
+    return _slots.eval_point(group.rule, leaves, group.numbers.carried_of([row]))[0]

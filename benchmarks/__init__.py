@@ -1,0 +1,1 @@
+"""Speed benchmarks, and the experiments of the papers."""

@@ -1,0 +1,1 @@
+"""Experiments that test the papers' claims. Run one with `python -m benchmarks.papers.NAME`."""

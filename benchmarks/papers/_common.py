@@ -1,0 +1,64 @@
+"""What every experiment does with its results."""
+
+import argparse
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+
+def parser(description: str | None, seeds: int | None = None) -> argparse.ArgumentParser:
+    arguments = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    arguments.add_argument("--out", type=Path, default=Path("results"), help="folder for JSON and plots")
+    if seeds:
+        arguments.add_argument("--seeds", type=int, default=seeds, help="runs of each setting")
+    return arguments
+
+
+def save_json(path: Path, results: Any) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(path.name + ".partial")
+    partial.write_text(json.dumps(results, default=lambda value: value.tolist()))
+    partial.replace(path)
+
+
+def panels(rows: int, columns: int, width: float = 4.6) -> tuple[Figure, list[Any]]:
+    figure = Figure(figsize=(width * columns, 3.6 * rows), layout="constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False).flat)
+    for panel in axes:
+        panel.grid(alpha=0.25)
+    return figure, axes
+
+
+def band(panel: Any, x: Sequence[float], runs: Any, label: str, **style: Any) -> None:
+    """The median over seeds, in a band from the least to the greatest."""
+    (line,) = panel.plot(x, np.median(runs, axis=0), label=label, **style)
+    panel.fill_between(
+        x, np.min(runs, axis=0), np.max(runs, axis=0), color=line.get_color(), alpha=0.15, lw=0
+    )
+
+
+def finish(out: Path, name: str, results: Any, figure: Figure | None = None) -> None:
+    save_json(out / f"{name}.json", results)
+    if figure is not None:
+        figure.savefig(out / f"{name}.png", dpi=100)
+    print(f"\nWrote {out / name}.json" + (" and .png" if figure else ""))
+
+
+def spread(values: Iterable[float], form: str = ".3g") -> str:
+    """The median over seeds, and the range."""
+    values = list(values)
+    if len(values) == 1:
+        return format(values[0], form)
+    return f"{np.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    print()
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
