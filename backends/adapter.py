@@ -22,6 +22,10 @@ class Adapter:
         self.xp = xp
         self.name: str = xp.__name__.removeprefix("array_api_compat.")
 
+    def function(self, name: str) -> Any:
+        """A member of the namespace, for a rule to use."""
+        return getattr(self.xp, name)
+
     # Describing arrays
 
     def owns(self, array: object) -> bool:

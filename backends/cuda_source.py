@@ -54,22 +54,33 @@ __device__ inline unsigned short to_bfloat16(float value) {
 
 # A thread takes the same elements whether or not a wide load is possible, so alignment changes no sum.
 _MULTI_TENSOR = """
-template <typename T> struct alignas(sizeof(T) * {width} < 16 ? sizeof(T) * {width} : 16) Pack {{ T at[{width}]; }};
+template <typename T> struct Pack {{ T at[{width}]; }};
 
-template <typename T> __device__ inline bool is_aligned(const T* array) {{
-  return (unsigned long long)array % alignof(Pack<T>) == 0;
-}}
-template <typename T> __device__ inline Pack<T> load(const T* from, long long count, bool whole) {{
-  if (whole) return *reinterpret_cast<const Pack<T>*>(from);
-  Pack<T> pack = {{}};
-  #pragma unroll
-  for (int lane = 0; lane < {width}; ++lane) if (lane < count) pack.at[lane] = from[lane];
+// Packs move as CUDA's own vector types; as structs, the compiler would store them an element at a time.
+template <int bytes> struct Word {{ using type = uint4; }};
+template <> struct Word<8> {{ using type = uint2; }};
+
+template <typename T> __device__ inline Pack<T> load(const T* from) {{
+  using W = typename Word<sizeof(Pack<T>)>::type;
+  W words[sizeof(Pack<T>) / sizeof(W)];
+  for (unsigned j = 0; j < sizeof words / sizeof(W); ++j) words[j] = ((const W*)from)[j];
+  Pack<T> pack;
+  memcpy(&pack, words, sizeof pack);
   return pack;
 }}
-template <typename T> __device__ inline void store(T* to, const Pack<T>& pack, long long count, bool whole) {{
-  if (whole) {{ *reinterpret_cast<Pack<T>*>(to) = pack; return; }}
-  #pragma unroll
-  for (int lane = 0; lane < {width}; ++lane) if (lane < count) to[lane] = pack.at[lane];
+template <typename T> __device__ inline void store(T* to, const Pack<T>& pack) {{
+  using W = typename Word<sizeof(Pack<T>)>::type;
+  W words[sizeof(Pack<T>) / sizeof(W)];
+  memcpy(words, &pack, sizeof pack);
+  for (unsigned j = 0; j < sizeof words / sizeof(W); ++j) __stwb((W*)to + j, words[j]);
+}}
+template <typename T> __device__ inline bool is_aligned(const T* array) {{
+  return (unsigned long long)array % sizeof(typename Word<sizeof(Pack<T>)>::type) == 0;
+}}
+template <typename T> __device__ inline T* in_global_memory(long long address) {{
+  T* const array = (T*)address;
+  __builtin_assume(__isGlobal(array));
+  return array;
 }}
 
 // `table` is Chunks.table, then a row of addresses for each tensor, then the rows of scalars.
@@ -87,15 +98,16 @@ trackopt_many(const long long* table, long long scalar_stride, double* partials)
   const long long start = (chunk - first[tensor]) * {chunk};
   const long long stop = sizes[tensor] < start + {chunk} ? sizes[tensor] : start + {chunk};
   {declare}
-  const bool aligned = {aligned};
-  for (long long at = start + threadIdx.x * {width}; at < stop; at += {threads} * {width}) {{
-    const long long count = stop - at;
-    const bool whole = aligned && count >= {width};
-    {load}
-    #pragma unroll
-    for (int lane = 0; lane < {width}; ++lane) if (lane < count) element({arguments});
-    {store}
-  }}
+  long long at = start + threadIdx.x * {width};
+  if ({aligned})
+    for (; at + {width} <= stop; at += {threads} * {width}) {{
+      {load}
+      #pragma unroll
+      for (int lane = 0; lane < {width}; ++lane) element({packed});
+      {store}
+    }}
+  for (; at < stop; at += {threads} * {width})
+    for (long long one = at; one < at + {width} && one < stop; ++one) element({single});
   {reduce}
 }}
 """
@@ -145,20 +157,16 @@ def multi_tensor_source(signature: Signature) -> str:
     loads, stores = every[: len(signature.loads)], every[len(signature.loads) :]
     scalars, sums = range(signature.program.n_scalars), range(len(signature.program.sums))
     declare = [
-        *(f"{types[i]}* const array{i} = ({types[i]}*)arrays[{i}];" for i in every),
+        *(f"{types[i]}* const array{i} = in_global_memory<{types[i]}>(arrays[{i}]);" for i in every),
         *(f"const {real} k{i} = scalars[{i}];" for i in scalars),
         *(f"double sum{i} = 0;" for i in sums),
     ]
-    load = [
-        *(f"const Pack<{types[i]}> pack{i} = load(array{i} + at, count, whole);" for i in loads),
-        *(f"Pack<{types[i]}> pack{i};" for i in stores),
-    ]
-    arguments = [
-        *(f"pack{i}.at[lane]" for i in loads),
-        *(f"k{i}" for i in scalars),
-        *(f"pack{i}.at[lane]" for i in stores),
-        *(f"sum{i}" for i in sums),
-    ]
+    load = [f"Pack<{types[i]}> pack{i}" + (f" = load(array{i} + at);" if i in loads else ";") for i in every]
+
+    def arguments(value: str) -> str:
+        ins, outs = ([value.format(i) for i in places] for places in (loads, stores))
+        return ", ".join([*ins, *(f"k{i}" for i in scalars), *outs, *(f"sum{i}" for i in sums)])
+
     share = " ".join(f"shared[{i}][threadIdx.x] = sum{i};" for i in sums)
     return _element(signature) + _MULTI_TENSOR.format(
         width=WIDTH,
@@ -167,9 +175,10 @@ def multi_tensor_source(signature: Signature) -> str:
         n_arrays=len(types),
         declare="\n  ".join(declare),
         aligned=" && ".join(f"is_aligned(array{i})" for i in every),
-        load="\n    ".join(load),
-        arguments=", ".join(arguments),
-        store="\n    ".join(f"store(array{i} + at, pack{i}, count, whole);" for i in stores),
+        load="\n      ".join(load),
+        packed=arguments("pack{}.at[lane]"),
+        single=arguments("array{}[one]"),
+        store="\n      ".join(f"store(array{i} + at, pack{i});" for i in stores),
         reduce=_REDUCE.format(n_sums=len(sums), threads=THREADS, share=share) if sums else "",
     )
 

@@ -80,6 +80,6 @@ def overlapping_pairs(layouts: Sequence[Layout], addresses: Sequence[int]) -> It
             for i in {index, other} - views.keys():
                 views[i] = layouts[i].bits_at(addresses[i])
             # Arithmetic on addresses only, so it serves GPU memory too. Out of work, it answers True.
-            if np.may_share_memory(views[index], views[other], max_work=100_000):  # type: ignore[call-overload]
+            if np.may_share_memory(views[index], views[other], max_work=100_000):  # type: ignore[arg-type]
                 yield min(index, other), max(index, other)
         open_spans.append((end, index))

@@ -96,9 +96,7 @@ class _Writer:
         dtypes = (*self.signature.loads, *self.signature.stores)
         self.arrays = [self.entry("ptr", "%arrays", "%array.row", i) for i in range(len(dtypes))]
         doubles = [self.entry("double", "%scalars", "%scalar.row", i) for i in range(self.program.n_scalars)]
-        self.scalars = [
-            d if self.signature.double else self.emit(f"fptrunc double {d} to float") for d in doubles
-        ]
+        self.scalars = [d if self.signature.double else self.emit(f"fptrunc double {d} to float") for d in doubles]
         wide = self.loop("wide", LANES, entered_from="found", start="%start")
         tail = self.loop("tail", 1, entered_from="wide.end", start="%wide.stop")
         for position, (lanes, last) in enumerate(zip(wide, tail, strict=True)):
@@ -122,10 +120,7 @@ class _Writer:
         self.lines += [
             f"br label %{name}\n{name}:",
             f"{index} = phi i64 [{start}, %{entered_from}], [{index}.next, %{name}.body]",
-            *(
-                f"{s} = phi {doubles} [zeroinitializer, %{entered_from}], [{s}.next, %{name}.body]"
-                for s in sums
-            ),
+            *(f"{s} = phi {doubles} [zeroinitializer, %{entered_from}], [{s}.next, %{name}.body]" for s in sums),
             f"%{name}.more = icmp slt i64 {index}, %{name}.stop",
             f"br i1 %{name}.more, label %{name}.body, label %{name}.end\n{name}.body:",
         ]
@@ -133,17 +128,13 @@ class _Writer:
         for node in self.program.nodes:
             values.append(scalars[node[1]] if node[0] == "scalar" else self.evaluate(node, values, index))
         targets = self.arrays[len(self.program.loads) :]
-        for (_, stored), dtype, array in zip(
-            self.program.stores, self.signature.stores, targets, strict=True
-        ):
+        for (_, stored), dtype, array in zip(self.program.stores, self.signature.stores, targets, strict=True):
             value = self.convert(values[stored], self.dtype, dtype)
             place = self.emit(f"getelementptr {_STORED[dtype]}, ptr {array}, i64 {index}")
             self.lines.append(f"store {self.vector(_STORED[dtype])} {value}, ptr {place}, align 1")
         for total, (_, *factors) in zip(sums, self.program.sums, strict=True):
             a, b = (self.convert(values[factor], self.dtype, "float64") for factor in factors)
-            self.lines.append(
-                f"{total}.next = fadd {doubles} {total}, {self.emit(f'fmul {doubles} {a}, {b}')}"
-            )
+            self.lines.append(f"{total}.next = fadd {doubles} {total}, {self.emit(f'fmul {doubles} {a}, {b}')}")
         self.lines += [f"{index}.next = add i64 {index}, {lanes}", f"br label %{name}\n{name}.end:"]
         return sums
 
@@ -207,9 +198,7 @@ class _Writer:
     def splat(self, kind: str, value: str) -> str:
         vector = self.vector(kind)
         head = self.emit(f"insertelement {vector} poison, {kind} {value}, i32 0")
-        return self.emit(
-            f"shufflevector {vector} {head}, {vector} poison, {self.vector('i32')} zeroinitializer"
-        )
+        return self.emit(f"shufflevector {vector} {head}, {vector} poison, {self.vector('i32')} zeroinitializer")
 
     def words(self, op: str, value: str, constant: int) -> str:
         return self.emit(f"{op} {self.vector('i32')} {value}, {self.splat('i32', str(constant))}")

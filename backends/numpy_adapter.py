@@ -36,11 +36,7 @@ class NumpyAdapter(Adapter):
         return "is a masked array" if isinstance(array, np.ma.MaskedArray) else super().defect(array)
 
     def write_defect(self, array: Array) -> str | None:
-        return (
-            "is a NumPy scalar, not a 0-d array"
-            if isinstance(array, np.generic)
-            else super().write_defect(array)
-        )
+        return "is a NumPy scalar, not a 0-d array" if isinstance(array, np.generic) else super().write_defect(array)
 
     def layout(self, array: Array) -> Layout:
         return Layout(array.shape, array.strides, self.dtype_name(array))
@@ -59,7 +55,7 @@ class NumpyAdapter(Adapter):
         return np.array(array, order="C")
 
     def result(self, array: Array, like: Array) -> Array:
-        return np.require(array, requirements="COE")
+        return np.require(np.asarray(array), requirements=["C", "O"])
 
     def cast(self, array: Array, dtype: str) -> Array:
         return np.asarray(array, self.dtype(dtype))

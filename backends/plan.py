@@ -29,9 +29,7 @@ class Call(NamedTuple):
     pack_addresses: Callable[..., bytes]
     pack_scalars: Callable[..., bytes]
 
-    def arguments(
-        self, addresses: Sequence[int], scalars: Sequence[Any], varied: bool
-    ) -> tuple[bytes, bytes, int]:
+    def arguments(self, addresses: Sequence[int], scalars: Sequence[Any], varied: bool) -> tuple[bytes, bytes, int]:
         """`varied` says that some scalars are arrays, with one value for each tensor."""
         table = self.pack_addresses(*self.pick(addresses))
         if not varied:
@@ -58,9 +56,7 @@ def is_dense(layouts: Sequence[Layout]) -> bool:
 
 
 def plan_calls(
-    adapter: Adapter,
-    layouts: Sequence[Layout],
-    leaves: Sequence[tuple[Program, int, Leaf, Leaf]],
+    adapter: Adapter, layouts: Sequence[Layout], leaves: Sequence[tuple[Program, int, Leaf, Leaf]]
 ) -> list[Call]:
     """The calls that run a program on each leaf: (program, leaf number, where it reads, where it writes)."""
     groups: dict[tuple[Any, ...], list[tuple[int, list[int]]]] = {}
@@ -70,9 +66,7 @@ def plan_calls(
             continue
         places = [reads[name] for name in program.loads] + [writes[name] for name, _ in program.stores]
         dtypes = tuple(layouts[place].dtype for place in places)
-        signature = Signature(
-            program, params.dtype, dtypes[: len(program.loads)], dtypes[len(program.loads) :]
-        )
+        signature = Signature(program, params.dtype, dtypes[: len(program.loads)], dtypes[len(program.loads) :])
         alone = None if is_dense([layouts[place] for place in places]) else number
         groups.setdefault((signature, params.gpu, alone), []).append((number, places))
     calls = []

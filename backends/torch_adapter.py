@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import array_api_compat.torch as xp
 import numpy as np
@@ -15,9 +15,37 @@ from trackopt.backends.adapter import CAPTURE_REFUSAL, Adapter, Array
 from trackopt.backends.layout import Layout
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+# array-api-compat's versions of these call torch.result_type, at which torch.compile breaks its graph.
+_COMPILABLE = {
+    "where": torch.where,
+    "maximum": lambda a, b: torch.clamp(a, min=b) if isinstance(a, Tensor) else torch.clamp(b, min=a),
+    "minimum": lambda a, b: torch.clamp(a, max=b) if isinstance(a, Tensor) else torch.clamp(b, max=a),
+}
+
+
+@torch.library.custom_op("trackopt::rounded", mutates_args=())
+def _opaque_rounding(array: Tensor, dtype: torch.dtype) -> Tensor:
+    """Inductor would drop the pair of casts as excess precision, and the residual with them."""
+    return array.to(dtype).float()
+
+
+_opaque_rounding.register_fake(lambda array, dtype: torch.empty_like(array))
+_opaque_rounding.register_autograd(lambda context, gradient: (gradient, None))
+
+
+class _Stream(NamedTuple):
+    """The CUDA stream protocol, which the streams of torch 2.8 do not speak."""
+
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
 
 
 class TorchAdapter(Adapter):
+    def function(self, name: str) -> Any:
+        return _COMPILABLE[name] if name in _COMPILABLE and self.is_compiling() else getattr(xp, name)
+
     def owns(self, array: object) -> bool:
         return isinstance(array, Tensor)
 
@@ -64,9 +92,7 @@ class TorchAdapter(Adapter):
     def matches(self, arrays: Sequence[Any], traits: Sequence[tuple[Any, ...]]) -> bool:
         # Spelled out, because with many small tensors this loop is most of a step.
         try:
-            for array, (kind, dtype, shape, strides, device, may_be_negated) in zip(
-                arrays, traits, strict=True
-            ):
+            for array, (kind, dtype, shape, strides, device, may_be_negated) in zip(arrays, traits, strict=True):
                 if (
                     type(array) is not kind
                     or array.dtype is not dtype
@@ -93,11 +119,9 @@ class TorchAdapter(Adapter):
         return array.to(self.dtype(dtype))
 
     def rounded(self, array: Array, dtype: str) -> Array:
-        narrow = self.cast(array, dtype)
         if torch.compiler.is_compiling():
-            # Inductor drops a pair of casts, and the residual with them, unless the bits are asked for.
-            narrow = narrow.view(torch.int16).clone().view(narrow.dtype)
-        return narrow.float()
+            return _opaque_rounding(array, self.dtype(dtype))
+        return super().rounded(array, dtype)
 
     def scalar(self, value: Any, dtype: str, like: Array) -> Array:
         if isinstance(value, Tensor):
@@ -115,7 +139,8 @@ class TorchAdapter(Adapter):
 
     def write(self, target: Array, values: Array) -> None:
         with torch.no_grad():
-            target.copy_(values)
+            # Through a view, since torch.compile silently drops a write to a 0-d float64 input.
+            (target if target.ndim else target[None]).copy_(values)
 
     def context(self, like: Array, inplace: bool = False) -> AbstractContextManager[object]:
         return torch.no_grad() if inplace else nullcontext()
@@ -156,7 +181,7 @@ class TorchAdapter(Adapter):
     def stream(self, gpu: int) -> Any:
         import cupy
 
-        return cupy.cuda.Stream.from_external(torch.cuda.current_stream(gpu))
+        return cupy.cuda.Stream.from_external(_Stream(torch.cuda.current_stream(gpu).cuda_stream))
 
 
 TORCH = TorchAdapter(xp)

@@ -123,7 +123,7 @@ class Tracer:
         stored = [(name, self._float(value)) for name, value in stores.items()]
         summed = [(name, self._float(a), self._float(b)) for name, (a, b) in sums.items()]
         nodes = list(self._nodes)
-        needed = {i for _, *roots in (*stored, *summed) for i in roots}
+        needed = {i for _, i in stored} | {i for _, a, b in summed for i in (a, b)}
         for index in reversed(range(len(nodes))):
             if index in needed and nodes[index][0] not in ("load", "scalar"):
                 needed.update(nodes[index][1:])
@@ -153,9 +153,7 @@ class Tracer:
             return self.where(value, 1.0, 0.0).index if value.is_bool else value.index
         if isinstance(value, Real):
             return self.scalar(float(value)).index
-        raise Untraceable(
-            f"it computes with a {type(value).__name__}, which is neither an input nor a number"
-        )
+        raise Untraceable(f"it computes with a {type(value).__name__}, which is neither an input nor a number")
 
     def _bool(self, value: Any) -> int:
         if isinstance(value, Symbol) and value.is_bool:

@@ -34,8 +34,7 @@ class Box:
 
     def project(self, arrays: list[Array]) -> list[Array]:
         return [
-            self.xp.minimum(self.xp.maximum(x, low), high)
-            for x, (low, high) in zip(arrays, self.sides, strict=True)
+            self.xp.minimum(self.xp.maximum(x, low), high) for x, (low, high) in zip(arrays, self.sides, strict=True)
         ]
 
     def projected_gradient(self, arrays: list[Array], gradients: list[Array]) -> list[Array]:

@@ -25,20 +25,14 @@ def convert(tree: Tree, like: Array) -> Tree:
         source = adapter_for(array) if is_array(array) else target
         if is_state and _state.is_host_key(path[1:]) and source.owns(array):
             is_integer = "int" in source.dtype_name(array)
-            converted[path] = target.host_scalar(
-                *((int(array), "int64") if is_integer else (float(array), "float64"))
-            )
+            converted[path] = target.host_scalar(*((int(array), "int64") if is_integer else (float(array), "float64")))
             continue
         check_array(source, array, name)
         dtype = source.dtype_name(array)
         if dtype == "float64" and target.widest() != "float64":
-            raise TypeError(
-                f"{name} is float64, which JAX would round: enable jax_enable_x64, or cast it first"
-            )
+            raise TypeError(f"{name} is float64, which JAX would round: enable jax_enable_x64, or cast it first")
         if dtype not in target.dtypes():
             raise TypeError(f"{name} is {dtype}, which {target.name} does not have")
         # float32 holds every half-precision value, and every library can hand it over.
-        converted[path] = target.from_numpy(
-            source.to_numpy(source.cast(array, state_dtype(dtype))), dtype, like
-        )
+        converted[path] = target.from_numpy(source.to_numpy(source.cast(array, state_dtype(dtype))), dtype, like)
     return _tree.rebuild(tree, converted)

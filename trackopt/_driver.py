@@ -79,24 +79,18 @@ def matcher(leaves: Leaves) -> Callable[[Tree, str], list[np.ndarray]]:
         for path, value, x in zip(leaves.paths, found, leaves.columns[PARAMS], strict=True):
             array, shape = _slots.to_float64(value), tuple(x.shape)
             if array.ndim and array.shape != shape:
-                raise ValueError(
-                    f"{_tree.label(name, path)} has shape {array.shape}, but its parameter has {shape}"
-                )
+                raise ValueError(f"{_tree.label(name, path)} has shape {array.shape}, but its parameter has {shape}")
             arrays.append(np.broadcast_to(array, shape))
         return arrays
 
     return match
 
 
-def _gather(
-    rule: "Rule", state: State, params: Tree, trees: dict[str, Tree]
-) -> tuple[Leaves, Any, dict[str, Any]]:
+def _gather(rule: "Rule", state: State, params: Tree, trees: dict[str, Tree]) -> tuple[Leaves, Any, dict[str, Any]]:
     leaves = leaves_of(params)
     count, carried, slots = _state.read(rule, state, leaves)
     gradients = {name: _tree.match(tree, name, list(leaves.paths)) for name, tree in trees.items()}
-    leaves.columns.update(
-        {name: leaves.adapter.plain(column) for name, column in (slots | gradients).items()}
-    )
+    leaves.columns.update({name: leaves.adapter.plain(column) for name, column in (slots | gradients).items()})
     return leaves, count, carried
 
 
@@ -105,9 +99,7 @@ def _gradient_trees(rule: "Rule", grads: Tree) -> dict[str, Tree]:
     if isinstance(grads, Paired) and not rule.second_gradient:
         raise TypeError(f"{name} takes one gradient, not a Paired")
     if rule.second_gradient and not isinstance(grads, Paired):
-        second = (
-            "the batch's last gradient" if rule.second_gradient == "table" else "the gradient at its anchor"
-        )
+        second = "the batch's last gradient" if rule.second_gradient == "table" else "the gradient at its anchor"
         raise TypeError(f"{name} needs trackopt.Paired(grads, h), where h is {second}")
     return {GRADS: grads.grads, ANCHOR_GRADS: grads.anchor_grads} if rule.second_gradient else {GRADS: grads}
 
@@ -117,20 +109,17 @@ def _plan_cache(*likely_the_same_model: object) -> _engine.PlanCache:
     return _engine.PlanCache()
 
 
-def step(
-    rule: "Rule", state: State, params: Tree, grads: Tree, *, inplace: bool, fuse: bool
-) -> tuple[State, Tree]:
+def step(rule: "Rule", state: State, params: Tree, grads: Tree, *, inplace: bool, fuse: bool) -> tuple[State, Tree]:
     leaves, count, carried = _gather(rule, state, params, _gradient_trees(rule, grads))
     adapter = leaves.adapter
     rule._check_purity(adapter)
-    cache = None
-    if fuse and not adapter.is_compiling():
-        first = getattr(leaves.columns[PARAMS][0], "shape", None)
-        cache = _plan_cache(adapter, inplace, first, tuple(leaves.paths), tuple(leaves.columns))
     if inplace:
         _check_writable(state, params, leaves)
     size = sum(prod(getattr(x, "shape", ())) for x in leaves.columns[PARAMS])
     k = _scalars.opened(rule, adapter, count, checked_lr(rule.learning_rate(count, size)), carried)
+    cache = None
+    if fuse and isinstance(k.t, np.generic) and not adapter.is_compiling():  # kernels take host numbers only
+        cache = _plan_cache(adapter, inplace, size, tuple(leaves.paths), tuple(leaves.columns))
     job = _engine.Job(rule, leaves, _engine.prepare(rule, leaves, inplace, cache), k)
     if rule.sums_over:
         (job,) = _engine.settle([job])
@@ -138,9 +127,7 @@ def step(
     host = _state.host_entries(adapter, count + 1, _scalars.carried_from(rule, job.k))
     if not inplace:
         columns = commit()
-        return {**state, **host, **_state.slot_entries(leaves.paths, columns)}, tree_of(
-            params, leaves, columns[PARAMS]
-        )
+        return {**state, **host, **_state.slot_entries(leaves.paths, columns)}, tree_of(params, leaves, columns[PARAMS])
     for key, value in host.items():  # first, because Ctrl-C is raised only once a kernel has finished
         if key != "format":
             adapter_for(state[key]).write(state[key], value)
@@ -151,13 +138,9 @@ def step(
 def _check_writable(state: State, params: Tree, leaves: Leaves) -> None:
     """What the engine's checks cannot see: the counters, and scalars that `plain` has turned into arrays."""
     if not isinstance(state, dict):
-        raise TypeError(
-            f"step_inplace needs the state as a dict, not a {type(state).__name__}: pass dict(state)"
-        )
+        raise TypeError(f"step_inplace needs the state as a dict, not a {type(state).__name__}: pass dict(state)")
     named = {f"state[{key!r}]": array for key, array in state.items() if isinstance(array, np.generic)}
-    named |= {
-        f"state[{key!r}]": state[key] for key in ("step", *(k for k in state if k.startswith(_state.SCALAR)))
-    }
+    named |= {f"state[{key!r}]": state[key] for key in ("step", *(k for k in state if k.startswith(_state.SCALAR)))}
     named.pop("state['format']", None)
     if leaves.adapter is NUMPY and any(getattr(x, "ndim", 1) == 0 for x in leaves.columns[PARAMS]):
         found = _tree.flatten(params, PARAMS).items()
@@ -168,14 +151,10 @@ def _check_writable(state: State, params: Tree, leaves: Leaves) -> None:
             raise ValueError(f"{name} {defect}; use step, which writes nothing")
     for row, x in enumerate(leaves.columns[PARAMS]):
         if getattr(x, "grad_fn", None) is not None and leaves.adapter.is_traced(x):
-            raise ValueError(
-                f"{leaves.label(PARAMS, row)} is part of an autograd graph; use step to extend it"
-            )
+            raise ValueError(f"{leaves.label(PARAMS, row)} is part of an autograd graph; use step to extend it")
 
 
-def _checked(
-    rule: "Rule", state: State, params: Tree, trees: dict[str, Tree]
-) -> tuple[Leaves, dict[str, Any]]:
+def _checked(rule: "Rule", state: State, params: Tree, trees: dict[str, Tree]) -> tuple[Leaves, dict[str, Any]]:
     leaves, _, carried = _gather(rule, state, params, trees)
     _leaves.check(rule, leaves, inplace=False)
     return leaves, carried
@@ -200,15 +179,11 @@ def anchor(rule: "Rule", state: State, params: Tree) -> Tree:
 
 def eval_params(rule: "Rule", state: State, params: Tree) -> Tree:
     leaves, carried = _checked(rule, state, params, {})
-    return (
-        tree_of(params, leaves, _slots.eval_point(rule, leaves, carried)) if rule.has_query_point else params
-    )
+    return tree_of(params, leaves, _slots.eval_point(rule, leaves, carried)) if rule.has_query_point else params
 
 
 def backend(rule: "Rule", params: Tree) -> str:
     leaves = checked_leaves_of(params)
     adapter, arrays = leaves.adapter, leaves.arrays()
-    obstacle = (
-        adapter.passing_obstacle(arrays, False) or _fused.obstacle(adapter, arrays) or rule._traces.obstacle
-    )
+    obstacle = adapter.passing_obstacle(arrays, False) or _fused.obstacle(adapter, arrays) or rule._traces.obstacle
     return f"reference: {obstacle}" if obstacle else _fused.kernel_name(adapter, arrays)

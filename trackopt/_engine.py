@@ -96,9 +96,7 @@ def settle(jobs: Sequence[Job], across_shards: Callable[[list[Totals]], None] | 
     if not per_tensor:
         totals = [{name: sum(part[name].sum() for part in totals) for name in totals[0]}] * len(jobs)
     return [
-        job._replace(
-            k=_scalars.settled(job.rule, job.leaves.adapter, job.k, own), varied=job.varied or per_tensor
-        )
+        job._replace(k=_scalars.settled(job.rule, job.leaves.adapter, job.k, own), varied=job.varied or per_tensor)
         for job, own in zip(jobs, totals, strict=True)
     ]
 

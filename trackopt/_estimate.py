@@ -27,12 +27,7 @@ class Constants(NamedTuple):
 
 
 def estimate_constants(
-    grad: Callable[[Tree, Any], Tree],
-    params: Tree,
-    batches: Iterable[Any],
-    *,
-    iterations: int = 20,
-    seed: int = 0,
+    grad: Callable[[Tree, Any], Tree], params: Tree, batches: Iterable[Any], *, iterations: int = 20, seed: int = 0
 ) -> Constants:
     """Estimate `smoothness` and `variance` for `Bayes`, at one point.
 
@@ -53,9 +48,7 @@ def estimate_constants(
     adapter, arrays, as_numpy = leaves.adapter, leaves.columns[PARAMS], matcher(leaves)
     for path, x in zip(leaves.paths, arrays, strict=True):
         if adapter.is_half(x):
-            raise TypeError(
-                f"{_tree.label(PARAMS, path)} is too coarse for finite differences; cast it to float32"
-            )
+            raise TypeError(f"{_tree.label(PARAMS, path)} is too coarse for finite differences; cast it to float32")
     ends = np.cumsum([np.prod(x.shape, dtype=int) for x in arrays])[:-1]
 
     def joined(tree: Tree) -> np.ndarray:

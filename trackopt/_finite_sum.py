@@ -38,9 +38,7 @@ class FiniteSum:
         self.partition: list[np.ndarray] = []
 
     def table_bytes(self) -> int:
-        sizes = (
-            prod(x.shape) * ITEMSIZE[d] for x, d in zip(self.leaves.columns[PARAMS], self.dtypes, strict=True)
-        )
+        sizes = (prod(x.shape) * ITEMSIZE[d] for x, d in zip(self.leaves.columns[PARAMS], self.dtypes, strict=True))
         return self.n_batches * sum(sizes) if self.rule.second_gradient == "table" else 0
 
     def epoch(self) -> list[int]:
@@ -63,9 +61,7 @@ class FiniteSum:
             last, self.table[batch] = self.table[batch], g
             return Paired(g, last)
         if self.rule.second_gradient:
-            return Paired(
-                g, tree_of(x, self.leaves, self._weighted(self.rule.anchor(state, x), indices, weight))
-            )
+            return Paired(g, tree_of(x, self.leaves, self._weighted(self.rule.anchor(state, x), indices, weight)))
         return g
 
     def full(self, x: Tree) -> list[Array]:
@@ -74,9 +70,7 @@ class FiniteSum:
         adapter = self.leaves.adapter
         for indices in np.split(np.arange(self.n_samples), self.cuts):
             parts = self._weighted(x, indices, len(indices) / self.n_samples)
-            total = [
-                adapter.cast(part, adapter.widest()) + sofar for sofar, part in zip(total, parts, strict=True)
-            ]
+            total = [adapter.cast(part, adapter.widest()) + sofar for sofar, part in zip(total, parts, strict=True)]
         return list(map(adapter.cast, total, self.dtypes))
 
     def _weighted(self, x: Tree, indices: np.ndarray, weight: float) -> list[Array]:
@@ -90,6 +84,4 @@ class FiniteSum:
             if g.shape != like.shape:
                 raise ValueError(f"{name} has shape {tuple(g.shape)}, but x0 has {tuple(like.shape)}")
         with adapter.context(found[0], inplace=True):
-            return adapter.plain(
-                [adapter.cast(g, dtype) * weight for g, dtype in zip(found, self.dtypes, strict=True)]
-            )
+            return adapter.plain([adapter.cast(g, dtype) * weight for g, dtype in zip(found, self.dtypes, strict=True)])

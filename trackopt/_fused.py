@@ -44,9 +44,7 @@ class Plan:
         self._by_programs: dict[tuple[Any, ...], tuple[list[tuple[bool, Call]], list[int]]] = {}
         self._by_stage: dict[str, tuple[Traces, list[tuple[Trace, Call]], list[int]]] = {}
 
-    def calls(
-        self, adapter: Adapter, traces: Traces, stage: str
-    ) -> tuple[list[tuple[Trace, Call]], list[int]]:
+    def calls(self, adapter: Adapter, traces: Traces, stage: str) -> tuple[list[tuple[Trace, Call]], list[int]]:
         """A stage's calls, and the places of the arrays that it gives new values."""
         known = self._by_stage.get(stage)
         if known is None or known[0] is not traces:
@@ -58,10 +56,9 @@ class Plan:
             known = self._by_stage[stage] = (traces, [(traced[half], call) for half, call in calls], written)
         return known[1], known[2]
 
-    def _build(
-        self, adapter: Adapter, traced: dict[bool, Trace]
-    ) -> tuple[list[tuple[bool, Call]], list[int]]:
-        layouts, written, work = list(self.layouts), [], []
+    def _build(self, adapter: Adapter, traced: dict[bool, Trace]) -> tuple[list[tuple[bool, Call]], list[int]]:
+        layouts, work = list(self.layouts), []
+        written: list[int] = []
         for row, reads in enumerate(self.places):
             program = traced[RESIDUAL in reads].program
             writes = {name: reads[name] for name, _ in program.stores}
@@ -88,9 +85,7 @@ class Fused:
 
     def sums(self, k: Scope, varied: bool) -> Callable[[], dict[str, Any]]:
         calls, _ = self.plan.calls(self.leaves.adapter, self.traces, "sums")
-        pending = [
-            call.launch(*call.arguments(self.addresses, trace.scalars(k), varied)) for trace, call in calls
-        ]
+        pending = [call.launch(*call.arguments(self.addresses, trace.scalars(k), varied)) for trace, call in calls]
 
         def collect() -> dict[str, Any]:
             names = [name for name, *_ in self.traces.get("sums", False).program.sums]
@@ -114,9 +109,7 @@ class Fused:
                 if name not in results:
                     results[name] = list(self.leaves.columns[name])
                 results[name][row] = array
-        launches = [
-            (call.launch, call.arguments(addresses, trace.scalars(k), varied)) for trace, call in calls
-        ]
+        launches = [(call.launch, call.arguments(addresses, trace.scalars(k), varied)) for trace, call in calls]
 
         def commit() -> Columns:
             if self.plan.inplace:
@@ -130,9 +123,7 @@ class Fused:
 
 def with_copied_gradients(leaves: Leaves) -> Leaves:
     copies = {
-        name: list(map(leaves.adapter.copy, leaves.columns[name]))
-        for name in GRADIENTS
-        if name in leaves.columns
+        name: list(map(leaves.adapter.copy, leaves.columns[name])) for name in GRADIENTS if name in leaves.columns
     }
     return leaves._replace(columns={**leaves.columns, **copies})
 

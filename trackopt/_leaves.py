@@ -31,9 +31,7 @@ class Leaves(NamedTuple):
 
     def cells(self) -> list[tuple[str, int]]:
         """The column and the row of each of `arrays()`."""
-        return [
-            (name, i) for name, column in self.columns.items() for i, a in enumerate(column) if a is not None
-        ]
+        return [(name, i) for name, column in self.columns.items() for i, a in enumerate(column) if a is not None]
 
     def write(self, results: Columns) -> None:
         for name, column in results.items():
@@ -71,9 +69,7 @@ def check(rule: "Rule", leaves: Leaves, inplace: bool) -> None:
         if tuple(array.shape) != shape:
             raise ValueError(f"{name} has shape {tuple(array.shape)}, but its parameter needs {shape}")
         if adapter.device(array) != adapter.device(x):
-            raise ValueError(
-                f"{name} is on {adapter.device(array)}, but its parameter is on {adapter.device(x)}"
-            )
+            raise ValueError(f"{name} is on {adapter.device(array)}, but its parameter is on {adapter.device(x)}")
         if column not in (PARAMS, *GRADIENTS):
             found, needed = adapter.dtype_name(array), state_dtype(adapter.dtype_name(x))
             if found != needed:
@@ -121,9 +117,7 @@ class WriteGuard:
         """Where written memory starts and ends, in turn, and a last start beyond every address."""
         edges: list[int] = []
         extents = [layout.extent() for layout in self.layouts]
-        for first, end in sorted(
-            (at + a, at + b) for at, (a, b) in zip(written, extents, strict=True) if b > a
-        ):
+        for first, end in sorted((at + a, at + b) for at, (a, b) in zip(written, extents, strict=True) if b > a):
             if edges and first <= edges[-1]:
                 edges[-1] = max(edges[-1], end)
             else:
@@ -135,9 +129,7 @@ def check_unshared(leaves: Leaves) -> None:
     """What `WriteGuard` holds, once, and also for arrays that have no address."""
     adapter, arrays = leaves.adapter, leaves.arrays()
     if adapter.has_addresses(arrays):
-        WriteGuard(leaves, list(map(adapter.layout, arrays))).gradients_at_risk(
-            leaves, adapter.addresses(arrays)
-        )
+        WriteGuard(leaves, list(map(adapter.layout, arrays))).gradients_at_risk(leaves, adapter.addresses(arrays))
         return
     seen: dict[int, tuple[str, int]] = {}
     for cell, array in zip(leaves.cells(), arrays, strict=True):

@@ -122,9 +122,7 @@ class _Run:
         self.rule, self.data, self.box, self.tol = rule, data, box, tol
         self.adapter = data.leaves.adapter
         with self.adapter.context(data.leaves.columns[PARAMS][0], inplace=True):
-            self.x = self.feasible(
-                tree_of(x0, data.leaves, list(map(self.adapter.copy, data.leaves.columns[PARAMS])))
-            )
+            self.x = self.feasible(tree_of(x0, data.leaves, list(map(self.adapter.copy, data.leaves.columns[PARAMS]))))
         if not self.is_finite(self.x):
             raise ValueError("x0 is not finite")
         self.state: State = {}
@@ -134,9 +132,7 @@ class _Run:
     def feasible(self, x: Tree) -> Tree:
         if self.box is None:
             return x
-        return tree_of(
-            x, self.data.leaves, self.adapter.plain(self.box.project(leaves_of(x).columns[PARAMS]))
-        )
+        return tree_of(x, self.data.leaves, self.adapter.plain(self.box.project(leaves_of(x).columns[PARAMS])))
 
     def is_finite(self, x: Tree) -> bool:
         xp = self.adapter.xp
@@ -172,9 +168,7 @@ class _Run:
                 point, "The full gradient is not finite: the run diverged, or grad gave NaN or inf.", nan
             )
         if norm > DIVERGED * max(self.first_norm, 1):
-            return self.result(
-                point, f"The run diverged: the gradient's norm grew to {norm:.3g}. Lower lr.", norm
-            )
+            return self.result(point, f"The run diverged: the gradient's norm grew to {norm:.3g}. Lower lr.", norm)
         return self.result(point, "The gradient's norm is under tol." if norm < self.tol else "", norm)
 
     def result(self, point: Tree, message: str, norm: float) -> Result:

@@ -20,9 +20,7 @@ class Row:
     def __init__(self, leaves: Leaves, index: int) -> None:
         adapter = self.adapter = leaves.adapter
         self.index = index
-        self.given = {
-            name: column[index] for name, column in leaves.columns.items() if column[index] is not None
-        }
+        self.given = {name: column[index] for name, column in leaves.columns.items() if column[index] is not None}
         self.like = self.given[PARAMS]
         self.params_dtype = adapter.dtype_name(self.like)
         self.dtype = state_dtype(self.params_dtype)
@@ -40,8 +38,11 @@ class Row:
         arrays = {}
         for name, value in flat(k).items():
             own = value[self.index] if getattr(value, "ndim", 0) else value
-            own = own.item() if isinstance(own, np.generic | np.ndarray) else own
-            arrays[name] = self.adapter.scalar(own, "bool" if is_flag(own) else self.dtype, self.like)
+            dtype = "bool" if is_flag(own) else self.dtype
+            if isinstance(own, (np.generic, np.ndarray)):
+                with np.errstate(over="ignore"):  # a sum may be beyond float32, which only matters if it is used
+                    own = own.astype(dtype).item()
+            arrays[name] = self.adapter.scalar(own, dtype, self.like)
         return nested(arrays)
 
     def outputs(self, computed: dict[str, Any]) -> dict[str, Array]:

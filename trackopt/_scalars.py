@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +11,14 @@ from trackopt.backends.adapter import Adapter, Array, Namespace
 if TYPE_CHECKING:
     from trackopt._rule import Rule
 
-Scope = SimpleNamespace
+
+class Scope:
+    """Named values: a step's numbers or a leaf's slots. Unlike a SimpleNamespace, torch.compile can follow it."""
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __setattr__(self, name: str, value: Any) -> None: ...
 
 
 def nested(values: Mapping[str, Any]) -> Scope:
@@ -50,13 +56,11 @@ class Differentiable:
         self._adapter = adapter
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._adapter.xp, name)
+        return self._adapter.function(name)
 
     def sqrt(self, a: Array) -> Array:
-        xp = self._adapter.xp
-        if not self._adapter.is_traced(a):
-            return xp.sqrt(a)
-        return xp.where(a == 0, xp.zeros_like(a), xp.sqrt(xp.where(a == 0, xp.ones_like(a), a)))
+        root = self._adapter.xp.sqrt
+        return self.where(a == 0, 0.0, root(self.where(a == 0, 1.0, a))) if self._adapter.is_traced(a) else root(a)
 
 
 @np.errstate(all="ignore")

@@ -19,9 +19,7 @@ def to_float64(value: Any) -> np.ndarray:
     """Any library's array, a number or nested lists, as a NumPy array of its own."""
     if is_array(value):
         adapter = adapter_for(value)
-        value = adapter.to_numpy(
-            adapter.cast(value, "float32") if adapter.dtype_name(value) in HALF else value
-        )
+        value = adapter.to_numpy(adapter.cast(value, "float32") if adapter.dtype_name(value) in HALF else value)
     if np.iscomplexobj(value):
         raise TypeError("complex values are not supported")
     return np.array(value, np.float64)
@@ -41,8 +39,7 @@ def initial(rule: "Rule", leaves: Leaves, given: Mapping[str, list[np.ndarray]])
         ]
     if any(dtype in HALF for dtype in dtypes):
         slots[RESIDUAL] = [
-            adapter.zeros_like(x, "float32") if dtype in HALF else None
-            for x, dtype in zip(params, dtypes, strict=True)
+            adapter.zeros_like(x, "float32") if dtype in HALF else None for x, dtype in zip(params, dtypes, strict=True)
         ]
     return {**slots, **begun(rule, leaves._replace(columns={PARAMS: params, **slots}))}
 
@@ -54,18 +51,14 @@ def begun(rule: "Rule", leaves: Leaves) -> Columns:
 
 def refreshed(rule: "Rule", leaves: Leaves) -> Columns:
     """The slots that a full gradient replaces."""
-    return _assignments(
-        rule, leaves, lambda row, s: rule.restart(row.xp, row.position(), row.values[GRADS], s)
-    )
+    return _assignments(rule, leaves, lambda row, s: rule.restart(row.xp, row.position(), row.values[GRADS], s))
 
 
 def eval_point(rule: "Rule", leaves: Leaves, carried: Mapping[str, Any]) -> list[Array]:
     k = _scalars.nested(carried)
 
     def point(row: Row) -> dict[str, Array]:
-        return {
-            PARAMS: rule.point(row.xp, row.numbers(k), row.position(), _element.slots_of(rule, row.values))
-        }
+        return {PARAMS: rule.point(row.xp, row.numbers(k), row.position(), _element.slots_of(rule, row.values))}
 
     return map_rows(leaves, point)[PARAMS]
 

@@ -25,11 +25,7 @@ def is_state(tree: Any) -> bool:
 
 def host_entries(adapter: Adapter, count: Any, carried: Mapping[str, Any]) -> State:
     scalars = {SCALAR + name: adapter.host_scalar(value, "float64") for name, value in carried.items()}
-    return {
-        "format": adapter.host_scalar(FORMAT, "int64"),
-        "step": adapter.host_scalar(count, "int64"),
-        **scalars,
-    }
+    return {"format": adapter.host_scalar(FORMAT, "int64"), "step": adapter.host_scalar(count, "int64"), **scalars}
 
 
 def slot_entries(paths: Any, columns: Columns) -> State:
@@ -44,9 +40,7 @@ def slot_entries(paths: Any, columns: Columns) -> State:
 
 def check_format(version: Any) -> None:
     if version != FORMAT:
-        raise ValueError(
-            f"the state has format {version!r}, but this version of trackopt reads format {FORMAT}"
-        )
+        raise ValueError(f"the state has format {version!r}, but this version of trackopt reads format {FORMAT}")
 
 
 def read(rule: "Rule", state: Any, leaves: Leaves) -> tuple[Any, dict[str, Any], Columns]:
@@ -60,9 +54,7 @@ def read(rule: "Rule", state: Any, leaves: Leaves) -> tuple[Any, dict[str, Any],
     keys: dict[str, list[Any]] = {name: [name + path for path in paths] for name in rule.slots}
     is_half = [adapter.owns(x) and adapter.is_half(x) for x in leaves.columns[PARAMS]]
     if any(is_half):
-        keys[RESIDUAL] = [
-            RESIDUAL + path if half else None for path, half in zip(paths, is_half, strict=True)
-        ]
+        keys[RESIDUAL] = [RESIDUAL + path if half else None for path, half in zip(paths, is_half, strict=True)]
     expected = {"format", "step", *(SCALAR + name for name in rule.carried)}
     expected.update(key for column in keys.values() for key in column if key is not None)
     if expected != set(state):
@@ -70,9 +62,7 @@ def read(rule: "Rule", state: Any, leaves: Leaves) -> tuple[Any, dict[str, Any],
             check_array(adapter, x, leaves.label(PARAMS, row))
         problems = [f"{key!r} is missing" for key in sorted(expected - set(state))]
         problems += [f"{key!r} is not expected" for key in sorted(set(state) - expected, key=str)]
-        raise ValueError(
-            f"the state does not fit this {type(rule).__name__} and these params: {first_few(problems)}"
-        )
+        raise ValueError(f"the state does not fit this {type(rule).__name__} and these params: {first_few(problems)}")
     columns = {name: [_slot(state, key) for key in column] for name, column in keys.items()}
     carried = {name: _number(state, SCALAR + name, integer=False) for name in rule.carried}
     return _number(state, "step", integer=True), carried, columns

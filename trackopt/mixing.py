@@ -82,13 +82,9 @@ class Simulated:
     def __call__(self, array: Array) -> Array:
         adapter, n = adapter_for(array), len(self.weights)
         if tuple(array.shape[:1]) != (n,):
-            raise ValueError(
-                f"each leaf needs a first axis of {n} agents, but one has shape {tuple(array.shape)}"
-            )
+            raise ValueError(f"each leaf needs a first axis of {n} agents, but one has shape {tuple(array.shape)}")
         weights = adapter.from_numpy(self.weights, adapter.dtype_name(array), array)
-        return adapter.xp.reshape(
-            weights @ adapter.xp.reshape(array, (n, prod(array.shape[1:]))), array.shape
-        )
+        return adapter.xp.reshape(weights @ adapter.xp.reshape(array, (n, prod(array.shape[1:]))), array.shape)
 
 
 def _agents(name: str, n: int) -> int:

@@ -31,9 +31,7 @@ def transform(rule: Rule) -> optax.GradientTransformation:
     if not isinstance(rule, Rule):
         raise TypeError(f"rule must be a rule such as trackopt.AdaTrack(), not {rule!r}")
     if rule.second_gradient:
-        raise TypeError(
-            f"{type(rule).__name__} needs two gradients, which optax cannot give it; call its step"
-        )
+        raise TypeError(f"{type(rule).__name__} needs two gradients, which optax cannot give it; call its step")
 
     def init(params: Any) -> TrackoptState:
         leaves = _by_path(params)
@@ -60,7 +58,8 @@ def eval_params(rule: Rule, state: Any, params: Any) -> Any:
         state: The optimizer's whole state; the rule's part may be nested in chains and wrappers.
         params: All parameters. Those that the rule does not step are returned as they are.
     """
-    leaves, points = _by_path(params), {}
+    leaves = _by_path(params)
+    points: dict[str, jax.Array] = {}
     for node in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, TrackoptState)):
         if isinstance(node, TrackoptState) and node.state and _is_state_of(rule, node.state):
             if not rule.has_query_point:

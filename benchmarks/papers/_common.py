@@ -11,9 +11,7 @@ from matplotlib.figure import Figure
 
 
 def parser(description: str | None, seeds: int | None = None) -> argparse.ArgumentParser:
-    arguments = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    arguments = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     arguments.add_argument("--out", type=Path, default=Path("results"), help="folder for JSON and plots")
     if seeds:
         arguments.add_argument("--seeds", type=int, default=seeds, help="runs of each setting")
@@ -38,9 +36,7 @@ def panels(rows: int, columns: int, width: float = 4.6) -> tuple[Figure, list[An
 def band(panel: Any, x: Sequence[float], runs: Any, label: str, **style: Any) -> None:
     """The median over seeds, in a band from the least to the greatest."""
     (line,) = panel.plot(x, np.median(runs, axis=0), label=label, **style)
-    panel.fill_between(
-        x, np.min(runs, axis=0), np.max(runs, axis=0), color=line.get_color(), alpha=0.15, lw=0
-    )
+    panel.fill_between(x, np.min(runs, axis=0), np.max(runs, axis=0), color=line.get_color(), alpha=0.15, lw=0)
 
 
 def finish(out: Path, name: str, results: Any, figure: Figure | None = None) -> None:

@@ -29,16 +29,10 @@ def load(name: str, folder: Path, train: bool) -> Split:
     if name == "svhn":
         data = datasets.SVHN(folder, "train" if train else "test", download=True)
         return Split(torch.as_tensor(data.data), torch.as_tensor(data.labels))
-    kind = {
-        "fashion-mnist": datasets.FashionMNIST,
-        "cifar10": datasets.CIFAR10,
-        "cifar100": datasets.CIFAR100,
-    }
+    kind = {"fashion-mnist": datasets.FashionMNIST, "cifar10": datasets.CIFAR10, "cifar100": datasets.CIFAR100}
     data = kind[name](folder, train, download=True)
     images = torch.as_tensor(data.data)
-    return Split(
-        images[:, None] if images.ndim == 3 else images.permute(0, 3, 1, 2), torch.as_tensor(data.targets)
-    )
+    return Split(images[:, None] if images.ndim == 3 else images.permute(0, 3, 1, 2), torch.as_tensor(data.targets))
 
 
 def made_up(name: str, size: int, train: bool) -> Split:
@@ -53,8 +47,6 @@ def augmented(images: Tensor, random: torch.Generator) -> Tensor:
     """CIFAR's customary shift by up to 4 pixels, and a flip of half of the images."""
     n, _, height, width = images.shape
     padded = torch.nn.functional.pad(images, (4, 4, 4, 4))
-    rows, columns = (
-        torch.randint(9, (n, 1), generator=random) + torch.arange(size) for size in (height, width)
-    )
+    rows, columns = (torch.randint(9, (n, 1), generator=random) + torch.arange(size) for size in (height, width))
     columns = torch.where(torch.rand(n, 1, generator=random) < 0.5, columns, columns.flip(1))
     return padded[torch.arange(n)[:, None, None], :, rows[:, :, None], columns[:, None]].permute(0, 3, 1, 2)

@@ -31,9 +31,7 @@ class Block(nn.Module):
     def __init__(self, before: int, after: int) -> None:
         super().__init__()
         stride = 1 if before == after else 2
-        self.path = nn.Sequential(
-            *_convolution(before, after, 3, stride), nn.ReLU(), *_convolution(after, after)
-        )
+        self.path = nn.Sequential(*_convolution(before, after, 3, stride), nn.ReLU(), *_convolution(after, after))
         self.shortcut = nn.Sequential(*(_convolution(before, after, 1, stride) if stride > 1 else ()))
 
     def forward(self, images: Tensor) -> Tensor:

@@ -44,14 +44,10 @@ def optimizer_for(name: str, decay: str, model: torch.nn.Module) -> torch.optim.
     if name == "SGD":  # the paper names no momentum, and without it the two forms of decay are one
         return trackopt.torch.SGD(model.parameters(), lr=0.1, weight_decay=WEIGHT_DECAY)
     kind = getattr(trackopt.torch, name)
-    return kind(
-        model.parameters(), lr=1e-3, weight_decay=WEIGHT_DECAY, decoupled_weight_decay=decay == "decoupled"
-    )
+    return kind(model.parameters(), lr=1e-3, weight_decay=WEIGHT_DECAY, decoupled_weight_decay=decay == "decoupled")
 
 
-def train(
-    run: tuple[str, str, int], args: argparse.Namespace, splits: Sequence[Split], folder: Path
-) -> list[Any]:
+def train(run: tuple[str, str, int], args: argparse.Namespace, splits: Sequence[Split], folder: Path) -> list[Any]:
     """One run's record of each epoch, from where an earlier call left it."""
     (name, decay, seed), recipe = run, RECIPES[args.recipe]
     record, checkpoint = (folder / f"{name}-{decay}-{seed}{suffix}" for suffix in (".json", ".pt"))
@@ -62,9 +58,7 @@ def train(
     optimizer = optimizer_for(name, decay, model)
     # The drops come at the recipe's share of the run, counted in steps, so that a short run has them too.
     steps = args.epochs * -(-len(splits[0].labels) // args.batch_size)
-    schedule = torch.optim.lr_scheduler.MultiStepLR(
-        optimizer, [steps * drop // recipe.epochs for drop in recipe.drops]
-    )
+    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [steps * drop // recipe.epochs for drop in recipe.drops])
     parts, history = {"model": model, "optimizer": optimizer, "schedule": schedule}, []
     if checkpoint.exists():
         saved = torch.load(checkpoint, weights_only=True)
@@ -105,9 +99,7 @@ def as_input(images: torch.Tensor, device: str) -> torch.Tensor:
 @torch.no_grad()
 def accuracy(model: torch.nn.Module, split: Split, device: str) -> float:
     model.eval()
-    guesses = torch.cat(
-        [model(as_input(images, device)).argmax(1).cpu() for images in split.images.split(128)]
-    )
+    guesses = torch.cat([model(as_input(images, device)).argmax(1).cpu() for images in split.images.split(128)])
     return 100 * (guesses == split.labels).double().mean().item()
 
 
@@ -116,18 +108,14 @@ def report(results: dict[str, dict[str, list[Any]]], args: argparse.Namespace, t
     rows = []
     for number, (decay, by_optimizer) in enumerate(results.items()):
         for name, runs in by_optimizer.items():
-            curves = {
-                key: np.array([[epoch[key] for epoch in run] for run in runs]) for key in ("train", "test")
-            }
+            curves = {key: np.array([[epoch[key] for epoch in run] for run in runs]) for key in ("train", "test")}
             rows.append([decay, name, *(_common.spread(curve[:, -1], ".2f") for curve in curves.values())])
             for panel, (key, curve) in zip(axes[2 * number :], curves.items(), strict=False):
                 _common.band(panel, range(1, args.epochs + 1), curve, name, marker=".")
                 panel.set(title=f"{args.recipe}, {decay} decay", xlabel="epoch", ylabel=f"{key} accuracy, %")
                 panel.locator_params("x", integer=True)
     axes[0].legend()
-    _common.print_table(
-        ["Decay", "Optimizer", "Training accuracy in the last epoch, %", "Test accuracy, %"], rows
-    )
+    _common.print_table(["Decay", "Optimizer", "Training accuracy in the last epoch, %", "Test accuracy, %"], rows)
     _common.finish(args.out, title, results, figure)
 
 
@@ -149,13 +137,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     title = args.recipe + (f"-made-up-{args.made_up}" if args.made_up else "")
     folder = args.out / f"{title}-{args.epochs}-epochs-batch-{args.batch_size}"
     folder.mkdir(parents=True, exist_ok=True)
-    results: dict[str, dict[str, list[Any]]] = {
-        decay: {name: [] for name in args.optimizers} for decay in args.decays
-    }
+    results: dict[str, dict[str, list[Any]]] = {decay: {name: [] for name in args.optimizers} for decay in args.decays}
     for seed, decay, name in tqdm(list(product(range(args.seeds), args.decays, args.optimizers)), "runs"):
-        results[decay][name].append(
-            train((name, "coupled" if name == "SGD" else decay, seed), args, splits, folder)
-        )
+        results[decay][name].append(train((name, "coupled" if name == "SGD" else decay, seed), args, splits, folder))
     report(results, args, title)
 
 

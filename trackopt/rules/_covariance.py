@@ -49,15 +49,10 @@ def initial_arrays(covariance: Any, shapes: list[tuple[int, ...]]) -> dict[str, 
         raise ValueError(f"covariance has {len(matrix)} rows, but the parameters have {size} values")
     variances, basis = np.linalg.eigh(matrix)
     if variances[0] < -slack * np.abs(variances).max():
-        raise ValueError(
-            f"covariance is not positive semi-definite: it has the eigenvalue {variances[0]:.3g}"
-        )
+        raise ValueError(f"covariance is not positive semi-definite: it has the eigenvalue {variances[0]:.3g}")
     whole = {"variance": np.maximum(variances, 0), "mode": np.arange(size, dtype=float), "basis": basis}
     return {
-        name: [
-            part.reshape(shape + part.shape[1:])
-            for part, shape in zip(np.split(array, ends), shapes, strict=True)
-        ]
+        name: [part.reshape(shape + part.shape[1:]) for part, shape in zip(np.split(array, ends), shapes, strict=True)]
         for name, array in whole.items()
     }
 
@@ -90,8 +85,6 @@ def _joined(xp: Namespace, leaves: list[Array]) -> Array:
 def _dealt(xp: Namespace, vector: Array, likes: list[Array]) -> list[Array]:
     edges = [0, *accumulate(prod(like.shape) for like in likes)]
     return [
-        xp.astype(xp.reshape(vector[first:end], like.shape), like.dtype)
-        if end > first
-        else xp.zeros_like(like)
+        xp.astype(xp.reshape(vector[first:end], like.shape), like.dtype) if end > first else xp.zeros_like(like)
         for like, first, end in zip(likes, edges, edges[1:], strict=False)
     ]

@@ -104,7 +104,7 @@ class Bayes(Rule):
     def posterior(self, xp: Namespace, k: Scope, doubt: Array, noise: Array) -> tuple[Array, Array]:
         """`K` and the next `P`."""
         spread = doubt + k.widening
-        trust_sample = k.first | (spread + noise == 0)
+        trust_sample = k.first | ((spread == 0) & (noise == 0))
         gain = xp.where(trust_sample, 1.0, spread / xp.where(trust_sample, 1.0, spread + noise))
         return gain, gain * noise
 
@@ -215,7 +215,8 @@ class AutoBayes(Rule):
         require("eps", self.eps, bounds="()")
 
     def scalars(self, xp: Namespace, k: Scope) -> None:
-        k.last = Scope(K=k.K, c=k.c)
+        k.last = Scope()
+        k.last.K, k.last.c = k.K, k.c
         if self.precondition:
             k.last.root_scale, k.root_scale = k.root_scale, bias(xp, self.beta2, k.t) ** -0.5
 

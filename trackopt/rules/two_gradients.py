@@ -98,7 +98,7 @@ class SPIDER(Rule):
     sums_over = "all"
     second_gradient = "previous"
     accumulates_rounding = True
-    restart = SARAH.restart  # type: ignore[assignment]
+    restart = SARAH.restart
 
     def check(self) -> None:
         require("radius", self.radius, bounds="()")

@@ -30,14 +30,10 @@ def bookkeeping(template: Rule) -> Options:
     }
 
 
-def restored(
-    template: Rule, current: list[Options], checkpoint: Any
-) -> tuple[dict[Tensor, Any], list[Options]]:
+def restored(template: Rule, current: list[Options], checkpoint: Any) -> tuple[dict[Tensor, Any], list[Options]]:
     """The `state` and `param_groups` that the checkpoint stands for."""
     if not isinstance(checkpoint, Mapping) or not isinstance(checkpoint.get("state"), Mapping):
-        raise ValueError(
-            'a checkpoint must be a dict with "state" and "param_groups", as state_dict() returns'
-        )
+        raise ValueError('a checkpoint must be a dict with "state" and "param_groups", as state_dict() returns')
     saved_groups, saved_states = checkpoint.get("param_groups", ()), checkpoint["state"]
     if len(saved_groups) != len(current):
         raise ValueError(f"the checkpoint has {len(saved_groups)} parameter groups, not {len(current)}")
@@ -82,9 +78,7 @@ def _is_unstarted(entry: Any) -> bool:
 def _ids_in_our_order(ours: Options, saved: Any, number: int) -> list[Any]:
     ids = list(saved.get("params", ())) if isinstance(saved, Mapping) else []
     if len(ids) != len(ours["params"]):
-        raise ValueError(
-            f"the checkpoint's group {number} has {len(ids)} parameters, not {len(ours['params'])}"
-        )
+        raise ValueError(f"the checkpoint's group {number} has {len(ids)} parameters, not {len(ours['params'])}")
     names, saved_names = ours.get("param_names", []), saved.get("param_names", [])
     if len(set(names)) == len(ids) and sorted(names) == sorted(saved_names):
         by_name = dict(zip(saved_names, ids, strict=True))
@@ -135,11 +129,7 @@ def _entry_from_adam(rule: Rule, entry: Any) -> Any:
 
 def _count(value: Any) -> int:
     count = plain(value)
-    if (
-        isinstance(count, bool)
-        or not isinstance(count, int | float)
-        or not (0 <= count < 2**53 and count % 1 == 0)
-    ):
+    if isinstance(count, bool) or not isinstance(count, int | float) or not (0 <= count < 2**53 and count % 1 == 0):
         raise ValueError(f"has the step count {value!r}")
     return int(count)
 

@@ -57,9 +57,7 @@ class Buffers:
             self.remember(module)
             yield
         else:
-            with torch.nn.modules.module.register_module_forward_pre_hook(
-                torch.compiler.disable(self.remember)
-            ):
+            with torch.nn.modules.module.register_module_forward_pre_hook(torch.compiler.disable(self.remember)):
                 yield
 
     @torch.no_grad()
@@ -101,9 +99,7 @@ def _assign(params: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     torch.clear_autocast_cache()  # it holds casts of the weights that were there
 
 
-def _gradients(
-    closure: Closure, params: Sequence[Tensor], probe: Tensor | None = None
-) -> tuple[Any, Gradients]:
+def _gradients(closure: Closure, params: Sequence[Tensor], probe: Tensor | None = None) -> tuple[Any, Gradients]:
     """The closure's result and gradients. It must itself clear the gradient of `probe`."""
     for param in params:
         param.grad = None
@@ -158,29 +154,20 @@ class Passes:
             stack.enter_context(_moved(list(anchors), list(anchors.values())))
             stack.enter_context(guard)
             _, at_anchor = _gradients(closure, params, probe)
-        # A view would be overwritten by the next pass: DDP can hand out views of its buckets.
-        at_anchor = [h.clone() if h is not None and h._is_view() else h for h in at_anchor]
+        # Copies, since the next pass may write into the same memory, as DDP's bucket views do.
+        at_anchor = [None if h is None else h.clone() for h in at_anchor]
         buffers.restore()
         loss, at_params = _gradients(closure, params)
         return loss, at_params, at_anchor
 
     def single(
-        self,
-        closure: Closure,
-        params: Sequence[Tensor],
-        buffers: Buffers,
-        guard: Any,
-        module: torch.nn.Module | None,
+        self, closure: Closure, params: Sequence[Tensor], buffers: Buffers, guard: Any, module: torch.nn.Module | None
     ) -> tuple[Any, Gradients]:
         with buffers.watching(module), guard:
             return _gradients(closure, params)
 
     def _has_pending_gradient(self, param: Tensor) -> bool:
         gradient = param.grad
-        if (
-            gradient is None
-            or gradient.is_sparse
-            or self.left.get(id(param)) == (id(gradient), gradient._version)
-        ):
+        if gradient is None or gradient.is_sparse or self.left.get(id(param)) == (id(gradient), gradient._version):
             return False
         return bool(_views.local(gradient).any())

@@ -26,9 +26,7 @@ def is_optional(name: str) -> bool:
 
 def is_usable(entry: Entry | None, param: Tensor) -> bool:
     """Whether there is state, and it has values if the parameter has: a model can leave the meta device."""
-    return bool(entry) and (
-        param.is_meta or not any(getattr(v, "is_meta", False) for v in (entry or {}).values())
-    )
+    return bool(entry) and (param.is_meta or not any(getattr(v, "is_meta", False) for v in (entry or {}).values()))
 
 
 @torch.no_grad()
@@ -36,10 +34,7 @@ def fresh(rule: Rule, param: Tensor, path: str, given: Given) -> Entry:
     local = _views.local(param)
     check_array(TORCH, local, label(PARAMS, path))
     slots = _slots.initial(rule, Leaves(TORCH, [path], {PARAMS: [local]}), given(param))
-    return {
-        **first_values(rule),
-        **{name: _views.as_state(column[0], param) for name, column in slots.items()},
-    }
+    return {**first_values(rule), **{name: _views.as_state(column[0], param) for name, column in slots.items()}}
 
 
 @torch.no_grad()

@@ -7,7 +7,7 @@ import torch
 
 from trackopt import _driver, _leaves, _state, _tree
 from trackopt._convert import convert
-from trackopt._leaves import PARAMS
+from trackopt._leaves import PARAMS, Columns
 from trackopt._rule import Rule
 from trackopt._state import State
 from trackopt._tree import Tree
@@ -33,9 +33,7 @@ class Functional(NamedTuple):
 def _params_tree(group: Group, rows: Sequence[int]) -> tuple[Tree, list[str]]:
     """The group's real views as a tree, and each one's path in it."""
     if any(map(_views.is_distributed, group.params)):
-        raise ValueError(
-            "a group of DTensors has no functional form; gather it with torch.distributed.checkpoint"
-        )
+        raise ValueError("a group of DTensors has no functional form; gather it with torch.distributed.checkpoint")
     if not group.options.get("training", True):
         raise RuntimeError("the functional API holds the query point: call train() first")
     views = [_views.local(group.params[row]) for row in rows]
@@ -78,16 +76,12 @@ def adopt(group: Group, states: States, state: State, params: Tree) -> None:
     rows = group.with_state(states)
     tree, paths = _params_tree(group, rows)
     ours = _driver.leaves_of(tree)
-    count, carried, columns = _state.read(
-        group.rule, convert(dict(state), like=torch.empty(0, device="cpu")), ours
-    )
+    count, carried, columns = _state.read(group.rule, convert(dict(state), like=torch.empty(0, device="cpu")), ours)
     if params is not None:
-        columns[PARAMS] = _tree.match(
-            convert(params, like=torch.empty(0, device="cpu")), PARAMS, list(ours.paths)
-        )
+        columns[PARAMS] = _tree.match(convert(params, like=torch.empty(0, device="cpu")), PARAMS, list(ours.paths))
     order = [ours.paths.index(path) for path in paths]
     targets = group.leaves(states, rows)
-    incoming = {
+    incoming: Columns = {
         name: [
             None if column[i] is None else column[i].to(x.device)
             for i, x in zip(order, targets.columns[PARAMS], strict=True)

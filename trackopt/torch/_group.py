@@ -28,9 +28,7 @@ class Group:
         self.template = self.rule = template
         self.number = number
         # Our rules read the learning rate from `k` alone, so a schedule needs no new trace. Others may not.
-        self.watched = [
-            key for key in _options.options_of(template) if key != "lr" or not _options.is_ours(template)
-        ]
+        self.watched = [key for key in _options.options_of(template) if key != "lr" or not _options.is_ours(template)]
         self.settings: list[Any] | None = None
         self.listed: list[Tensor] = []
         self.params: list[Tensor] = []
@@ -75,10 +73,7 @@ class Group:
         self.has_residual = any(RESIDUAL in states.get(param, ()) for param in self.params)
         self.needs_views = any(map(_views.needs_view, self.params))
         rows, entries = self.with_state(states), [states.get(param) or {} for param in self.params]
-        fits = (
-            len(self.numbers.counts) == len(entries)
-            and self.rule.carried.keys() == self.numbers.carried.keys()
-        )
+        fits = len(self.numbers.counts) == len(entries) and self.rule.carried.keys() == self.numbers.carried.keys()
         if not (fits and self.numbers.serve([entries[row] for row in rows], rows)):
             self.numbers = Numbers(self.rule, entries)
 
@@ -120,9 +115,7 @@ class Group:
             with torch.no_grad():
                 leaves.write(_slots.begun(self.rule, leaves))
 
-    def job(
-        self, states: States, given: Given, rows: Sequence[int], gradients: Sequence[list[Tensor]]
-    ) -> _engine.Job:
+    def job(self, states: States, given: Given, rows: Sequence[int], gradients: Sequence[list[Tensor]]) -> _engine.Job:
         """The step of these rows. While nothing has changed, it goes straight to the last step's kernels."""
         runner: _engine.Runner | None = None
         if self.cache.plan is not None and not self.rule.staged:

@@ -24,14 +24,10 @@ class Named(Optimizer):
             cls.__doc__ = f"{cls.__doc__}\n\n{cleandoc(cls.rule_type.__doc__ or '')}"
 
     def _from_arguments(self, arguments: dict[str, Any]) -> None:
-        options = {
-            name: value for name, value in arguments.items() if name not in ("self", "params", "module")
-        }
+        options = {name: value for name, value in arguments.items() if name not in ("self", "params", "module")}
         unset = [name for name, value in options.items() if value is None and name != "lr"]
         self._construct(arguments["params"], self.rule_type(**options), arguments.get("module"), unset)
-        if isinstance(
-            options.get("lr"), Tensor
-        ):  # keep the tensor itself, which its owner may change in place
+        if isinstance(options.get("lr"), Tensor):  # keep the tensor itself, which its owner may change in place
             for group in self.param_groups:
                 if group["lr"] is self.defaults["lr"]:
                     group["lr"] = options["lr"]
@@ -280,12 +276,7 @@ class AutoBayes(Named):
     rule_type = trackopt.AutoBayes
 
     def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor,
-        precondition: bool = False,
-        beta2: float = 0.999,
-        eps: float = 1e-8,
+        self, params: ParamsT, lr: float | Tensor, precondition: bool = False, beta2: float = 0.999, eps: float = 1e-8
     ) -> None:
         self._from_arguments(locals())
 
@@ -311,9 +302,7 @@ class SPIDER(Named):
 
     rule_type = trackopt.SPIDER
 
-    def __init__(
-        self, params: ParamsT, lr: float | Tensor, radius: float, *, module: Module | None = None
-    ) -> None:
+    def __init__(self, params: ParamsT, lr: float | Tensor, radius: float, *, module: Module | None = None) -> None:
         self._from_arguments(locals())
 
 

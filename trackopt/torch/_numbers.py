@@ -56,15 +56,11 @@ class Numbers:
     def carried_of(self, rows: Sequence[int]) -> Mapping[str, np.ndarray]:
         return {name: array[rows] for name, array in self.carried.items()}
 
-    def scalars(
-        self, rule: Rule, lr: float, rows: Sequence[int], counts: list[int]
-    ) -> tuple[_scalars.Scope, bool]:
+    def scalars(self, rule: Rule, lr: float, rows: Sequence[int], counts: list[int]) -> tuple[_scalars.Scope, bool]:
         """The step's `k`, and whether it holds vectors because the rows' histories differ."""
         if not self.carried and counts.count(counts[0]) == len(counts):
             return _scalars.on_host(rule, counts[0], lr, {}), False
-        histories = list(
-            zip(counts, *(array.tolist() for array in self.carried_of(rows).values()), strict=True)
-        )
+        histories = list(zip(counts, *(array.tolist() for array in self.carried_of(rows).values()), strict=True))
         distinct = {history: i for i, history in enumerate(dict.fromkeys(histories))}
         scopes = [
             _scalars.on_host(rule, count, lr, dict(zip(self.carried, carried, strict=True)))

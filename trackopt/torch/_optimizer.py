@@ -25,8 +25,8 @@ from trackopt.backends.adapter import is_array
 from trackopt.backends.torch_adapter import TORCH
 from trackopt.torch import _checkpoint, _closure, _functional, _options, _query_point, _views
 from trackopt.torch._closure import Closure, Gradients
-from trackopt.torch._group import Group
 from trackopt.torch._entries import Given
+from trackopt.torch._group import Group
 
 _grad = attrgetter("grad")
 
@@ -47,9 +47,7 @@ class Optimizer(torch.optim.Optimizer):
     def __init__(self, params: ParamsT, rule: Rule, *, module: torch.nn.Module | None = None) -> None:
         self._construct(params, rule, module, unset=())
 
-    def _construct(
-        self, params: ParamsT, rule: Rule, module: torch.nn.Module | None, unset: Sequence[str]
-    ) -> None:
+    def _construct(self, params: ParamsT, rule: Rule, module: torch.nn.Module | None, unset: Sequence[str]) -> None:
         """`unset` names options that each group derives for itself, such as AdaBound's `base_lr`."""
         if not isinstance(rule, Rule):
             raise TypeError(f"rule must be a rule such as trackopt.AdaTrack(), not {rule!r}")
@@ -87,9 +85,7 @@ class Optimizer(torch.optim.Optimizer):
             super().add_param_group(param_group)
             return
         if self._in_lockstep and any(int(entry.get("step", 0)) for entry in self.state.values()):
-            raise RuntimeError(
-                f"{self._name} couples all parameters, so it takes no new group after its first step"
-            )
+            raise RuntimeError(f"{self._name} couples all parameters, so it takes no new group after its first step")
         self._require_training("add_param_group()")
         super().add_param_group(param_group)
         try:
@@ -128,9 +124,7 @@ class Optimizer(torch.optim.Optimizer):
         return groups
 
     def _trainable(self) -> list[Tensor]:
-        return list(
-            dict.fromkeys(p for options in self.param_groups for p in options["params"] if p.requires_grad)
-        )
+        return list(dict.fromkeys(p for options in self.param_groups for p in options["params"] if p.requires_grad))
 
     def _given(self) -> Given:
         """For each parameter, the slots that array hyperparameters fill."""
@@ -210,17 +204,13 @@ class Optimizer(torch.optim.Optimizer):
         if self._in_lockstep:
             self._check_lockstep(work)
         if self.rule.sums_over and jobs:
-            params = [
-                [group.params[row] for row in rows] if group.needs_views else [] for group, rows in work
-            ]
+            params = [[group.params[row] for row in rows] if group.needs_views else [] for group, rows in work]
             jobs = _engine.settle(jobs, partial(_views.sum_across_shards, params))
         staged = []
         for job in jobs:
             staged.append((job.k, job.runner.stage(job.k, job.varied)))
         for (group, rows), (k, commit) in zip(work, staged):  # noqa: B905
-            group.numbers.count_step(
-                group.rule, rows, k
-            )  # first: Ctrl-C is raised only once a kernel has finished
+            group.numbers.count_step(group.rule, rows, k)  # first: Ctrl-C is raised only once a kernel has finished
             if group.needs_views:
                 TORCH.mark_written([group.params[row] for row in rows])
             commit()
@@ -232,8 +222,7 @@ class Optimizer(torch.optim.Optimizer):
         rows = [
             row
             for row, param in enumerate(group.params)
-            if any(column[row] is not None for column in columns)
-            or (self._in_lockstep and param.requires_grad)
+            if any(column[row] is not None for column in columns) or (self._in_lockstep and param.requires_grad)
         ]
         return rows, [
             [torch.zeros_like(group.params[row]) if column[row] is None else column[row] for row in rows]
@@ -245,9 +234,7 @@ class Optimizer(torch.optim.Optimizer):
         params = [x for job in jobs for x in job.leaves.columns[PARAMS]]
         addresses = TORCH.addresses(params)
         if addresses != self._unshared:
-            _leaves.check_unshared(
-                Leaves(TORCH, [p for job in jobs for p in job.leaves.paths], {PARAMS: params})
-            )
+            _leaves.check_unshared(Leaves(TORCH, [p for job in jobs for p in job.leaves.paths], {PARAMS: params}))
             self._unshared = addresses
 
     def _check_lockstep(self, work: list[tuple[Group, Sequence[int]]]) -> None:
@@ -265,9 +252,7 @@ class Optimizer(torch.optim.Optimizer):
     def backend(self) -> str:
         """The path that steps take: "llvm", "cuda", or "reference: " and the reason."""
         with torch.no_grad():
-            return self.rule.backend(
-                [_views.local(p) for options in self.param_groups for p in options["params"]]
-            )
+            return self.rule.backend([_views.local(p) for options in self.param_groups for p in options["params"]])
 
     # Rules of two gradients
 
@@ -275,17 +260,13 @@ class Optimizer(torch.optim.Optimizer):
         groups, params, guard = self._before_passes(closure, "step")
         assert closure is not None
         if not all(options.get("refreshed", True) for options in self.param_groups):
-            raise RuntimeError(
-                f"{self._name} starts from a full gradient: call refresh(closure) before step(closure)"
-            )
+            raise RuntimeError(f"{self._name} starts from a full gradient: call refresh(closure) before step(closure)")
         anchors = {p: self.state[p]["anchor"] for p in params if p.requires_grad}
         buffers = _closure.Buffers()
         with self._passes.undone_on_failure(params, buffers):
             loss, *both = self._passes.paired(closure, params, anchors, buffers, guard, self.module)
             g, h = (dict(zip(params, column, strict=True)) for column in both)
-            self._update(
-                groups, [[[g[p] for p in group.params], [h[p] for p in group.params]] for group in groups]
-            )
+            self._update(groups, [[[g[p] for p in group.params], [h[p] for p in group.params]] for group in groups])
         if self.rule.second_gradient == "previous" and not self._in_lockstep:
             with torch.no_grad():
                 for param, anchor in anchors.items():
@@ -334,11 +315,7 @@ class Optimizer(torch.optim.Optimizer):
             return groups, params, nullcontext()
         if any(_views.is_half(param) for param in params):
             raise _closure.half_precision_refusal(self._name, "weights")
-        return (
-            groups,
-            params,
-            _closure.HalfPrecisionGuard(self._name, {param.device.type for param in params}),
-        )
+        return (groups, params, _closure.HalfPrecisionGuard(self._name, {param.device.type for param in params}))
 
     # Rules with a query point
 
@@ -360,9 +337,7 @@ class Optimizer(torch.optim.Optimizer):
     def _require_training(self, action: str) -> None:
         for options in self.param_groups:
             if not options.get("training", True):
-                raise RuntimeError(
-                    f"{self._name} is in eval mode: call train() before the forward pass and {action}"
-                )
+                raise RuntimeError(f"{self._name} is in eval mode: call train() before the forward pass and {action}")
 
     # Checkpoints
 

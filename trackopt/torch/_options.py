@@ -56,6 +56,4 @@ def _keys(rule: Rule, taken: Collection[str]) -> dict[str, str]:
 
 
 def _is_plain(value: Any) -> bool:
-    return all(
-        isinstance(v, int | float | str | None) for v in (value if isinstance(value, tuple) else [value])
-    )
+    return all(isinstance(v, int | float | str | None) for v in (value if isinstance(value, tuple) else [value]))

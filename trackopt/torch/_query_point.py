@@ -25,11 +25,7 @@ def to_train(group: Group, states: States) -> None:
         param = group.params[row]
         if QUERY in states[param]:
             query = states[param][QUERY].to(param.device, param.dtype)
-            now, expected, z = (
-                _views.local(param),
-                _eval_point(group, states, row, query),
-                _views.local(query),
-            )
+            now, expected, z = (_views.local(param), _eval_point(group, states, row, query), _views.local(query))
             # Weights that were edited or loaded in eval mode take their query point along.
             now.copy_(torch.where(now == expected, z, now + (z - expected)))
             del states[param][QUERY]

@@ -73,9 +73,7 @@ def sum_across_shards(params: Sequence[Sequence[Any]], totals: list[dict[str, An
     for job, members in enumerate(params):
         for row, param in enumerate(members):
             if is_distributed(param):
-                axes = tuple(
-                    axis for axis, placement in enumerate(param.placements) if not placement.is_replicate()
-                )
+                axes = tuple(axis for axis, placement in enumerate(param.placements) if not placement.is_replicate())
                 by_layout[param.device_mesh, axes].append((job, row))
     for (mesh, axes), cells in by_layout.items():
         parts = np.array([[sums[row] for sums in totals[job].values()] for job, row in cells])

@@ -67,19 +67,13 @@ class Neighbours:
             own = torch.tensor(list(digest), dtype=torch.uint8, device=tensors[0].device)
             for rank, theirs in self._exchange(own).items():
                 if not torch.equal(own, theirs):
-                    raise ValueError(
-                        f"agents {self.rank} and {rank} differ in their weights, shapes or dtypes"
-                    )
+                    raise ValueError(f"agents {self.rank} and {rank} differ in their weights, shapes or dtypes")
             self._agreed.add(layout)
 
     def _exchange(self, own: Tensor) -> dict[int, Tensor]:
         received = {rank: torch.empty_like(own) for rank in self._sources}
-        operations = [
-            dist.P2POp(dist.isend, own, group=self.group, group_peer=rank) for rank in self._targets
-        ]
-        operations += [
-            dist.P2POp(dist.irecv, t, group=self.group, group_peer=rank) for rank, t in received.items()
-        ]
+        operations = [dist.P2POp(dist.isend, own, group=self.group, group_peer=rank) for rank in self._targets]
+        operations += [dist.P2POp(dist.irecv, t, group=self.group, group_peer=rank) for rank, t in received.items()]
         for request in dist.batch_isend_irecv(operations) if operations else ():
             request.wait()
         return received
@@ -93,9 +87,7 @@ class ZeroRedundancyOptimizer(torch.distributed.optim.ZeroRedundancyOptimizer):
     those. The arguments are torch's.
     """
 
-    def __init__(
-        self, params: Any, optimizer_class: type[torch.optim.Optimizer], *args: Any, **kwargs: Any
-    ) -> None:
+    def __init__(self, params: Any, optimizer_class: type[torch.optim.Optimizer], *args: Any, **kwargs: Any) -> None:
         super().__init__(params, optimizer_class, *args, **kwargs)
         local = getattr(self, "optim", None)
         if isinstance(local, Optimizer):

@@ -24,7 +24,7 @@ class EvalPointCallback(Callback):
         for optimizer in _ours(trainer):
             optimizer.train()
 
-    def on_train_epoch_end(self, trainer: Trainer, *args: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _evaluate(trainer)
 
     def on_exception(self, trainer: Trainer, *args: Any) -> None:

@@ -1,0 +1,55 @@
+"""What only a GPU can show. The `xp` and `fused` fixtures run the other tests there."""
+
+import numpy as np
+import pytest
+import torch
+
+import trackopt as to
+import trackopt.torch
+from trackopt.testing import missing_libraries
+
+
+def needs(name):
+    return pytest.mark.skipif(name in missing_libraries(), reason=f"{name}: {missing_libraries().get(name)}")
+
+
+@needs("cupy")
+def test_cupy_keeps_the_counter_on_the_host_and_refuses_capture():
+    import cupy
+
+    rule, x, g = to.AdaTrack(), cupy.ones(8, np.float32), cupy.ones(8, np.float32)
+    state, _ = rule.step_inplace(rule.init(x), x, g)
+    assert isinstance(state["step"], np.ndarray)
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        with pytest.raises(RuntimeError, match="CUDA graph"):
+            rule.step_inplace(state, x, g)
+        stream.end_capture()
+    assert state["step"] == 1
+
+
+@needs("torch-cuda")
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_kernel_runs_on_torchs_stream(stride):
+    rule, x = to.SGD(1.0), torch.zeros(stride * 2**20, device="cuda")[::stride]
+    g = torch.zeros(2**20, device="cuda")
+    state, _ = rule.step_inplace(rule.init(x), x, g)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        g.fill_(1)
+        rule.step_inplace(state, x, g)
+        assert (x == -1).all()
+
+
+@needs("torch-cuda")
+def test_the_torch_front_follows_a_model_to_the_gpu_and_refuses_capture():
+    model = torch.nn.Linear(3, 1)
+    optimizer = trackopt.torch.AdaTrack(model.parameters())
+    for device in ("cpu", "cuda"):
+        model.to(device)(torch.ones(3, device=device)).backward()
+        optimizer.step()
+    state = optimizer.state[model.weight]
+    assert (optimizer.backend(), state["m"].is_cuda, state["step"].is_cpu, state["step"]) == ("cuda", True, True, 2)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="CUDA graph"):
+        optimizer.step()

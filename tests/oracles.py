@@ -1,0 +1,319 @@
+"""Independent versions of every rule: a peer library, or the paper's lines in float64.
+
+Each yields the parameters after every step on `tests.problem`, with the point to evaluate if that differs.
+None uses trackopt's code or its rearrangements.
+"""
+
+import warnings
+from functools import partial
+
+import adabound
+import numpy as np
+import pytorch_optimizer
+import torch
+
+import trackopt as to
+from tests.problem import BATCHES, REFRESH_EVERY, STEPS, X0, grad, join, split
+
+TIMES = range(1, STEPS + 1)
+
+
+def peer(kind, schedule=None, **options):
+    params = {name: torch.tensor(leaf, requires_grad=True) for name, leaf in split(X0).items()}
+    optimizer = kind(params.values(), **options)
+    for t in TIMES:
+        for name, g in split(grad(join(params), t)).items():
+            params[name].grad = torch.tensor(g)
+        if schedule:
+            optimizer.param_groups[0]["lr"] = schedule(t - 1)
+        with warnings.catch_warnings(action="ignore"):  # adabound calls deprecated overloads
+            optimizer.step()
+        yield join(params)
+
+
+def adatrack(lr, betas=(0.9, 0.999), eps=1e-8, eps_root=0, start="zero", weight_decay=0, **flags):
+    b1, b2, b3 = (*betas, betas[0])[:3]
+    x, m, v, y, previous = X0, 0, 0, 0, None
+    for t in TIMES:
+        alpha = lr(t - 1) if callable(lr) else lr
+        g = -grad(x, t) if flags.get("maximize") else grad(x, t)
+        if flags.get("decoupled_weight_decay"):
+            x = x * (1 - alpha * weight_decay)
+        else:
+            g = g + weight_decay * x
+        if previous is None:
+            previous = g if start == "first" else 0
+        m, v, y = b1 * m + (1 - b1) * g, b2 * v + (1 - b2) * g**2, b3 * y + (1 - b3) * (g - previous)
+        previous = g
+        u = m / (1 - b1**t) / (np.sqrt(v / (1 - b2**t) + eps_root) + eps)
+        if flags.get("rectified"):
+            top = 2 / (1 - b2) - 1
+            rho = top - 2 * t * b2**t / (1 - b2**t)
+            u = np.sqrt((rho - 4) * (rho - 2) * top / ((top - 4) * (top - 2) * rho)) * u if rho > 4 else m / (1 - b1**t)
+        x = x - alpha * u - alpha * y / (1 - b3**t)
+        yield x
+
+
+def tracked_momentum(lr, beta, start):
+    x, buffer, y, previous = X0, 0, 0, None
+    for t in TIMES:
+        g = grad(x, t) + 0.1 * x
+        if previous is None:
+            previous = g if start == "first" else 0
+        y = y + g - previous if beta is None else beta * y + (1 - beta) * (g - previous)
+        buffer, previous = 0.5 * buffer + g, g
+        x = x - lr * buffer - lr * (y if beta is None else y / (1 - beta**t))
+        yield x
+
+
+def kalman(lr, high, low, noise, steps=STEPS):
+    """The dense filter."""
+    x, identity = X0, np.eye(9)
+    m, doubt = grad(x, 1), noise
+    for t in range(1, steps + 1):
+        delta = -(lr(t - 1) if callable(lr) else lr) * m
+        x = x + delta
+        yield x
+        prior, spread = (m + (high + low) / 2 * delta, doubt + (high - low) ** 2 / 4 * (delta @ delta) * identity)
+        gain = spread @ np.linalg.inv(spread + noise)
+        m, doubt = prior + gain @ (grad(x, t + 1) - prior), (identity - gain) @ spread
+
+
+def igt(lr, momentum=0, tail=1):
+    def gamma(n):
+        return n and max(0, tail * n / (1 + tail * n) * (1 - np.sqrt((1 - tail) / (n * (n + 1))) / tail))
+
+    x, z, v, w = X0, X0, 0, 0
+    for t in TIMES:
+        v = gamma(t - 1) * v + (1 - gamma(t - 1)) * grad(z, t)
+        w = momentum * w - lr * v
+        x = x + w
+        z = x + w * gamma(t) / (1 - gamma(t))
+        yield z, x
+
+
+def autobayes(lr, precondition=False, beta2=0.999, eps=1e-8):
+    x, z, m, v, gain, noise = X0, X0, 0, 0, 1, 0
+    for t in TIMES:
+        g = grad(z, t)
+        v = beta2 * v + (1 - beta2) * g**2
+        scale = 1 / (np.sqrt(v / (1 - beta2**t)) + eps) if precondition else 1
+        r = g - m
+        m = m + gain * r
+        noise += max(0.01, 1 / t) * (np.sum(scale * r * r) / (1 + gain) - noise)
+        p = gain + 0.1 * 0.1 * np.sum(scale * m * m) / noise
+        gain = p / (1 + p)
+        x = x - lr * scale * m
+        z = x - lr / p * scale * m
+        yield z, x
+
+
+def descent(lr):
+    return lambda x, v: x - lr * v
+
+
+def torch_adam(lr):
+    param = torch.zeros(9, dtype=torch.float64)
+    optimizer = torch.optim.Adam([param], lr=lr, weight_decay=0.1)
+
+    def move(x, v):
+        param.copy_(torch.tensor(x))
+        param.grad = torch.tensor(v)
+        optimizer.step()
+        return param.numpy().copy()
+
+    return move
+
+
+def sarah(mover, *args):
+    x, previous, v, move = X0, X0, grad(X0, None), mover(*args)
+    for t in TIMES:
+        v = grad(x, t) - grad(previous, t) + v
+        x, previous = move(x, v), x
+        if t % REFRESH_EVERY == 0:
+            v, previous = grad(x, None), x
+        yield x
+
+
+def clipped(lr, radius):
+    return lambda x, v: x - min(lr * radius / np.linalg.norm(v), lr) * v
+
+
+def root_sgd(mover, lr):
+    x, previous, v, move = X0, X0, 0, mover(lr)
+    for t in TIMES:
+        v = grad(x, t) + (t - 1) / t * (v - grad(previous, t))
+        x, previous = move(x, v), x
+        yield x
+
+
+def storm(k=0.1, w=0.1, c=100):
+    x, v = X0, grad(X0, 1)
+    squares = v @ v
+    for t in TIMES:
+        step = k / (w + squares) ** (1 / 3)
+        x, previous = x - step * v, x
+        yield x
+        g = grad(x, t + 1)
+        v, squares = g + (1 - min(1, c * step**2)) * (v - grad(previous, t + 1)), squares + g @ g
+
+
+def svrg(mover, lr):
+    x, snapshot, move = X0, X0, mover(lr)
+    for t in TIMES:
+        x = move(x, grad(x, t) - grad(snapshot, t) + grad(snapshot, None))
+        snapshot = x if t % REFRESH_EVERY == 0 else snapshot
+        yield x
+
+
+def table(unbiased, mover, lr):
+    x, rows, move = X0, np.zeros((BATCHES, 9)), mover(lr)
+    for t in TIMES:
+        saga = grad(x, t) - rows[t % BATCHES] + rows.mean(axis=0)
+        rows[t % BATCHES] = grad(x, t)
+        x = move(x, saga if unbiased else rows.mean(axis=0))
+        yield x
+
+
+def mars(lr, exact, eps=1e-8, weight_decay=0):
+    x, previous, last, m, v = X0, X0, 0, 0, 0
+    for t in TIMES:
+        g = grad(x, t)
+        c = g + 0.025 * 0.95 / 0.05 * (g - (grad(previous, t) if exact else last))
+        c = join({name: part / max(1, np.linalg.norm(part)) for name, part in split(c).items()})
+        m, v, last, previous = 0.95 * m + 0.05 * c, 0.99 * v + 0.01 * c**2, g, x
+        x = x - lr * (m / (1 - 0.95**t) / (np.sqrt(v / (1 - 0.99**t)) + eps) + weight_decay * x)
+        yield x
+
+
+WEIGHTS = np.array([[0.5, 0.4, 0.1], [0.1, 0.5, 0.4], [0.4, 0.1, 0.5]])  # not symmetric, to catch a transpose
+
+
+def _mix(x):
+    return join({name: WEIGHTS @ part for name, part in split(x).items()})
+
+
+def decentralised(lr, adam=None):
+    x, s, m, v = X0, grad(X0, 1), 0, 0
+    for t in TIMES:
+        g = grad(x, t)
+        if adam:
+            m, v = 0.9 * m + 0.1 * s, np.minimum(0.999 * v + 0.001 * s**2, adam["cap"])
+            x = _mix(x) - lr * m / np.sqrt(v + adam["eps"])
+        else:
+            x = _mix(x - lr * s)
+        yield x
+        s = _mix(s) + grad(x, t + 1) - g
+
+
+def falling(count):
+    return 0.1 / (1 + count)
+
+
+VARIANCES = np.linspace(0.1, 2, 9)
+COVARIANCE = 0.6 ** abs(np.subtract.outer(np.arange(9), np.arange(9))) * np.sqrt(np.outer(VARIANCES, VARIANCES))
+_MIX = to.mixing.Simulated(WEIGHTS)
+_DECAY = {"weight_decay": 0.1}
+_DECOUPLED = {"weight_decay": 0.1, "decoupled_weight_decay": True}
+_ADAM = to.Adam(0.05, **_DECAY)
+
+
+def _like_torch(name, **options):
+    return getattr(to, name)(**options), partial(peer, getattr(torch.optim, name), **options)
+
+
+def _like(kind, oracle, *args, **options):
+    return kind(*args, **options), partial(oracle, *args, **options)
+
+
+_rat = partial(adatrack, rectified=True)
+
+# Each rule, in each of its branches, with its oracle.
+CASES = {
+    "SGD": _like_torch("SGD"),
+    "SGD-damped": _like_torch("SGD", lr=0.1, momentum=0.9, dampening=0.3, maximize=True, **_DECAY),
+    "SGD-nesterov": _like_torch("SGD", lr=0.1, momentum=0.9, nesterov=True),
+    "Adagrad": _like_torch("Adagrad"),
+    "Adagrad-all": _like_torch("Adagrad", lr_decay=0.1, initial_accumulator_value=0.5, eps=0.1, **_DECAY),
+    "RMSprop": _like_torch("RMSprop"),
+    "RMSprop-all": _like_torch("RMSprop", alpha=0.9, eps=0.1, momentum=0.5, centered=True, **_DECAY),
+    "Adadelta": _like_torch("Adadelta"),
+    "Adadelta-all": _like_torch("Adadelta", lr=0.5, rho=0.5, eps=0.01, maximize=True, **_DECAY),
+    "Adam": _like_torch("Adam"),
+    "Adam-all": _like_torch("Adam", lr=0.1, betas=(0.0, 0.5), eps=0.1, amsgrad=True, maximize=True, **_DECAY),
+    "AdamW": _like_torch("AdamW"),
+    "RAdam": _like_torch("RAdam"),
+    "RAdam-all": _like_torch("RAdam", lr=0.1, betas=(0.5, 0.96), eps=0.1, **_DECOUPLED),
+    "RAdam-never-adaptive": _like_torch("RAdam", lr=0.1, betas=(0.5, 0.6)),
+    "AdaBound": (to.AdaBound(), partial(peer, adabound.AdaBound)),
+    "AdaBound-all": (
+        to.AdaBound(falling, (0.5, 0.5), 0.05, 0.3, 0.1, 0.1, amsbound=True, base_lr=0.1),
+        partial(
+            peer,
+            adabound.AdaBound,
+            falling,
+            lr=0.1,
+            betas=(0.5, 0.5),
+            final_lr=0.05,
+            gamma=0.3,
+            eps=0.1,
+            amsbound=True,
+            **_DECAY,
+        ),
+    ),
+    "AdaTrack": _like(to.AdaTrack, adatrack, 0.05),
+    "AdaTrack-first": _like(to.AdaTrack, adatrack, 0.05, start="first", eps=0.1, maximize=True, **_DECAY),
+    "AdaTrack-b3": _like(to.AdaTrack, adatrack, falling, (0.8, 0.9, 0.5), eps=0, eps_root=0.1, **_DECOUPLED),
+    "RAT": _like(to.RAT, _rat, 0.05),
+    "RAT-all": _like(to.RAT, _rat, 0.05, (0.8, 0.9, 0.5), 0.1, 0.1, "first", **_DECOUPLED),
+    "Tracked-Adam": (to.Tracked(_ADAM), partial(adatrack, 0.05, **_DECAY)),
+    **{
+        f"Tracked-{beta}-{start}": (
+            to.Tracked(to.SGD(0.05, 0.5, **_DECAY), beta, start),
+            partial(tracked_momentum, 0.05, beta, start),
+        )
+        for beta, start in ((0.7, "first"), (None, "zero"), (None, "first"))
+    },
+    "Bayes": (
+        to.Bayes(falling, smoothness=3, strong_convexity=0.5, variance=0.5),
+        partial(kalman, falling, 3, 0.5, 0.5 * np.eye(9)),
+    ),
+    "Bayes-default-lr": (
+        to.Bayes(smoothness=3, strong_convexity=1, variance=0.5),
+        partial(kalman, 2 / (2 * (1 + 2 * 9 * 0.25)), 3, 1, 0.5 * np.eye(9)),
+    ),
+    "Bayes-diagonal": (
+        to.Bayes(0.1, smoothness=3, variance=split(VARIANCES)),
+        partial(kalman, 0.1, 3, 0, np.diag(VARIANCES)),
+    ),
+    "Bayes-full": (to.Bayes(0.1, smoothness=3, covariance=COVARIANCE), partial(kalman, 0.1, 3, 0, COVARIANCE)),
+    "IGT": _like(to.IGT, igt, 0.05),
+    "IGT-all": _like(to.IGT, igt, 0.05, 0.5, 0.3),
+    "AutoBayes": _like(to.AutoBayes, autobayes, 0.05),
+    "AutoBayes-preconditioned": _like(to.AutoBayes, autobayes, 0.05, True, 0.9, 0.1),
+    "SARAH": (to.SARAH(0.1), partial(sarah, descent, 0.1)),
+    "SARAH-Adam": (to.SARAH(rule=_ADAM), partial(sarah, torch_adam, 0.05)),
+    "SPIDER": (to.SPIDER(0.2, 1.5), partial(sarah, clipped, 0.2, 1.5)),
+    "ROOTSGD": (to.ROOTSGD(0.1), partial(root_sgd, descent, 0.1)),
+    "ROOTSGD-Adam": (to.ROOTSGD(rule=_ADAM), partial(root_sgd, torch_adam, 0.05)),
+    "STORM": _like(to.STORM, storm),
+    "STORM-capped": _like(to.STORM, storm, 0.3, 2, 150),
+    "SVRG": (to.SVRG(0.1), partial(svrg, descent, 0.1)),
+    "SVRG-Adam": (to.SVRG(rule=_ADAM), partial(svrg, torch_adam, 0.05)),
+    "SAGA": (to.SAGA(0.1), partial(table, True, descent, 0.1)),
+    "SAG": (to.SAG(0.1), partial(table, False, descent, 0.1)),
+    "SAG-Adam": (to.SAG(rule=_ADAM), partial(table, False, torch_adam, 0.05)),
+    "MARS": (to.MARS(), partial(mars, 3e-3, False)),
+    "MARS-exact": (to.MARS(0.1, eps=0.1, exact=True, **_DECAY), partial(mars, 0.1, True, 0.1, 0.1)),
+    # That library adds eps before the bias correction, so the two agree only without it.
+    "MARS-published": (
+        to.MARS(eps=0, **_DECAY),
+        partial(peer, pytorch_optimizer.MARS, eps=0, optimize_1d=True, **_DECAY),
+    ),
+    "DSGT": (to.DSGT(0.1, _MIX), partial(decentralised, 0.1)),
+    "GTAdam": (to.GTAdam(0.01, _MIX, eps=1e-3, cap=0.02), partial(decentralised, 0.01, {"eps": 1e-3, "cap": 0.02})),
+}
+
+
+def expected(name):
+    return np.array([point if isinstance(point, tuple) else (point, point) for point in CASES[name][1]()])

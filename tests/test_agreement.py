@@ -1,0 +1,128 @@
+"""All backends agree on every rule, and the helper that says so sees what it must."""
+
+import random
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+import trackopt as to
+from tests import oracles, problem, user_rules
+from trackopt.backends import cpu, llvm_source
+from trackopt.testing import assert_backends_agree, installed_libraries
+from trackopt.testing._catalogue import catalogue
+from trackopt.testing._check import check
+from trackopt.testing._libraries import probe
+
+NUMPY = [probe("numpy")]
+CASES = {
+    **catalogue(),
+    "AdaTrack, three arrays": (to.AdaTrack(0.01, (0.9, 0.99, 0.5), eps_root=1e-4, start="first", weight_decay=0.1),),
+    "AutoBayes, preconditioned": (to.AutoBayes(0.01, precondition=True),),
+    "SARAH(Tracked(Adam))": (to.SARAH(rule=to.Tracked(to.Adam(0.01))),),
+    "MARS, exact": (to.MARS(exact=True),),
+    "Bayes, diagonal": (oracles.CASES["Bayes-diagonal"][0], problem.split(np.arange(9) / 8)),
+    **{kind.__name__: (kind(),) for kind in (user_rules.EveryOperation, user_rules.Centred, user_rules.Normalised)},
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_backends_agree(name):
+    runs = assert_backends_agree(*CASES[name], steps=6)
+    assert {run.library for run in runs} == {library.name for library in installed_libraries()}
+    assert {run.dtype for run in runs} == {"float64", "float32", "float16", "bfloat16"}
+
+
+def test_the_self_check_has_every_rule():
+    assert {type(rule) for rule, _ in catalogue().values()} == {type(rule) for rule, _ in oracles.CASES.values()}
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Edits the source of the CPU kernels."""
+
+    def replace(old, new, only_if=""):
+        def source(signature):
+            text = llvm_source.llvm_source(signature)
+            return text.replace(old, new) if only_if in text else text
+
+        monkeypatch.setattr(cpu, "llvm_source", source)
+        forget()
+
+    def forget():
+        cpu.compile_kernel.cache_clear()
+        to._driver._plan_cache.cache_clear()
+
+    yield replace
+    forget()
+
+
+def test_it_catches_a_kernel_that_skips_its_tail(plant):
+    plant("%tail.more = icmp slt", "%tail.more = icmp sgt")
+    with pytest.raises(AssertionError, match=r"AdaTrack on numpy, step, float64: at step 1, (params|state)/"):
+        assert_backends_agree(to.AdaTrack())
+
+
+def test_it_catches_a_rule_with_hidden_state():
+    @dataclass(frozen=True)
+    class Noisy(to.Rule):
+        lr: float = 0.1
+
+        def update(self, xp, k, x, g, s):
+            return x - k.lr * (g + random.random())
+
+    with pytest.raises(AssertionError, match=r"Noisy on numpy, step_reference, float64: at step \d"):
+        assert_backends_agree(Noisy())
+
+
+def test_it_catches_a_rule_that_writes_into_its_input():
+    @dataclass(frozen=True)
+    class Scribbler(to.Rule):
+        lr: float = 0.1
+
+        def update(self, xp, k, x, g, s):
+            g[...] = g / 2
+            return x - k.lr * g
+
+    with pytest.raises(AssertionError, match=r"at step 1, grads/.* was changed by the step"):
+        assert_backends_agree(Scribbler())
+
+
+def test_it_catches_a_lost_dtype():
+    class Widening(to.SGD):
+        def step(self, state, params, grads):
+            state, params = super().step(state, params, grads)
+            return state, {**params, "tail": params["tail"].astype(np.float64)}
+
+    with pytest.raises(AssertionError, match="at step 1, params/tail has dtype float64, not float32"):
+        assert_backends_agree(Widening(), libraries=NUMPY)
+
+
+def test_it_catches_state_that_shares_the_gradients():
+    class Keeper(to.MARS):
+        def step(self, state, params, grads):
+            state, params = super().step(state, params, grads)
+            return {**state, "g_prev/tail": grads["tail"]}, params
+
+    with pytest.raises(AssertionError, match="state/g_prev/tail shares memory with grads/tail"):
+        assert_backends_agree(Keeper(), libraries=NUMPY)
+
+
+def test_the_self_check_names_the_rule_and_backend_of_a_planted_fault(plant, monkeypatch, capsys):
+    monkeypatch.setattr("trackopt.testing._check.installed_libraries", lambda: NUMPY)
+    plant("fadd", "fsub", only_if="llvm.sqrt")
+    assert not check()
+    output = capsys.readouterr().out
+    assert "FAILED RAT on numpy" in output
+    assert "FAILED SGD" not in output
+
+
+def test_the_self_check_command_names_what_is_missing(tmp_path):
+    for name in ("torch", "jax", "cupy", "array_api_strict", "ml_dtypes"):
+        (tmp_path / f"{name}.py").write_text(f"raise ImportError('No module named {name}')")
+    command = [sys.executable, "-m", "trackopt", "check"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert "All agree." in done.stdout
+    assert "`pip install torch`" in done.stdout

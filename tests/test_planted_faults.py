@@ -1,0 +1,95 @@
+"""The oracles are sharp: a wrong sign, bias correction or eps, planted anywhere in a rule, is seen."""
+
+import ast
+import copy
+import inspect
+import textwrap
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+
+from tests import oracles, problem
+from tests.backend import Backend
+from trackopt.rules import _parts, adam, baselines, decentralised, online, tracking, two_gradients
+from trackopt.testing._libraries import probe
+
+MODULES = (_parts, adam, baselines, decentralised, online, tracking, two_gradients)
+# These hold no maths of a step, or only terms that are below the oracles' resolution.
+PASSED_OVER = ("check", "_remainder")
+HARMLESS = {"RMSprop.update: self.alpha * s.m + (1 - self.alpha) * g"}  # only the square of m is used
+FLIPPED = {ast.Add: ast.Sub, ast.Sub: ast.Add}
+expected = cache(oracles.expected)
+
+
+def functions(module):
+    owners = [module, *(kind for kind in vars(module).values() if inspect.isclass(kind))]
+    found = {f for owner in owners for f in vars(owner).values() if inspect.isfunction(f)}
+    ours = (f for f in found if f.__code__.co_filename == module.__file__ and f.__name__ not in PASSED_OVER)
+    return sorted(ours, key=lambda f: f.__qualname__)
+
+
+def faulty(node):
+    """What to put in the place of a node, if it is a sign, a bias correction or an eps."""
+    if isinstance(node, ast.BinOp) and type(node.op) in FLIPPED:
+        return ast.BinOp(node.left, FLIPPED[type(node.op)](), node.right)
+    if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+        return node.operand
+    if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "bias":
+        return ast.parse("xp.ones_like(k.t)", mode="eval").body
+    if isinstance(node, ast.Attribute) and node.attr in ("eps", "eps_root"):
+        return ast.Constant(0.0)
+    return None
+
+
+class Planter(ast.NodeTransformer):
+    def __init__(self, target):
+        self.target = target
+
+    def visit(self, node):
+        return faulty(node) if node is self.target else self.generic_visit(node)
+
+
+def mutants(function):
+    """Each fault's text, and the function's code with it."""
+    tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
+    for place, node in enumerate(ast.walk(tree)):
+        if faulty(node):
+            twin = copy.deepcopy(tree)
+            body = ast.unparse(Planter(list(ast.walk(twin))[place]).visit(twin))
+            # In a class, so that `super()` finds its cell.
+            code = compile("class _:\n" + textwrap.indent(body, " "), "<planted>", "exec")
+            for _ in range(2):
+                code = next(const for const in code.co_consts if inspect.iscode(const))
+            yield f"{function.__qualname__}: {ast.unparse(node)}", code
+
+
+def is_seen(names):
+    numpy = Backend(probe("numpy"), "step_reference")
+    for name in names:
+        try:
+            found = problem.trajectory(replace(oracles.CASES[name][0]), numpy)
+        except (ArithmeticError, IndexError, ValueError):
+            return True
+        if not np.allclose(found, expected(name), rtol=0, atol=1e-10 * abs(expected(name) - problem.X0).max()):
+            return True
+    return False
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__.rpartition(".")[2])
+def test_every_planted_fault_fails_an_oracle(module, monkeypatch):
+    names = [
+        n for n, (rule, _) in oracles.CASES.items() if module is _parts or type(rule).__module__ == module.__name__
+    ]
+    assert not is_seen(names)
+    planted, unseen = 0, []
+    for function in functions(module):
+        for text, code in mutants(function):
+            with monkeypatch.context() as patch:
+                patch.setattr(function, "__code__", code)
+                planted += 1
+                unseen += [] if is_seen(names) else [text]
+    assert planted > 5
+    assert set(unseen) <= HARMLESS

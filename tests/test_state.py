@@ -1,0 +1,152 @@
+"""Trees, the stored format, and moving between libraries."""
+
+from collections import OrderedDict, namedtuple
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+import safetensors.torch
+import torch
+
+import trackopt as to
+from tests import oracles, problem
+from tests.backend import assert_same_change, bits, values
+from trackopt.testing import installed_libraries
+
+FORMAT_1 = Path(__file__).parent / "data" / "format-1.npz"
+Layer = namedtuple("Layer", "w b")
+
+
+def test_containers_and_key_order_are_kept():
+    x = np.ones(2)
+    params = OrderedDict(z=[x, (x, None)], a=Layer(x, {3: x}))
+    state = to.Adam().init(params)
+    assert [key for key in state if key.startswith("m/")] == ["m/a/0", "m/a/1/3", "m/z/0", "m/z/1/0"]
+    _, new = to.Adam().step(state, params, params)
+    assert (type(new), list(new), type(new["a"]), new["z"][1][1]) == (OrderedDict, ["z", "a"], Layer, None)
+
+
+def test_leaves_match_by_path(xp):
+    rule, random = to.AutoBayes(0.1), np.random.default_rng(0)
+    x, g = ({name: random.normal(size=3) for name in "abc"} for _ in range(2))
+
+    def run(order, other):
+        params = {name: xp.array(x[name]) for name in order}
+        state = dict(reversed(rule.init(params).items()))
+        return bits(xp.stepper(rule)(state, params, {name: xp.array(g[name]) for name in other}))
+
+    assert run("abc", "abc") == run("cab", "bca")
+
+
+def test_ordinary_forms_of_numpy_input(tmp_path):
+    rule = to.AdaTrack(0.1)
+    expected = rule.step(rule.init(np.ones((2, 2))), np.ones((2, 2)), np.full((2, 2), 2.0))[1]
+    mapped = np.memmap(tmp_path / "x", np.float64, "w+", shape=(2, 2))
+    mapped[...] = 1
+    for step in (rule.step, rule.step_reference):
+        for x in (np.ones((2, 2)).view(np.matrix), mapped):
+            np.testing.assert_array_equal(step(rule.init(x), x, x * 2)[1], expected)
+        assert step(rule.init(np.float64(1)), np.float64(1), np.float64(2))[1] == expected[0, 0]
+    np.testing.assert_array_equal(rule.step_inplace(rule.init(mapped), mapped, mapped * 2)[1], expected)
+
+
+def through_npz(state, path):
+    np.savez(path, **state)
+    return np.load(f"{path}.npz")
+
+
+def through(module):
+    return lambda state, path: module.save_file(state, path) or module.load_file(path)
+
+
+def through_torch(state, path):
+    torch.save(state, path)
+    return torch.load(path, weights_only=True)
+
+
+@pytest.mark.parametrize(
+    ("library", "saver"),
+    [(np, through_npz), (np, through(safetensors.numpy)), (torch, through_torch), (torch, through(safetensors.torch))],
+)
+@pytest.mark.parametrize("path", ["step", "step_inplace", "step_reference"])
+def test_state_passes_through_savers_as_it_is(library, saver, path, tmp_path):
+    rule = to.AutoBayes(0.1, precondition=True)
+    params, grads = ({"w": library.asarray(np.arange(6, dtype=np.float16).reshape(2, 3) + i).T} for i in (1, 2))
+    state, params = getattr(rule, path)(rule.init(params), params, grads)
+    loaded = saver(state, str(tmp_path / "state"))
+    assert bits(dict(loaded)) == bits(state)
+    assert bits(rule.step(loaded, params, grads)) == bits(rule.step(state, params, grads))
+
+
+@pytest.mark.parametrize("name", oracles.CASES)
+def test_a_state_of_format_1_opens_whole(name):
+    """The file has each rule's state and parameters after six steps. It is never rewritten."""
+    rule, saved = oracles.CASES[name][0], np.load(FORMAT_1)
+    state = {key.split(":", 2)[2]: saved[key] for key in saved if key.startswith(f"{name}:state:")}
+    params = problem.split(saved[f"{name}:params"])
+    assert (state["format"], state["step"]) == (1, 6)
+    g = problem.split(problem.grad(problem.join(params), 7))
+    if rule.second_gradient == "table":
+        g = to.Paired(g, problem.split(problem.grad(oracles.expected(name)[2, 0], 4)))
+    elif rule.second_gradient:
+        g = to.Paired(g, problem.split(problem.grad(problem.join(rule.anchor(state, params)), 7)))
+    state, params = rule.step(state, params, g)
+    found = [problem.join(params), problem.join(rule.eval_params(state, params))]
+    assert_same_change(found, oracles.expected(name)[6], problem.X0)
+
+
+@pytest.mark.parametrize("target", installed_libraries(), ids=lambda library: library.name)
+@pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
+def test_a_run_continues_in_another_library(xp, target, dtype):
+    rule, gradients = to.AutoBayes(0.1), [[1, 2], [-2, 1], [3, 0]]
+    state, x = xp.run(rule, [1, -1], gradients[:2], dtype)
+    if dtype not in target.adapter.dtypes():
+        with pytest.raises(TypeError, match="is bfloat16, which array_api_strict does not have"):
+            to.convert(x, target.like)
+        return
+    expected = values(xp.run(rule, [1, -1], gradients, dtype)[1])
+    with target.precision("float64"):
+        moved, y = to.convert(state, target.like), to.convert(x, target.like)
+        assert {key: values(a).tolist() for key, a in moved.items()} == {
+            key: values(a).tolist() for key, a in state.items()
+        }
+        assert target.adapter.owns(y) and target.adapter.dtype_name(y) == dtype
+        assert values(rule.step(moved, y, target.array(gradients[2], dtype))[1]) == pytest.approx(expected, abs=1e-12)
+
+
+def test_convert_copies_and_never_rounds():
+    x = np.ones(2)
+    to.convert(x, torch.ones(1)).zero_()
+    to.convert(x, x).fill(0)
+    assert x.all()
+    with pytest.raises(TypeError, match=r"tree\['w'\] is float64, which JAX would round"):
+        to.convert({"w": x}, jnp.ones(1))
+
+
+def test_array_hyperparameters_are_copied_into_the_state():
+    variance = np.ones(2)
+    state = to.Bayes(smoothness=1, variance=variance).init(np.zeros(2))
+    variance[...] = 5
+    assert state["variance"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("scale", [1, 1e30, 1e-20])
+def test_clip_by_global_norm(xp, scale):
+    grads = {"a": xp.array([3 * scale], "float32"), "b": [xp.array([[4 * scale]], "float32"), xp.array([], "float32")]}
+    clipped = to.clip_by_global_norm(grads, np.float64(2.5 * scale))
+    assert [values(clipped["a"]).item(), values(clipped["b"][0]).item()] == pytest.approx(
+        [1.5 * scale, 2 * scale], rel=1e-6, abs=0
+    )
+    assert clipped["a"].dtype == grads["a"].dtype
+    assert bits(to.clip_by_global_norm(grads, 6 * scale)) == bits(grads)
+
+
+def test_clipping_at_the_edges(xp):
+    assert values(to.clip_by_global_norm(xp.array([0, 0]), 1)).tolist() == [0, 0]
+    assert values(to.clip_by_global_norm(xp.array([60000] * 4, "float16"), 1)).tolist() == [0.5] * 4
+    for bad in (np.nan, np.inf):
+        assert np.isnan(values(to.clip_by_global_norm([xp.array([1]), xp.array([bad])], 1)[0]))
+    with pytest.raises(ValueError, match="max_norm"):
+        to.clip_by_global_norm(xp.array([1]), -1)

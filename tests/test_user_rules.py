@@ -1,0 +1,93 @@
+"""A user's rule is fused like ours, or says why it is not."""
+
+import pickle
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+
+import trackopt as to
+from tests.backend import values
+from tests.user_rules import Centred, EveryOperation, Lion, Normalised
+
+
+def rule_with(update, **attributes):
+    namespace = {"update": lambda self, *args: update(*args), "__annotations__": {"lr": float}, "lr": 0.5}
+    return dataclass(frozen=True)(type("Mine", (to.Rule,), namespace | attributes))()
+
+
+@pytest.mark.parametrize("rule", [Lion(), EveryOperation(), Normalised(), to.SARAH(rule=to.Tracked(Lion()))])
+def test_it_is_fused(rule):
+    assert rule.backend(np.ones(3)) == "llvm"
+
+
+def test_its_own_hyperparameters_are_never_stale(xp):
+    state, _ = xp.run(Lion(), [0], [[100]])
+    for beta, moved in ((0.9, -0.01), (0.1, 0.01)):
+        _, x = xp.stepper(replace(Lion(), beta=beta))(to.convert(state, xp.array([0])), xp.array([0]), xp.array([-1]))
+        assert values(x) == moved
+
+
+@pytest.mark.parametrize(
+    ("update", "reason"),
+    [
+        (lambda xp, k, x, g, s: x - k.lr * xp.mean(g), "xp.mean is not an elementwise operation"),
+        (lambda xp, k, x, g, s: x - k.lr * g if k.lr > 0 else x, "branches on an array's value"),
+        (lambda xp, k, x, g, s: x - k.lr * g * getattr(g, "ndim", 7), "reads an array's .ndim"),
+        (lambda xp, k, x, g, s: x - float(k.lr) * g, "TypeError"),
+    ],
+)
+def test_an_untraceable_rule_runs_and_says_why(fused, update, reason):
+    rule = rule_with(update)
+    assert rule.backend(fused.array([1])).startswith("reference: Mine cannot be traced")
+    assert reason in rule.backend(fused.array([1]))
+    assert values(fused.run(rule, [1, 1], [[2, 2]])[1]).tolist() == [0, 0]
+
+
+def test_wrapping_an_untraceable_rule():
+    rule, x = to.Tracked(Centred()), np.zeros(2)
+    assert rule.step(rule.init(x), x, np.array([1.0, -1.0]))[1] == pytest.approx([-0.2, 0.2])
+
+
+def test_slots_may_be_constants_or_one_value(xp):
+    def update(xp, k, x, g, s):
+        s.a = s.b = g + 1
+        s.c, s.d = 2.0, k.lr
+        return x
+
+    state, x = xp.run(rule_with(update, slots=tuple("abcd")), [1, 1], [[0, 0], [3, 3]])
+    assert [values(array).tolist() for array in (x, *map(state.get, "abcd"))] == [[v, v] for v in (1, 4, 4, 2, 0.5)]
+    assert state["a"] is not state["b"] or xp.path == "jit"
+
+
+def subtracts_in_place(xp, k, x, g, s):
+    x -= k.lr * g
+    return x
+
+
+def misspells(xp, k, x, g, s):
+    s.n = g
+    return x
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        (rule_with(subtracts_in_place), "Mine is not pure.*'params'"),
+        (rule_with(misspells, slots=("m",)), r"sets s.n, but its slots are \('m',\)"),
+        (rule_with(lambda *args: None), "must return the new parameters"),
+        (rule_with(misspells, slots="mv"), "must be a tuple"),
+        (rule_with(misspells, slots=("step",)), "cannot have a slot named 'step'"),
+        (rule_with(misspells, sums=lambda *args: {}), "must set sums_over"),
+        (type("Loose", (to.Rule,), {"lr": 1.0, "update": misspells})(), "frozen=True"),
+    ],
+)
+def test_mistakes_are_named(xp, rule, message):
+    with pytest.raises((AttributeError, TypeError, ValueError), match=message):
+        xp.run(rule, [1], [[1]])
+
+
+def test_a_rule_that_has_run_can_be_pickled():
+    rule, x = Lion(), np.ones(2)
+    rule.step(rule.init(x), x, x)
+    assert pickle.loads(pickle.dumps(rule)) == rule

@@ -1,0 +1,155 @@
+"""What each process of `test_distributed.py` does. Run as `python -m ... TASK RANK SIZE FOLDER`."""
+
+import os
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+
+import trackopt as to
+import trackopt.torch as front
+from tests.torch_front.common import everything, step
+from trackopt.torch.distributed import Neighbours, ZeroRedundancyOptimizer
+
+RULES = {
+    "AdaTrack": to.AdaTrack(0.01, weight_decay=0.1),
+    "RAT": to.RAT(0.01),
+    "MARS": to.MARS(0.01),
+    "AutoBayes": to.AutoBayes(0.05, precondition=True),
+    "SARAH": to.SARAH(0.05),
+    "SPIDER": to.SPIDER(0.05, 0.1),
+}
+IN_ZERO = ("AdaTrack", "RAT", "MARS")
+AGENT_RULES = {"DSGT": to.DSGT, "GTAdam": to.GTAdam}
+STEPS, SAVED_AT, TIMEOUT = 7, 3, 10
+
+
+def new_model():
+    """Its first axes of 5 and 1 give uneven and empty shards."""
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 1)).double()
+
+
+def loss_of(model, t, rank=0, size=1):
+    batch = 3 * torch.randn(12, 5, generator=torch.Generator().manual_seed(t), dtype=torch.float64).chunk(size)[rank]
+    return (model(batch[:, :4]) - batch[:, 4:]).square().mean()
+
+
+def train(model, optimizer, times, rank=0, size=1):
+    """The weights to evaluate, after these steps."""
+    for t in times:
+        step(optimizer, lambda t=t: loss_of(model, t, rank, size))
+    getattr(optimizer, "eval", list)()
+    weights = torch.cat(
+        [(p.full_tensor() if isinstance(p, DTensor) else p).detach().flatten() for p in model.parameters()]
+    )
+    getattr(optimizer, "train", list)()
+    return weights
+
+
+def sharded_model(size):
+    model, mesh = new_model(), init_device_mesh("cpu", (size,))
+    fully_shard(model[0], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def mixed_parameters(distribute):
+    """AutoBayes on a sharded, a replicated and a plain parameter."""
+    start = torch.arange(10, dtype=torch.float64).reshape(2, 5)
+    params = [nn.Parameter(x) for x in (distribute(start, Shard(1)), distribute(start + 1, Replicate()), start + 2)]
+    optimizer = front.AutoBayes(params, 0.1)
+    for t in range(4):
+        for param in params:
+            param.grad = (param.detach() * t).cos()
+        optimizer.step()
+    return torch.stack([p.full_tensor() if isinstance(p, DTensor) else p for p in params]).detach()
+
+
+def engines(rank, size, folder):
+    results = {}
+    for name, rule in RULES.items():
+        model = nn.parallel.DistributedDataParallel(new_model(), gradient_as_bucket_view=True)
+        results["DDP", name] = train(model, front.Optimizer(model.parameters(), rule), range(STEPS), rank, size)
+        model = nn.parallel.DistributedDataParallel(new_model())
+        try:
+            optimizer = ZeroRedundancyOptimizer(model.parameters(), front.Optimizer, rule=rule)
+            results["ZeRO", name] = train(model, optimizer, range(STEPS), rank, size)
+        except ValueError as error:
+            results["ZeRO", name] = str(error)
+        model = sharded_model(size)
+        optimizer = front.Optimizer(model.parameters(), rule)
+        train(model, optimizer, range(SAVED_AT), rank, size)
+        dcp.save(
+            dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True)),
+            checkpoint_id=folder / name,
+        )
+        results["FSDP2", name] = train(model, optimizer, range(SAVED_AT, STEPS), rank, size)
+        assert all(group.cache.plan.obstacle is None for group in optimizer._groups)
+        assert all(
+            optimizer.state[p][slot].placements == p.placements for p in model.parameters() for slot in rule.slots
+        )
+    mesh = init_device_mesh("cpu", (size,))
+    results["mixed"] = mixed_parameters(lambda x, placement: distribute_tensor(x, mesh, [placement]))
+    return results | agents(rank, size)
+
+
+def resume(rank, size, folder):
+    results = {}
+    for name, rule in RULES.items():
+        model = sharded_model(size) if size > 1 else new_model()
+        optimizer = front.Optimizer(model.parameters(), rule)
+        saved = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+        assert all(entry["step"] == 0 for entry in optimizer.state.values())
+        dcp.load(saved, checkpoint_id=folder / name)
+        set_state_dict(model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"])
+        results[name] = train(model, optimizer, range(SAVED_AT, STEPS), rank, size)
+    return results
+
+
+def agents(rank, size):
+    results = {}
+    for name, kind in AGENT_RULES.items():
+        model, mix = new_model(), Neighbours(to.mixing.grid(1, size))
+        results[name] = train(model, front.Optimizer(model.parameters(), kind(0.01, mix)), range(STEPS), rank, size)
+        results[name, "sent"] = (mix.messages_sent, mix.bytes_sent)
+    try:
+        Neighbours(to.mixing.complete(size))(torch.zeros(rank + 1))
+    except ValueError as error:
+        results["mismatch"] = str(error)
+    return results
+
+
+def death(rank, size, folder):
+    """The last agent dies between the two exchanges of a step."""
+    group = dist.new_group(timeout=timedelta(seconds=TIMEOUT))
+    model, mix = new_model(), Neighbours(to.mixing.grid(1, size), group)
+    optimizer, exchange = front.DSGT(model.parameters(), 0.01, mix), mix.many
+    if rank == size - 1:
+        mix.many = lambda tensors: os.kill(os.getpid(), 9) if mix.messages_sent == 5 else exchange(tensors)
+    for t in range(STEPS):
+        before, start = everything(model, optimizer), time.monotonic()
+        try:
+            train(model, optimizer, [t], rank, size)
+        except RuntimeError:
+            return {"unchanged": everything(model, optimizer) == before, "waited": time.monotonic() - start}
+    return {}
+
+
+if __name__ == "__main__":
+    task, rank, size, folder = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), Path(sys.argv[4])
+    store = f"file://{folder}/store-{task}-{size}"
+    dist.init_process_group("gloo", store, timedelta(seconds=120), world_size=size, rank=rank)
+    torch.save(globals()[task](rank, size, folder), folder / f"{task}-{size}-{rank}.pt")
+    if task != "death":
+        dist.barrier()
+        dist.destroy_process_group()
+    os._exit(0)

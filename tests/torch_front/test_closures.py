@@ -1,0 +1,135 @@
+"""The two passes of a rule with two gradients differ in the weights and in nothing else."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import trackopt as to
+import trackopt.torch as front
+from tests.torch_front.common import everything, flat, loss_of, rules_that, small_model, started, step, train
+
+paired = rules_that(lambda rule: rule.second_gradient)
+
+
+def with_batch_norm():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 16), nn.BatchNorm1d(16), nn.Dropout(), nn.Linear(16, 2))
+
+
+@paired
+@pytest.mark.parametrize("give_module", [False, True])
+def test_randomness_is_replayed_and_a_batch_counts_once(rule, give_module):
+    model, draws = with_batch_norm(), []
+    optimizer = front.Optimizer(model.parameters(), rule, module=model if give_module else None)
+    train(model, optimizer, [0])
+    assert model[1].num_batches_tracked == 1
+    twin = with_batch_norm()
+    twin.load_state_dict(model.state_dict())
+    torch.manual_seed(5)
+    expected, following = loss_of(twin, 1), torch.rand(1)
+
+    def loss():
+        draws.append((random.random(), np.random.rand()))  # noqa: NPY002
+        return loss_of(model, 1)
+
+    torch.manual_seed(5)
+    assert step(optimizer, loss) == expected
+    assert torch.rand(1) == following
+    assert draws == [draws[0]] * 2
+    torch.testing.assert_close(dict(model.named_buffers()), dict(twin.named_buffers()), rtol=0, atol=0)
+
+
+def test_dropout_cancels_at_the_anchor():
+    model = with_batch_norm()
+    optimizer = front.SARAH(model.parameters(), lr=0.0)
+    train(model, optimizer, [0])
+    full = optimizer.state[model[0].weight]["v"].clone()
+    train(model, optimizer, range(1, 4))
+    assert torch.equal(optimizer.state[model[0].weight]["v"], full)
+
+
+@paired
+@pytest.mark.parametrize("failing_call", [1, 2])
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_a_closure_that_raises_changes_nothing(rule, failing_call, error):
+    model, calls = with_batch_norm(), []
+    optimizer = front.Optimizer(model.parameters(), rule)
+    before = everything(train(model, optimizer, range(2)), optimizer)
+
+    def loss():
+        calls.append(loss_of(model, 2))
+        if len(calls) == failing_call:
+            raise error
+        return calls[-1]
+
+    with pytest.raises(error):
+        step(optimizer, loss)
+    assert everything(model, optimizer) == before
+
+
+@paired
+def test_errors_say_what_to_do(rule):
+    _, optimizer = started(rule, steps=0)
+    with pytest.raises(RuntimeError, match=r"call step\(closure\)"):
+        optimizer.step()
+    with pytest.raises((RuntimeError, TypeError), match=r"call refresh\(closure\)|takes no full gradient"):
+        (optimizer.step if rule.refreshes else optimizer.refresh)(lambda: None)
+
+
+def test_autocasts_weight_cache_is_not_stale():
+    def run(cache_enabled):
+        model = small_model(torch.float32)
+        optimizer = front.SVRG(model.parameters(), lr=0.1)
+        with torch.autocast("cpu", torch.bfloat16, cache_enabled=cache_enabled):
+            return flat(train(model, optimizer, range(4)))
+
+    assert torch.equal(run(True), run(False))
+
+
+@rules_that(lambda rule: rule.accumulates_rounding)
+def test_half_precision_is_refused_where_the_estimate_drifts(rule):
+    model, optimizer = started(rule, torch.float32)
+    before = everything(model, optimizer)
+    with pytest.raises(RuntimeError, match="half-precision autocast"):
+        step(optimizer, torch.autocast("cpu", torch.bfloat16)(lambda: (model[2].weight @ model[0].weight).sum()))
+    assert everything(model, optimizer) == before
+    with pytest.raises(RuntimeError, match="half-precision weights"):
+        started(rule, torch.bfloat16)
+
+
+@paired
+def test_a_closure_may_accumulate_or_not_clear(rule):
+    def run(clear):
+        model = small_model()
+        optimizer = front.Optimizer(model.parameters(), rule)
+
+        def closure():
+            clear(model)
+            for part in range(2):
+                loss_of(model, part).backward()
+
+        for t in range(3):
+            if rule.refreshes and not t:
+                optimizer.refresh(closure)
+            optimizer.step(closure)
+        return flat(model)
+
+    expected = run(nn.Module.zero_grad)
+    assert torch.equal(run(lambda model: None), expected)
+    assert torch.equal(run(lambda model: model.zero_grad(set_to_none=False)), expected)
+
+
+def test_gradients_accumulated_outside_the_closure_are_not_dropped_silently():
+    model, optimizer = started(to.STORM())
+    optimizer.zero_grad()
+    loss_of(model, 0).backward()
+    before, pending = everything(model, optimizer), model[0].weight.grad.clone()
+    with pytest.raises(RuntimeError, match="accumulated outside the closure"):
+        optimizer.step(lambda: loss_of(model, 1).backward())
+    assert everything(model, optimizer) == before
+    assert torch.equal(model[0].weight.grad, pending)
+    # A closure that clears them says that they are not wanted.
+    assert torch.equal(flat(train(model, optimizer, [3])), flat(started(to.STORM(), steps=4)[0]))

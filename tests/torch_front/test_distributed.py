@@ -1,0 +1,103 @@
+"""Local processes over gloo equal one process."""
+
+import os
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+
+import trackopt as to
+import trackopt.torch as front
+from tests.backend import assert_same_change
+from tests.torch_front import processes
+from tests.torch_front.processes import AGENT_RULES, IN_ZERO, RULES, STEPS, new_model
+
+pytestmark = pytest.mark.xdist_group("processes")
+START = parameters_to_vector(new_model().parameters()).detach().numpy()
+
+
+def launch(task, size, folder, survivors=None):
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    commands = [[sys.executable, "-m", processes.__name__, task, str(rank), str(size), folder] for rank in range(size)]
+    running = [subprocess.Popen(command, env=environment, cwd=Path(__file__).parents[2]) for command in commands]
+    try:
+        codes = [process.wait(300) for process in running]
+    finally:
+        for process in running:
+            process.kill()
+    assert not any(codes[:survivors])
+    return [torch.load(folder / f"{task}-{size}-{rank}.pt") for rank in range(survivors or size)]
+
+
+@pytest.fixture(scope="module")
+def ran(tmp_path_factory):
+    """The folder, and each rank's results, of one run of all engines on so many processes."""
+
+    @cache
+    def run(size):
+        folder = tmp_path_factory.mktemp("processes")
+        return folder, launch("engines", size, folder)
+
+    return run
+
+
+@cache
+def alone(name):
+    model = new_model()
+    return processes.train(model, front.Optimizer(model.parameters(), RULES[name]), range(STEPS))
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("engine", ["DDP", "ZeRO", "FSDP2"])
+@pytest.mark.parametrize("name", RULES)
+def test_processes_equal_one(ran, size, engine, name):
+    for results in ran(size)[1]:
+        if engine == "ZeRO" and name not in IN_ZERO:
+            assert results[engine, name].startswith((f"{name} has global sums", f"{name} has an anchor"))
+        else:
+            assert_same_change(results[engine, name], alone(name), START, 1e-9)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_replicated_parameters_count_once(ran, size):
+    for results in ran(size)[1]:
+        torch.testing.assert_close(
+            results["mixed"], processes.mixed_parameters(lambda x, _: x.clone()), rtol=0, atol=1e-12
+        )
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_checkpoint_of_two_processes_resumes(ran, size):
+    for results in launch("resume", size, ran(2)[0]):
+        for name in RULES:
+            assert_same_change(results[name], alone(name), START, 1e-9)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("name", AGENT_RULES)
+def test_real_agents_equal_simulated_ones(ran, size, name):
+    def gradient(x, t, rank):
+        model = new_model()
+        vector_to_parameters(torch.tensor(x), model.parameters())
+        loss = processes.loss_of(model, t, rank, size)
+        return parameters_to_vector(torch.autograd.grad(loss, list(model.parameters()))).numpy()
+
+    rule, x = AGENT_RULES[name](0.01, to.mixing.Simulated(to.mixing.grid(1, size))), np.tile(START, (size, 1))
+    state = rule.init(x)
+    for t in range(STEPS):
+        state, x = rule.step(state, x, np.array([gradient(x[rank], t, rank) for rank in range(size)]))
+    ranks = ran(size)[1]
+    assert_same_change([results[name].numpy() for results in ranks], x, START, 1e-9)
+    assert ranks[0][name, "sent"] == (STEPS * {"DSGT": 2, "GTAdam": 1}[name], STEPS * 2 * START.nbytes)
+    assert all("differ in their weights, shapes or dtypes" in results["mismatch"] for results in ranks)
+
+
+def test_when_an_agent_is_killed_the_others_raise_and_keep_their_state(tmp_path):
+    for results in launch("death", 3, tmp_path, survivors=2):
+        assert results["unchanged"]
+        assert results["waited"] < processes.TIMEOUT + 5

@@ -1,0 +1,149 @@
+"""The real Hugging Face Trainer and the real Lightning."""
+
+import lightning
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+import trackopt as to
+import trackopt.torch as front
+from tests.backend import bits
+from tests.torch_front.common import flat, loss_of, small_model
+from trackopt.torch import huggingface
+from trackopt.torch import lightning as lightning_callbacks
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+TOKENS = [
+    {"input_ids": row, "labels": row} for row in torch.randint(32, (24, 8), generator=torch.Generator().manual_seed(0))
+]
+
+
+def hugging_face(folder, kind, dtype=torch.float32, resume=None, callbacks=(), **arguments):
+    transformers.set_seed(0)
+    config = transformers.GPT2Config(
+        vocab_size=32, n_positions=8, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0
+    )
+    settings = {"max_steps": 8, "save_steps": 4, "eval_strategy": "steps", "eval_steps": 3, **arguments}
+    trainer = transformers.Trainer(
+        transformers.GPT2LMHeadModel(config).to(dtype),
+        transformers.TrainingArguments(
+            folder,
+            per_device_train_batch_size=2,
+            gradient_accumulation_steps=2,
+            weight_decay=0.1,
+            use_cpu=True,
+            disable_tqdm=True,
+            **settings,
+        ),
+        train_dataset=TOKENS,
+        eval_dataset=TOKENS[:4],
+        optimizer_cls_and_kwargs=(kind, {"lr": 0.01}),
+        callbacks=[huggingface.EvalPointCallback(), *callbacks],
+    )
+    trainer.train(resume_from_checkpoint=resume)
+    return trainer
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        (front.AdaTrack, torch.float32),
+        (front.AdaTrack, torch.bfloat16),
+        (front.MARS, torch.float32),
+        (front.AutoBayes, torch.float32),
+    ],
+)
+def test_trainer_resumes_bit_for_bit(tmp_path, kind, dtype):
+    whole = hugging_face(tmp_path / "whole", kind, dtype)
+    resumed = hugging_face(tmp_path / "resumed", kind, dtype, resume=str(tmp_path / "whole" / "checkpoint-4"))
+    assert torch.equal(flat(resumed.model), flat(whole.model))
+    assert bits(resumed.optimizer.state_dict()["state"]) == bits(whole.optimizer.state_dict()["state"])
+    assert whole.optimizer.state_dict()["state"][0]["step"] == 8
+
+
+@pytest.mark.parametrize("kind", [front.IGT, front.AutoBayes])
+def test_trainer_saves_and_ends_on_the_eval_point(tmp_path, kind):
+    points = {}
+
+    class Recorder(transformers.TrainerCallback):
+        def on_optimizer_step(self, args, state, control, optimizer, **kwargs):
+            rule, functional, params = optimizer.optimizer.to_functional()
+            points[state.global_step + 1] = rule.eval_params(functional, params)[0]
+
+    trainer = hugging_face(tmp_path, kind, callbacks=[Recorder()])
+    saved = safetensors.torch.load_file(tmp_path / "checkpoint-4" / "model.safetensors")
+    assert torch.equal(saved["transformer.wte.weight"], points[4])
+    assert torch.equal(trainer.model.transformer.wte.weight, points[8])
+    assert torch.equal(flat(hugging_face(tmp_path, kind, save_strategy="no").model), flat(trainer.model))
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, rule):
+        super().__init__()
+        self.rule, self.net, self.points, self.validated = rule, small_model(torch.float32), {}, {}
+
+    def training_step(self, batch, index):
+        return loss_of(self.net, int(batch))
+
+    def on_train_batch_end(self, *args):
+        optimizer = self.trainer.optimizers[0]
+        if optimizer.param_groups[0].get("training"):
+            self.points[self.global_step] = self.rule.eval_params(*optimizer.to_functional()[1:])[0]
+
+    def validation_step(self, batch, index):
+        self.validated[self.global_step] = self.net[0].weight.clone()
+
+    def configure_optimizers(self):
+        optimizer = front.Optimizer(self.parameters(), self.rule, module=self)
+        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9), "interval": "step"}]
+
+
+def fit(folder, rule, epochs, resume=None, saving=None, **arguments):
+    module, batches = Module(rule), torch.utils.data.DataLoader(range(6))
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, **(saving or {}))
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = lightning.Trainer(
+        max_epochs=epochs,
+        accelerator="cpu",
+        callbacks=[lightning_callbacks.EvalPointCallback(), saver],
+        **quiet,
+        **arguments,
+    )
+    trainer.fit(module, batches, batches, ckpt_path=resume, weights_only=True)
+    return module
+
+
+@pytest.mark.parametrize(
+    ("rule", "arguments"),
+    [
+        (to.AdaTrack(0.01), {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5}),
+        (to.AdaTrack(0.01), {"precision": "bf16-true"}),
+        (to.IGT(0.01), {"precision": "bf16-mixed"}),
+        (to.AutoBayes(0.01), {}),
+        (to.STORM(), {}),
+    ],
+)
+def test_lightning_resumes_bit_for_bit(tmp_path, rule, arguments):
+    whole = fit(tmp_path / "whole", rule, 3, **arguments)
+    fit(tmp_path / "stopped", rule, 1, **arguments)
+    (checkpoint,) = (tmp_path / "stopped").iterdir()
+    assert torch.equal(flat(fit(tmp_path / "resumed", rule, 3, checkpoint, **arguments)), flat(whole))
+    assert not torch.equal(flat(whole), flat(small_model(flat(whole).dtype)))
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_lightning_validates_saves_and_ends_on_the_eval_point(tmp_path, weights_only):
+    rule = to.AutoBayes(0.01)
+    expected = fit(tmp_path / "plain", rule, 2, limit_val_batches=0, saving={"every_n_epochs": 0}).points
+    module = fit(
+        tmp_path, rule, 2, val_check_interval=3, saving={"every_n_train_steps": 4, "save_weights_only": weights_only}
+    )
+    assert torch.equal(module.validated[9], expected[9])
+    assert torch.equal(torch.load(tmp_path / "step=4.ckpt")["state_dict"]["net.0.weight"], expected[4])
+    assert torch.equal(module.net[0].weight, expected[12])
+
+
+def test_lightnings_accumulation_is_refused_for_two_gradients(tmp_path):
+    with pytest.raises(RuntimeError, match="accumulated outside the closure"):
+        fit(tmp_path, to.STORM(), 1, accumulate_grad_batches=2)

@@ -1,0 +1,66 @@
+"""Rules such as users write."""
+
+from dataclasses import dataclass
+
+import trackopt
+
+
+@dataclass(frozen=True)
+class Lion(trackopt.Rule):
+    lr: float = 1e-2
+    beta: float = 0.9
+
+    slots = ("m",)
+
+    def update(self, xp, k, x, g, s):
+        direction = xp.sign(self.beta * s.m + (1 - self.beta) * g)
+        s.m = 0.99 * s.m + 0.01 * g
+        return x - k.lr * direction
+
+
+@dataclass(frozen=True)
+class EveryOperation(trackopt.Rule):
+    """Nonsense that uses all that kernels can do."""
+
+    lr: float = 1e-2
+
+    slots = ("smooth", "logic", "constant")
+
+    def update(self, xp, k, x, g, s):
+        positive = abs(g) + 0.5
+        total = xp.exp(g) + xp.expm1(g) + xp.log(positive) + xp.log1p(positive) + xp.log2(positive)
+        total += xp.log10(positive) + xp.sin(g) + xp.cos(g) + xp.tan(g / 4) + xp.atan(g) + xp.tanh(g)
+        total -= xp.floor(g) * xp.ceil(g) + positive**1.5 + 2**g + g**2 + positive**0.5 + xp.square(g)
+        s.smooth = (
+            total + xp.atan2(g, positive) + xp.hypot(g, positive) + xp.copysign(positive, -g) + xp.reciprocal(positive)
+        )
+        odd = ((g > 0) & (g <= 2)) | ~(g >= -1) ^ (g < -2) | (g == 1) | xp.isnan(g) | xp.isinf(g)
+        s.logic = xp.where(odd & xp.isfinite(g) & (g != 0.5), xp.clip(g, -1.0, 1.5), xp.zeros_like(g))
+        s.constant = k.lr * xp.ones_like(g) + xp.astype(g > 0, g.dtype)
+        return x - k.lr * xp.minimum(xp.maximum(s.smooth, s.logic), 3 - g)
+
+
+@dataclass(frozen=True)
+class Centred(trackopt.Rule):
+    """Not elementwise, so no kernel can run it."""
+
+    lr: float = 0.1
+
+    def update(self, xp, k, x, g, s):
+        return x - k.lr * (g - xp.sum(g) / 100_000)
+
+
+@dataclass(frozen=True)
+class Normalised(trackopt.Rule):
+    lr: float = 0.1
+
+    sums_over = "tensor"
+
+    def sums(self, xp, k, x, g, s):
+        return {"gg": (g, g), "total": (abs(x), 1.0)}
+
+    def settle(self, xp, k):
+        k.step = k.lr * (1 + k.total / 100_000) / (1 + xp.sqrt(k.gg))
+
+    def update(self, xp, k, x, g, s):
+        return x - k.step * g

@@ -1,0 +1,50 @@
+"""One instance of every rule, for the self-check."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+import trackopt as t
+from trackopt._tree import Tree
+
+
+class Case(NamedTuple):
+    rule: t.Rule
+    params: Tree = None  # for a rule that needs certain shapes
+
+
+def catalogue() -> dict[str, Case]:
+    # Three agents, or nine coordinates; in eighths, which every dtype holds.
+    small = {"a": np.arange(6.0).reshape(3, 2) / 8, "b": np.array([1.0, -2.0, 0.5])}
+    covariance = 0.5 ** abs(np.subtract.outer(np.arange(9), np.arange(9)))
+    mix = t.mixing.Simulated(t.mixing.grid(1, 3))
+    rules = [
+        t.AdaTrack(0.01),
+        t.RAT(0.01),
+        t.Tracked(t.RMSprop()),
+        t.SGD(0.01, momentum=0.9),
+        t.Adagrad(),
+        t.RMSprop(),
+        t.Adadelta(),
+        t.Adam(0.01),
+        t.AdamW(0.01),
+        t.RAdam(0.01),
+        t.AdaBound(0.01),
+        t.Bayes(0.01, smoothness=2, variance=0.5),
+        t.IGT(0.01, momentum=0.5),
+        t.AutoBayes(0.01),
+        t.SARAH(0.01),
+        t.SPIDER(0.01, radius=1),
+        t.ROOTSGD(0.01),
+        t.STORM(),
+        t.SVRG(0.01),
+        t.SAGA(0.01),
+        t.SAG(0.01),
+        t.MARS(),
+    ]
+    return {
+        **{type(rule).__name__: Case(rule) for rule in rules},
+        "Bayes, covariance": Case(t.Bayes(0.01, smoothness=2, covariance=covariance), small),
+        "DSGT": Case(t.DSGT(0.01, mix), small),
+        "GTAdam": Case(t.GTAdam(0.01, mix), small),
+    }

@@ -1,0 +1,45 @@
+"""The self-check: every rule on every installed backend, against the reference."""
+
+from importlib.metadata import version
+from platform import python_version
+
+from trackopt.testing._agree import TOLERANCES, assert_backends_agree
+from trackopt.testing._catalogue import Case, catalogue
+from trackopt.testing._libraries import Library, installed_libraries, missing_libraries
+
+STEPS = 6  # RAdam and RAT change branch at steps 6 and 5
+# Half precision is the same code for every rule, and JAX compiles for long, so one rule stands for the others.
+IN_EVERY_DTYPE = "AdaTrack"
+
+
+def check() -> bool:
+    """Print the table, and say whether everything agreed."""
+    libraries = installed_libraries()
+    print(f"trackopt {version('trackopt')}, Python {python_version()}, llvmlite {version('llvmlite')}\n")
+    for library in libraries:
+        path = catalogue()[IN_EVERY_DTYPE].rule.backend(library.array([0], "float32"))
+        print(f"{library.name:<18}{library.version:<14}{library.device:<6} {path}")
+    for name, reason in missing_libraries().items():
+        print(f"{name:<18}missing: {reason}")
+    print(
+        f"\nLargest error against the NumPy reference: float64 (at most {TOLERANCES['float64']:g}), float32 ({TOLERANCES['float32']:g})\n"
+    )
+    print(f"{'':<19}" + "".join(f"{library.name:<18}" for library in libraries).rstrip())
+    failures: list[str] = []
+    for name, case in catalogue().items():
+        cells = [_cell(name, case, library, failures) for library in libraries]
+        print(f"{name:<19}" + "".join(f"{cell:<18}" for cell in cells).rstrip(), flush=True)
+    print("", *failures, f"{len(failures)} failed." if failures else "All agree.", sep="\n")
+    return not failures
+
+
+def _cell(name: str, case: Case, library: Library, failures: list[str]) -> str:
+    usual = ("float32",) if "jit" in library.paths else ("float64", "float32")
+    dtypes = tuple(TOLERANCES) if name == IN_EVERY_DTYPE else usual
+    try:
+        runs = assert_backends_agree(*case, steps=STEPS, dtypes=dtypes, libraries=[library])
+    except Exception as error:  # a crash in one backend must not hide the others
+        failures.append(f"FAILED {name} on {library.name}: {type(error).__name__}: {error}")
+        return "FAILED"
+    by_width = ([run.error for run in runs if (run.dtype == "float64") == wide] for wide in (True, False))
+    return "".join(f"{max(errors):<7.0e}".replace("0e+00", "0    ") if errors else "-      " for errors in by_width)

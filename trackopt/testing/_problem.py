@@ -1,0 +1,81 @@
+"""Seeded parameters and gradients in awkward shapes and layouts, the same for every library."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from trackopt._driver import Paired
+from trackopt._rule import Rule
+from trackopt._slots import to_float64
+from trackopt._state import State
+from trackopt._tree import Tree, flatten, rebuild
+from trackopt.backends.adapter import Array
+from trackopt.backends.llvm_source import CHUNK
+from trackopt.testing._libraries import Library
+
+# Each leaf's shape, and the layouts of its parameter and its gradient.
+LEAVES = {
+    "scalar": ((), "plain", "plain"),
+    "empty": ((0, 3), "plain", "plain"),
+    "one": ((1,), "plain", "plain"),
+    "short": ((15,), "offset", "plain"),
+    "vector": ((16,), "plain", "offset"),
+    "tail": ((17,), "plain", "plain"),
+    "gaps": ((17,), "gaps", "plain"),
+    "transposed": ((5, 7), "transposed", "plain"),
+    "both transposed": ((5, 7), "transposed", "transposed"),
+    "chunks": ((CHUNK + 17,), "plain", "plain"),
+}
+# A library that compiles for each shape has no layouts and no loop of ours, so it gets fewer leaves.
+FEW = ("scalar", "empty", "transposed")
+
+
+class Problem:
+    """One run's inputs. They are multiples of 1/64 below 4, which every dtype holds exactly."""
+
+    def __init__(self, rule: Rule, params: Tree, few: bool, seed: int) -> None:
+        self.rule, self.seed = rule, seed
+        self.layouts: Mapping[str, Any] = {}
+        if params is None:
+            names = FEW if few else tuple(LEAVES)
+            self.layouts = {f"/{name}": LEAVES[name][1:] for name in names}
+            params = {name: self._draw(LEAVES[name][0], i) for i, name in enumerate(names)}
+        self.like = params
+        self.start = {path: to_float64(leaf) for path, leaf in flatten(params, "params").items()}
+
+    def _draw(self, shape: tuple[int, ...], *key: int) -> np.ndarray:
+        return np.array(np.random.default_rng([self.seed, *key]).integers(-200, 201, shape) / 64)
+
+    def params(self, library: Library, dtype: str) -> Tree:
+        return self.tree(library, dtype, self.start, 0)
+
+    def gradient(self, library: Library, dtype: str, step: int, which: int = 0) -> Tree:
+        values = {path: self._draw(x.shape, i, step + 1, which) for i, (path, x) in enumerate(self.start.items())}
+        return self.tree(library, dtype, values, 1)
+
+    def grads(self, library: Library, dtype: str, step: int) -> Tree:
+        g = self.gradient(library, dtype, step)
+        return Paired(g, self.gradient(library, dtype, step, 1)) if self.rule.second_gradient else g
+
+    def init(self, library: Library, dtype: str, params: Tree) -> State:
+        full = self.gradient(library, dtype, 0, 2) if self.rule.refreshes else None
+        return self.rule.init(params, full, n_batches=3 if self.rule.second_gradient == "table" else None)
+
+    def tree(self, library: Library, dtype: str, values: Mapping[str, np.ndarray], role: int) -> Tree:
+        arrays = {
+            path: laid_out(library, array, dtype, self.layouts[path][role] if self.layouts else "plain")
+            for path, array in values.items()
+        }
+        return rebuild(self.like, arrays)
+
+
+def laid_out(library: Library, values: np.ndarray, dtype: str, layout: str) -> Array:
+    """An array with these values that is a view of a larger or a transposed one."""
+    if layout == "offset":
+        return library.array(np.concatenate([values[:1], values]), dtype)[1:, ...]
+    if layout == "gaps":
+        return library.array(np.repeat(values, 2, axis=0), dtype)[::2, ...]
+    if layout == "transposed":
+        return library.adapter.xp.permute_dims(library.array(values.T, dtype), tuple(reversed(range(values.ndim))))
+    return library.array(values, dtype)
