@@ -63,7 +63,7 @@ template <> struct Word<8> {{ using type = uint2; }};
 template <typename T> __device__ inline Pack<T> load(const T* from) {{
   using W = typename Word<sizeof(Pack<T>)>::type;
   W words[sizeof(Pack<T>) / sizeof(W)];
-  for (unsigned j = 0; j < sizeof words / sizeof(W); ++j) words[j] = ((const W*)from)[j];
+  for (unsigned j = 0; j < sizeof words / sizeof(W); ++j) words[j] = __ldca((const W*)from + j);
   Pack<T> pack;
   memcpy(&pack, words, sizeof pack);
   return pack;
@@ -76,11 +76,6 @@ template <typename T> __device__ inline void store(T* to, const Pack<T>& pack) {
 }}
 template <typename T> __device__ inline bool is_aligned(const T* array) {{
   return (unsigned long long)array % sizeof(typename Word<sizeof(Pack<T>)>::type) == 0;
-}}
-template <typename T> __device__ inline T* in_global_memory(long long address) {{
-  T* const array = (T*)address;
-  __builtin_assume(__isGlobal(array));
-  return array;
 }}
 
 // `table` is Chunks.table, then a row of addresses for each tensor, then the rows of scalars.
@@ -157,7 +152,7 @@ def multi_tensor_source(signature: Signature) -> str:
     loads, stores = every[: len(signature.loads)], every[len(signature.loads) :]
     scalars, sums = range(signature.program.n_scalars), range(len(signature.program.sums))
     declare = [
-        *(f"{types[i]}* const array{i} = in_global_memory<{types[i]}>(arrays[{i}]);" for i in every),
+        *(f"{types[i]}* const array{i} = ({types[i]}*)arrays[{i}];" for i in every),
         *(f"const {real} k{i} = scalars[{i}];" for i in scalars),
         *(f"double sum{i} = 0;" for i in sums),
     ]

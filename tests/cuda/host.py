@@ -27,7 +27,7 @@ PRELUDE = """
 #include <ucontext.h>
 #define __device__
 #define __global__
-#define __builtin_assume(condition)
+#define __ldca(from) (*(from))
 #define __shared__ static
 #define __launch_bounds__(n)
 #define __stwb(to, value) (*(to) = (value))

@@ -21,9 +21,8 @@ def check() -> bool:
         print(f"{library.name:<18}{library.version:<14}{library.device:<6} {path}")
     for name, reason in missing_libraries().items():
         print(f"{name:<18}missing: {reason}")
-    print(
-        f"\nLargest error against the NumPy reference: float64 (at most {TOLERANCES['float64']:g}), float32 ({TOLERANCES['float32']:g})\n"
-    )
+    wide, narrow = TOLERANCES["float64"], TOLERANCES["float32"]
+    print(f"\nLargest error against the NumPy reference, in float64 (limit {wide:g}) and other dtypes ({narrow:g})\n")
     print(f"{'':<19}" + "".join(f"{library.name:<18}" for library in libraries).rstrip())
     failures: list[str] = []
     for name, case in catalogue().items():

@@ -119,14 +119,15 @@ def _gradients(closure: Closure, params: Sequence[Tensor], probe: Tensor | None 
 class Passes:
     """The closure calls of one optimizer. After any failure, weights, buffers and gradients are as they were."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: torch.nn.Module | None) -> None:
+        self.module = module
         self.left: dict[int, tuple[int, int]] = {}  # by parameter, the gradient that the last pass left
 
     @contextmanager
-    def undone_on_failure(self, params: Sequence[Tensor], buffers: Buffers) -> Iterator[None]:
-        before = [param.grad for param in params]
+    def undone_on_failure(self, params: Sequence[Tensor]) -> Iterator[Buffers]:
+        before, buffers = [param.grad for param in params], Buffers()
         try:
-            yield
+            yield buffers
         except BaseException:
             buffers.restore()
             for param, gradient in zip(params, before, strict=True):
@@ -135,13 +136,7 @@ class Passes:
         self.left = {id(p): (id(p.grad), p.grad._version) for p in params if p.grad is not None}
 
     def paired(
-        self,
-        closure: Closure,
-        params: Sequence[Tensor],
-        anchors: dict[Tensor, Tensor],
-        buffers: Buffers,
-        guard: Any,
-        module: torch.nn.Module | None,
+        self, closure: Closure, params: Sequence[Tensor], anchors: dict[Tensor, Tensor], buffers: Buffers, guard: Any
     ) -> tuple[Any, Gradients, Gradients]:
         """The loss and gradients at the parameters, and the gradients at the anchor.
 
@@ -149,7 +144,7 @@ class Passes:
         """
         probe = next((param for param in params if self._has_pending_gradient(param)), None)
         with ExitStack() as stack:
-            stack.enter_context(buffers.watching(module))
+            stack.enter_context(buffers.watching(self.module))
             stack.enter_context(_replayable_randomness(params))
             stack.enter_context(_moved(list(anchors), list(anchors.values())))
             stack.enter_context(guard)
@@ -160,11 +155,12 @@ class Passes:
         loss, at_params = _gradients(closure, params)
         return loss, at_params, at_anchor
 
-    def single(
-        self, closure: Closure, params: Sequence[Tensor], buffers: Buffers, guard: Any, module: torch.nn.Module | None
-    ) -> tuple[Any, Gradients]:
-        with buffers.watching(module), guard:
-            return _gradients(closure, params)
+    def single(self, closure: Closure, params: Sequence[Tensor], buffers: Buffers, guard: Any) -> Any:
+        """The loss of a pass that leaves its gradients, and no trace in the buffers."""
+        with buffers.watching(self.module), guard:
+            loss, _ = _gradients(closure, params)
+        buffers.restore()
+        return loss
 
     def _has_pending_gradient(self, param: Tensor) -> bool:
         gradient = param.grad
