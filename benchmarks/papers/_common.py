@@ -2,7 +2,8 @@
 
 import argparse
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -58,3 +59,12 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     print()
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(str, row)) + " |")
+
+
+def tuned(cost: Callable[[float], float]) -> float:
+    """The learning rate of least cost: the best power of ten from 1e-4 to 10, refined to an eighth of a decade."""
+    at = cache(lambda exponent: np.nan_to_num(cost(10.0**exponent), nan=np.inf, posinf=np.inf))
+    best = min(range(-4, 2), key=at)
+    for reach in (1 / 2, 1 / 4, 1 / 8):
+        best = min((best, best - reach, best + reach), key=at)
+    return 10.0**best
