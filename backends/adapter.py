@@ -151,6 +151,10 @@ class Adapter:
         """Why no kernel can serve these arrays on this call."""
         return None
 
+    def is_virtual_zero(self, array: Array) -> bool:
+        """Whether the array is all zeros and has no memory."""
+        return False
+
     def refuse_capture(self) -> None:
         """Raise if the step would be recorded for replay, which would freeze its scalars."""
 

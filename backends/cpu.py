@@ -4,7 +4,7 @@ import ctypes
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from math import prod
 from typing import Any
 
@@ -14,7 +14,7 @@ from trackopt.backends import threads
 from trackopt.backends.adapter import Adapter
 from trackopt.backends.layout import Layout
 from trackopt.backends.llvm_source import CHUNK, llvm_source
-from trackopt.backends.signature import Signature, cut
+from trackopt.backends.signature import Launch, Signature, cut
 
 NAME = "llvm"
 # Waking a helper costs about as much as stepping this many values.
@@ -65,18 +65,22 @@ class Dense:
         self.chunks = cut([arrays[0].size for arrays in layouts], CHUNK)
         self.n_sums = len(signature.program.sums)
 
-    def __call__(self, addresses: bytes, scalars: bytes, scalar_stride: int) -> Callable[[], Any] | None:
-        """Run. With sums, return a function that gives them, a row for each tensor."""
+    def bind(self, addresses: bytes, scalars: bytes, scalar_stride: int) -> Launch:
         first, table, values = self.chunks
         partials = np.empty((first[-1], self.n_sums)) if self.n_sums else None
         sums_at = None if partials is None else partials.ctypes.data
-        arguments = (table, addresses, scalars, scalar_stride, ctypes.byref(ctypes.c_int64()), sums_at)
-        if values < 2 * VALUES_PER_THREAD:
-            self.kernel(*arguments)
-        else:
+        work = partial(self.kernel, table, addresses, scalars, scalar_stride, ctypes.byref(ctypes.c_int64()), sums_at)
+        if values >= 2 * VALUES_PER_THREAD:
             limit = self.adapter.thread_limit() or threads.default_limit()
-            threads.run_shared(lambda: self.kernel(*arguments), min(limit, values // VALUES_PER_THREAD))
-        return None if partials is None else lambda: np.add.reduceat(partials, first[:-1])
+            work = partial(threads.run_shared, work, min(limit, values // VALUES_PER_THREAD))
+        if partials is None:
+            return work
+
+        def sum_up() -> Callable[[], Any]:
+            work()
+            return lambda: np.add.reduceat(partials, first[:-1])
+
+        return sum_up
 
 
 class Strided:
@@ -87,20 +91,23 @@ class Strided:
         (self.layouts,) = layouts
         self.n_loads, self.n_sums = len(signature.loads), len(signature.program.sums)
 
-    def __call__(self, addresses: bytes, scalars: bytes, scalar_stride: int) -> Callable[[], Any] | None:
+    def bind(self, addresses: bytes, scalars: bytes, scalar_stride: int) -> Launch:
+        return partial(self._run, addresses, scalars)
+
+    def _run(self, addresses: bytes, scalars: bytes) -> Callable[[], Any]:
         starts = struct.unpack(f"{len(self.layouts)}P", addresses)
         views = [layout.bits_at(start) for layout, start in zip(self.layouts, starts, strict=True)]
-        totals, partial = np.zeros((1, self.n_sums)), np.empty(self.n_sums)
+        totals, part = np.zeros((1, self.n_sums)), np.empty(self.n_sums)
         for block in _blocks(self.layouts[0].shape):
             sources = [np.ascontiguousarray(view[block]) for view in views[: self.n_loads]]
             results = [np.empty(view[block].shape, view.dtype) for view in views[self.n_loads :]]
             buffers = [*sources, *results]
             table = struct.pack(f"{len(buffers)}P", *(buffer.ctypes.data for buffer in buffers))
             chunks = cut([buffers[0].size], CHUNK).table
-            self.kernel(chunks, table, scalars, 0, ctypes.byref(ctypes.c_int64()), partial.ctypes.data)
+            self.kernel(chunks, table, scalars, 0, ctypes.byref(ctypes.c_int64()), part.ctypes.data)
             for view, result in zip(views[self.n_loads :], results, strict=True):
                 view[block] = result
-            totals += partial
+            totals += part
         return lambda: totals
 
 

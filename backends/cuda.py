@@ -11,7 +11,7 @@ import numpy as np
 from trackopt.backends import cuda_source as source
 from trackopt.backends.adapter import Adapter
 from trackopt.backends.layout import Layout
-from trackopt.backends.signature import Signature, cut
+from trackopt.backends.signature import Launch, Signature, cut
 
 NAME = "cuda"
 
@@ -38,15 +38,19 @@ class Dense:
         with cupy.cuda.Device(self.gpu):
             self.kernel.compile()  # now, so that a failure comes before any write
 
-    def __call__(self, addresses: bytes, scalars: bytes, scalar_stride: int) -> Callable[[], Any] | None:
-        """Launch. With sums, return a function that waits for them and gives a row for each tensor."""
-        first = self.chunks.first
+    def bind(self, addresses: bytes, scalars: bytes, scalar_stride: int) -> Launch:
+        first, stream = self.chunks.first, self.adapter.stream(self.gpu)
         words = np.frombuffer(self.chunks.table + addresses + scalars, np.int64)
-        with cupy.cuda.Device(self.gpu), self.adapter.stream(self.gpu) as stream:
+        with cupy.cuda.Device(self.gpu), stream:
             # Allocated on this stream, so CuPy's pool reuses them only for work queued behind the kernel.
             table, partials = cupy.asarray(words), cupy.empty((first[-1], self.n_sums), np.float64)
-            self.kernel((first[-1],), (source.THREADS,), (table, np.int64(scalar_stride), partials))
-        return (lambda: np.add.reduceat(partials.get(stream=stream), first[:-1])) if self.n_sums else None
+
+        def launch() -> Callable[[], Any]:
+            with cupy.cuda.Device(self.gpu), stream:
+                self.kernel((first[-1],), (source.THREADS,), (table, np.int64(scalar_stride), partials))
+            return lambda: np.add.reduceat(partials.get(stream=stream), first[:-1])
+
+        return launch
 
 
 class Strided:
@@ -63,15 +67,20 @@ class Strided:
                 dummies = [cupy.zeros(1, source.STORED_AS[layout.dtype]) for layout in self.layouts]
                 self._launch(dummies, bytes(8 * signature.program.n_scalars))
 
-    def __call__(self, addresses: bytes, scalars: bytes, scalar_stride: int) -> Callable[[], Any] | None:
-        row = f"{len(self.layouts)}P"
-        with cupy.cuda.Device(self.gpu), self.adapter.stream(self.gpu):
-            views = list(map(_view, self.layouts, struct.unpack(row, addresses)))
-            if self.summing is None:
-                self._launch(views, scalars)
-                return None
-            copies = list(map(cupy.ascontiguousarray, views))
-            return self.summing(struct.pack(row, *(copy.data.ptr for copy in copies)), scalars, 0)
+    def bind(self, addresses: bytes, scalars: bytes, scalar_stride: int) -> Launch:
+        row, stream = f"{len(self.layouts)}P", self.adapter.stream(self.gpu)
+        with cupy.cuda.Device(self.gpu), stream:
+            arrays = list(map(_view, self.layouts, struct.unpack(row, addresses)))
+            arrays = list(map(cupy.ascontiguousarray, arrays)) if self.summing else arrays
+
+        def launch() -> Callable[[], Any] | None:
+            if self.summing:
+                return self.summing.bind(struct.pack(row, *(copy.data.ptr for copy in arrays)), scalars, 0)()
+            with cupy.cuda.Device(self.gpu), stream:
+                self._launch(arrays, scalars)
+            return None
+
+        return launch
 
     def _launch(self, arrays: list[Any], scalars: bytes) -> None:
         n_loads = len(self.signature.loads)

@@ -14,7 +14,7 @@ import numpy as np
 from trackopt.backends import cpu
 from trackopt.backends.adapter import Adapter
 from trackopt.backends.layout import Layout
-from trackopt.backends.signature import Signature
+from trackopt.backends.signature import Launch, Signature
 from trackopt.backends.trace import Program
 
 Leaf = Mapping[str, int]  # the position of each of one tensor's arrays in the step's list of arrays
@@ -23,21 +23,21 @@ Leaf = Mapping[str, int]  # the position of each of one tensor's arrays in the s
 class Call(NamedTuple):
     """One kernel call, short of its addresses and scalars."""
 
-    launch: Callable[[bytes, bytes, int], Callable[[], Any] | None]
+    kernel: Any  # a runtime's Dense or Strided
     leaves: list[int]
     pick: Callable[[Sequence[int]], tuple[int, ...]]
     pack_addresses: Callable[..., bytes]
     pack_scalars: Callable[..., bytes]
 
-    def arguments(self, addresses: Sequence[int], scalars: Sequence[Any], varied: bool) -> tuple[bytes, bytes, int]:
+    def bind(self, addresses: Sequence[int], scalars: Sequence[Any], varied: bool) -> Launch:
         """`varied` says that some scalars are arrays, with one value for each tensor."""
         table = self.pack_addresses(*self.pick(addresses))
         if not varied:
-            return table, self.pack_scalars(*scalars), 0
+            return self.kernel.bind(table, self.pack_scalars(*scalars), 0)
         rows = np.empty((len(self.leaves), len(scalars)))
         for column, value in enumerate(scalars):
             rows[:, column] = value[self.leaves] if np.ndim(value) else value
-        return table, rows.tobytes(), len(scalars)
+        return self.kernel.bind(table, rows.tobytes(), len(scalars))
 
 
 def runtime(layout: Layout) -> Any:

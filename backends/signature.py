@@ -1,11 +1,14 @@
 """What one kernel is compiled for, and the table that tells it where to work."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trackopt.backends.trace import Program
+
+# Runs a kernel whose arguments are ready. With sums it returns a function that gives them, a row for each tensor.
+Launch = Callable[[], Callable[[], Any] | None]
 
 
 class Signature(NamedTuple):

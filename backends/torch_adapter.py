@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -31,6 +32,10 @@ def _opaque_rounding(array: Tensor, dtype: torch.dtype) -> Tensor:
 
 _opaque_rounding.register_fake(lambda array, dtype: torch.empty_like(array))
 _opaque_rounding.register_autograd(lambda context, gradient: (gradient, None))
+
+
+def _has_cupy() -> bool:
+    return find_spec("cupy") is not None and hasattr(import_module("cupy").cuda.Stream, "from_external")
 
 
 class _Stream(NamedTuple):
@@ -153,8 +158,8 @@ class TorchAdapter(Adapter):
                 return "a tensor is a lazily negated view"
             if not (array.is_cpu or array.is_cuda):
                 return f"{array.device.type} tensors have no kernel"
-        if any(array.is_cuda for array in arrays) and find_spec("cupy") is None:
-            return "CUDA kernels need CuPy, which the cuda12 and cuda13 extras install"
+        if any(array.is_cuda for array in arrays) and not _has_cupy():
+            return "CUDA kernels need CuPy 14 or later, which the cuda12 and cuda13 extras install"
         return None
 
     def passing_obstacle(self, arrays: Sequence[Array], inplace: bool) -> str | None:
@@ -165,6 +170,9 @@ class TorchAdapter(Adapter):
         if not inplace and torch.is_grad_enabled() and any(getattr(a, "requires_grad", 0) for a in arrays):
             return "the tensors are under autograd"
         return None
+
+    def is_virtual_zero(self, array: Array) -> bool:
+        return array._is_zerotensor()
 
     def refuse_capture(self) -> None:
         if torch.compiler.is_compiling():

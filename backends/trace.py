@@ -163,7 +163,7 @@ class Tracer:
     def __getattr__(self, op: str) -> Callable[..., Symbol]:
         if op in LOGIC:
             return lambda a, b: self._emit(op, self._bool(a), self._bool(b), is_bool=True)
-        if op in ("add", "subtract", "multiply", "divide", *COMPARISONS, *LIBM_BINARY):
+        if op in ("subtract", "multiply", "divide", *COMPARISONS, *LIBM_BINARY):
             return lambda a, b: self._emit(op, self._float(a), self._float(b), is_bool=op in COMPARISONS)
         # "round_half" rounds to the parameters' dtype.
         if op in ("negative", "abs", "sqrt", "round_half", *LIBM):
@@ -174,6 +174,11 @@ class Tracer:
 
     def where(self, condition: Any, a: Any, b: Any) -> Symbol:
         return self._emit("where", self._bool(condition), self._float(a), self._float(b))
+
+    def add(self, a: Any, b: Any) -> Symbol:
+        if all(isinstance(term, Symbol) and term.is_bool for term in (a, b)):
+            raise Untraceable("it adds two conditions, which arrays take for a logical or")
+        return self._emit("add", self._float(a), self._float(b))
 
     def pow(self, a: Any, b: Any) -> Symbol:
         if isinstance(b, Real) and b in (2, 0.5):

@@ -73,20 +73,16 @@ def test_it_catches_a_rule_with_hidden_state():
         def update(self, xp, k, x, g, s):
             return x - k.lr * (g + random.random())
 
-    with pytest.raises(AssertionError, match=r"Noisy on numpy, step_reference, float64: at step \d"):
+    with pytest.raises(AssertionError, match=r"Noisy on numpy, step_reference, float64: at step 5, params/.* resumed"):
         assert_backends_agree(Noisy())
 
 
-def test_it_catches_a_rule_that_writes_into_its_input():
-    @dataclass(frozen=True)
-    class Scribbler(to.Rule):
-        lr: float = 0.1
+def test_it_catches_a_step_that_writes_into_its_input():
+    class Scribbler(to.SGD):
+        def step(self, state, params, grads):
+            return self.step_inplace(state, params, grads)
 
-        def update(self, xp, k, x, g, s):
-            g[...] = g / 2
-            return x - k.lr * g
-
-    with pytest.raises(AssertionError, match=r"at step 1, grads/.* was changed by the step"):
+    with pytest.raises(AssertionError, match=r"at step 1, state/step was changed by the step"):
         assert_backends_agree(Scribbler())
 
 

@@ -146,3 +146,12 @@ def test_a_mix_that_fails_writes_nothing():
     with pytest.raises(ValueError, match="mix turned the shape"):
         rule.step_inplace(state, x, np.ones(2))
     assert (x.tolist(), state["s"].tolist(), state["step"]) == ([1, 1], [0, 0], 0)
+
+
+@pytest.mark.parametrize(("curvature", "diverges"), [(18, False), (20, True)])
+def test_adatrack_diverges_beyond_lr_times_curvature_19(curvature, diverges):
+    rule, x = to.AdaTrack(1.0), np.ones(1)
+    state = rule.init(x)
+    for _ in range(500):
+        state, x = rule.step(state, x, curvature * x)
+    assert (abs(x) > 1e6) == diverges

@@ -119,8 +119,8 @@ def test_new_numbers_and_gradients_cost_no_compilation_and_no_plan(monkeypatch):
 def test_one_call_for_each_pass_and_dtype(monkeypatch, rule, calls):
     params = [np.ones(10 + i, ("float32", "float64")[i % 2]) for i in range(200)]
     grads = [x.copy() for x in params]
-    launched, launch = [], cpu.Dense.__call__
-    monkeypatch.setattr(cpu.Dense, "__call__", lambda *args: launched.append(1) or launch(*args))
+    launched, launch = [], cpu.Dense.bind
+    monkeypatch.setattr(cpu.Dense, "bind", lambda *args: launched.append(1) or launch(*args))
     state = rule.init(params, grads if rule.refreshes else None)
     rule.step_inplace(state, params, to.Paired(grads, grads) if rule.refreshes else grads)
     assert len(launched) == calls

@@ -184,3 +184,10 @@ def test_estimating_at_the_edges():
         to.estimate_constants(grad, np.zeros(4), [[0]])
     with pytest.raises(ValueError, match="batch 0 is not finite"):
         to.estimate_constants(lambda x, batch: x + np.nan, np.zeros(4), "ab")
+
+
+def test_bounds_for_some_leaves_and_an_infinite_gradient_at_one():
+    x0, bounds = {"w": np.zeros(1), "b": np.zeros(1)}, ({"w": 0.0, "b": None}, None)
+    result = run(to.SGD(0.5), lambda x, indices: {name: leaf + 1 for name, leaf in x.items()}, x0, bounds=bounds)
+    assert result.success and (result.x["w"], result.x["b"]) == (0, pytest.approx(-1, abs=1e-6))
+    assert not run(to.SGD(0.1), lambda x, indices: x + np.inf, bounds=(0, 1)).success

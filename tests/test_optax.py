@@ -71,7 +71,10 @@ def test_eval_params_finds_a_nested_rule():
         eval_params(to.AutoBayes(0.1), state, params)
 
 
-@pytest.mark.parametrize("wrap", [lambda inner: inner, lambda inner: optax.MultiSteps(inner, 1)])
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda inner: inner, lambda inner: optax.MultiSteps(inner, 1), lambda inner: optax.apply_if_finite(inner, 1)],
+)
 def test_bfloat16_and_registered_classes(wrap):
     @jax.tree_util.register_dataclass
     @dataclass
@@ -101,3 +104,27 @@ def test_refusals():
     optimizer, x = transform(to.AdaTrack()), jnp.ones(2)
     with pytest.raises(ValueError, match="needs the parameters"):
         optimizer.update(x, optimizer.init(x))
+
+
+def test_a_covariance_follows_jaxs_order_of_leaves():
+    rule, params = to.Bayes(0.1, smoothness=3, covariance=np.diag(np.arange(1.0, 12))), [jnp.ones(1)] * 11
+    optimizer, state, expected = transform(rule), rule.init(params), params
+    own = optimizer.init(params)
+    for g in (1.0, 3.0):
+        updates, own = optimizer.update([jnp.full(1, g)] * 11, own, params)
+        params, (state, expected) = (
+            optax.apply_updates(params, updates),
+            rule.step(state, expected, [jnp.full(1, g)] * 11),
+        )
+    np.testing.assert_allclose(params, expected, rtol=1e-13)
+
+
+def test_two_states_of_one_rule_are_told_apart_by_the_caller():
+    rules = {"a": to.IGT(0.1), "b": to.IGT(0.2)}
+    ((state, params),) = run(
+        optax.multi_transform({n: transform(rule) for n, rule in rules.items()}, {n: n for n in rules}), 1
+    )
+    with pytest.raises(ValueError, match="2 states of IGT"):
+        eval_params(rules["a"], state, params)
+    point = eval_params(rules["a"], state.inner_states["a"], params)
+    np.testing.assert_allclose(point["a"], (problem.X0 - 0.1 * problem.grad(problem.X0, 1))[:3])

@@ -150,3 +150,9 @@ def test_clipping_at_the_edges(xp):
         assert np.isnan(values(to.clip_by_global_norm([xp.array([1]), xp.array([bad])], 1)[0]))
     with pytest.raises(ValueError, match="max_norm"):
         to.clip_by_global_norm(xp.array([1]), -1)
+
+
+def test_convert_takes_the_pair_that_a_step_returns():
+    rule, x = to.IGT(0.1), np.ones(2)
+    state, params = to.convert(rule.step(rule.init(x), x, x), torch.ones(1))
+    assert (state["step"].dtype, rule.eval_params(state, params).tolist()) == (torch.int64, [0.9, 0.9])

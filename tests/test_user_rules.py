@@ -91,3 +91,61 @@ def test_a_rule_that_has_run_can_be_pickled():
     rule, x = Lion(), np.ones(2)
     rule.step(rule.init(x), x, x)
     assert pickle.loads(pickle.dumps(rule)) == rule
+
+
+def test_code_that_is_not_traced_cannot_write_into_the_callers_arrays(fused):
+    def update(xp, k, x, g, s):
+        g -= xp.mean(g)
+        s.m += g
+        x -= k.lr * s.m
+        return x
+
+    def begin(self, xp, x, s):
+        s.m = x
+        s.m *= 2
+
+    rule, x, g = rule_with(update, slots=("m",), begin=begin), fused.array([1, 1]), fused.array([0, 4])
+    state = rule.init(x)
+    new_state, y = rule.step(state, x, g)
+    found = [values(array).tolist() for array in (x, g, state["m"], new_state["m"], y)]
+    assert found == [[1, 1], [0, 4], [2, 2], [0, 4], [1, -1]]
+
+
+def test_what_a_kernel_would_get_wrong_runs_the_reference():
+    random = np.random.default_rng(0)
+    noisy = rule_with(lambda xp, k, x, g, s: x + random.normal())
+    assert "change from call to call" in noisy.backend(np.ones(1))
+    assert "adds two conditions" in rule_with(lambda xp, k, x, g, s: x - ((g > 0) + (x > 0))).backend(np.ones(1))
+
+
+def test_a_sum_of_constants_counts_elements(xp):
+    rule = rule_with(
+        lambda xp, k, x, g, s: x + k.n,
+        sums_over="all",
+        sums=lambda self, xp, k, x, g, s: {"n": (1.0, 1.0), "g": (g, g)},
+    )
+    assert values(xp.run(rule, [0, 0, 0], [[1, 1, 1]])[1]).tolist() == [3, 3, 3]
+
+
+def test_a_carried_number_for_each_tensor_is_refused():
+    class Remembering(Normalised):
+        carried = {"gg": 0.0}  # noqa: RUF012
+
+    with pytest.raises(TypeError, match="carries a number for each tensor"):
+        Remembering().step(Remembering().init(np.ones(2)), np.ones(2), np.ones(2))
+
+
+def test_a_wrapped_rule_gets_its_array_hyperparameters():
+    rule = rule_with(
+        lambda xp, k, x, g, s: x,
+        slots=("mask",),
+        initial_arrays=lambda self, shapes, match: {"mask": match((1, 2), "mask")},
+    )
+    assert to.Tracked(rule).init(np.zeros(2))["rule.mask"].tolist() == [1, 2]
+
+
+def test_a_staged_rule_and_a_plain_one_share_no_plan():
+    x = np.zeros(3)
+    for rule in [rule_with(lambda xp, k, x, g, s: x - g, staged=True), to.SGD(1.0)] * 2:
+        rule.step_inplace(rule.init(x), x, np.ones(3))
+    assert x.tolist() == [-4, -4, -4]

@@ -1,5 +1,6 @@
 """Box bounds for `minimize`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -52,4 +53,12 @@ def _side(bound: Any, name: str, leaves: Leaves, unbounded: float) -> list[np.nd
         return [np.array(unbounded if bound is None else plain(bound), float) for _ in leaves.paths]
     if list(leaves.paths) == [""] and not is_array(bound):
         raise TypeError(f"the {name} bound must be a number, None or an array, not a {type(bound).__name__}")
-    return matcher(leaves)(bound, f"the {name} bound")
+    return matcher(leaves)(_without_none(bound, unbounded), f"the {name} bound")
+
+
+def _without_none(tree: Any, unbounded: float) -> Any:
+    if isinstance(tree, Mapping):
+        return {key: _without_none(child, unbounded) for key, child in tree.items()}
+    if isinstance(tree, list | tuple):
+        return [_without_none(child, unbounded) for child in tree]
+    return unbounded if tree is None else tree

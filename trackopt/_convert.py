@@ -13,17 +13,19 @@ def convert(tree: Tree, like: Array) -> Tree:
     64-bit mode they get 32 bits.
 
     Args:
-        tree: Parameters, gradients or a state.
+        tree: Parameters, gradients, a state, or a tree of those.
         like: Any array of the target library, on the target device.
     """
     if not is_array(like):
         raise TypeError(f"like must be an array, not a {type(like).__name__}")
-    target, is_state = adapter_for(like), _state.is_state(tree)
-    converted = {}
-    for path, array in _tree.flatten(tree, "tree").items():
+    target, leaves, converted = adapter_for(like), _tree.flatten(tree, "tree"), {}
+    # A state may be anywhere in the tree, as in the pair that a step returns.
+    states = [path.removesuffix("format") for path in leaves if path.endswith("/format")]
+    states = [prefix for prefix in states if prefix + "step" in leaves]
+    for path, array in leaves.items():
         name = _tree.label("tree", path)
         source = adapter_for(array) if is_array(array) else target
-        if is_state and _state.is_host_key(path[1:]) and source.owns(array):
+        if source.owns(array) and any(path.startswith(at) and _state.is_host_key(path[len(at) :]) for at in states):
             is_integer = "int" in source.dtype_name(array)
             converted[path] = target.host_scalar(*((int(array), "int64") if is_integer else (float(array), "float64")))
             continue

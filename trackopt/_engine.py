@@ -47,13 +47,13 @@ def prepare(rule: "Rule", leaves: Leaves, inplace: bool, cache: PlanCache | None
     return Staged(rule, leaves, inplace, cache) if rule.staged else _elementwise(rule, leaves, inplace, cache)
 
 
-def planned(rule: "Rule", leaves: Leaves, cache: PlanCache) -> Fused | None:
+def planned(rule: "Rule", leaves: Leaves, inplace: bool, cache: PlanCache) -> Fused | None:
     """The short way: the last step's kernels, if these arrays would pass the same checks."""
     plan, adapter = cache.plan, leaves.adapter
-    if plan is None or plan.obstacle or rule._traces.obstacle:
+    if plan is None or plan.inplace != inplace or plan.obstacle or rule._traces.obstacle:
         return None
     arrays = leaves.arrays()
-    if adapter.passing_obstacle(arrays, plan.inplace) or not adapter.matches(arrays, plan.traits):
+    if adapter.passing_obstacle(arrays, inplace) or not adapter.matches(arrays, plan.traits):
         return None
     adapter.refuse_capture()
     return _launchable(rule, leaves, arrays, plan) if plan.columns == [*leaves.columns] else None
@@ -62,7 +62,7 @@ def planned(rule: "Rule", leaves: Leaves, cache: PlanCache) -> Fused | None:
 def _elementwise(rule: "Rule", leaves: Leaves, inplace: bool, cache: PlanCache | None) -> Runner:
     adapter, arrays = leaves.adapter, leaves.arrays()
     if cache is not None and not adapter.passing_obstacle(arrays, inplace) and not rule._traces.obstacle:
-        fused = planned(rule, leaves, cache)
+        fused = planned(rule, leaves, inplace, cache)
         if fused:
             return fused
         cache.plan = plan = Plan(rule, leaves, inplace)
@@ -74,9 +74,11 @@ def _elementwise(rule: "Rule", leaves: Leaves, inplace: bool, cache: PlanCache |
 
 def _launchable(rule: "Rule", leaves: Leaves, arrays: list[Any], plan: Plan) -> Fused:
     fused = Fused(rule._traces, leaves, arrays, plan)
-    if plan.guard and plan.guard.gradients_at_risk(leaves, fused.addresses):
+    if (0 in fused.addresses and fused.has_virtual_zeros()) or (
+        plan.guard and plan.guard.gradients_at_risk(leaves, fused.addresses)
+    ):
         leaves = _fused.with_copied_gradients(leaves)
-        return Fused(rule._traces, leaves, leaves.arrays(), Plan(rule, leaves, inplace=True))
+        return _launchable(rule, leaves, leaves.arrays(), Plan(rule, leaves, plan.inplace))
     return fused
 
 
@@ -95,10 +97,13 @@ def settle(jobs: Sequence[Job], across_shards: Callable[[list[Totals]], None] | 
     per_tensor = jobs[0].rule.sums_over == "tensor"
     if not per_tensor:
         totals = [{name: sum(part[name].sum() for part in totals) for name in totals[0]}] * len(jobs)
-    return [
-        job._replace(k=_scalars.settled(job.rule, job.leaves.adapter, job.k, own), varied=job.varied or per_tensor)
-        for job, own in zip(jobs, totals, strict=True)
-    ]
+    settled = []
+    for job, own in zip(jobs, totals, strict=True):
+        k = _scalars.settled(job.rule, job.leaves.adapter, job.k, own)
+        if not job.varied and any(getattr(v, "ndim", 0) for v in _scalars.carried_from(job.rule, k).values()):
+            raise TypeError(f"{type(job.rule).__name__} carries a number for each tensor; keep that in a slot")
+        settled.append(job._replace(k=k, varied=job.varied or per_tensor))
+    return settled
 
 
 class Staged:

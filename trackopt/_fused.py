@@ -78,14 +78,20 @@ class Fused:
     def __init__(self, traces: Traces, leaves: Leaves, arrays: list[Array], plan: Plan) -> None:
         self.traces, self.leaves, self.arrays, self.plan = traces, leaves, arrays, plan
         self.addresses = leaves.adapter.addresses(arrays)
-        if 0 in self.addresses:
-            for cell, address, layout in zip(plan.cells, self.addresses, plan.layouts, strict=True):
-                if address == 0 and layout.size:
-                    raise ValueError(f"{leaves.label(*cell)} has no memory: its storage was freed")
+
+    def has_virtual_zeros(self) -> bool:
+        """Whether a gradient is a zero without memory, as autograd can make. Any other such array is refused."""
+        found = False
+        for (name, row), address, layout in zip(self.plan.cells, self.addresses, self.plan.layouts, strict=True):
+            if address == 0 and layout.size:
+                found = name in GRADIENTS and self.leaves.adapter.is_virtual_zero(self.leaves.columns[name][row])
+                if not found:
+                    raise ValueError(f"{self.leaves.label(name, row)} has no memory: its storage was freed")
+        return found
 
     def sums(self, k: Scope, varied: bool) -> Callable[[], dict[str, Any]]:
         calls, _ = self.plan.calls(self.leaves.adapter, self.traces, "sums")
-        pending = [call.launch(*call.arguments(self.addresses, trace.scalars(k), varied)) for trace, call in calls]
+        pending = [call.bind(self.addresses, trace.scalars(k), varied)() for trace, call in calls]
 
         def collect() -> dict[str, Any]:
             names = [name for name, *_ in self.traces.get("sums", False).program.sums]
@@ -109,13 +115,13 @@ class Fused:
                 if name not in results:
                     results[name] = list(self.leaves.columns[name])
                 results[name][row] = array
-        launches = [(call.launch, call.arguments(addresses, trace.scalars(k), varied)) for trace, call in calls]
+        launches = [call.bind(addresses, trace.scalars(k), varied) for trace, call in calls]
 
         def commit() -> Columns:
             if self.plan.inplace:
                 adapter.mark_written([arrays[place] for place in written])
-            for launch, arguments in launches:
-                launch(*arguments)
+            for launch in launches:
+                launch()
             return results
 
         return commit

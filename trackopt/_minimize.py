@@ -155,8 +155,9 @@ class _Run:
         rule = self.rule
         point = rule.eval_params(self.state, self.x) if self.state else self.x
         full = self.data.full(point)
-        judged = self.box.projected_gradient(leaves_of(point).columns[PARAMS], full) if self.box else full
-        norm = global_norm(self.adapter, judged)
+        norm = global_norm(self.adapter, full)
+        if self.box and isfinite(norm):
+            norm = global_norm(self.adapter, self.box.projected_gradient(leaves_of(point).columns[PARAMS], full))
         full_tree = tree_of(point, self.data.leaves, full) if rule.refreshes else None
         if not self.state:
             n_batches = self.data.n_batches if rule.second_gradient == "table" else None

@@ -27,6 +27,10 @@ class Row:
         self.values = {name: adapter.cast(array, self.dtype) for name, array in self.given.items()}
         self.xp: Namespace = Differentiable(adapter)
 
+    def guarded(self) -> dict[str, Array]:
+        """Copies of `values`, for code that no trace has shown to leave its arguments alone."""
+        return {name: self.adapter.copy(array) for name, array in self.values.items()}
+
     def round_half(self, array: Array) -> Array:
         return self.adapter.rounded(array, self.params_dtype)
 
@@ -99,27 +103,33 @@ class Reference:
 
     def __init__(self, rule: "Rule", leaves: Leaves, inplace: bool) -> None:
         self.rule, self.leaves, self.inplace = rule, leaves, inplace
+        self.is_vouched_for = not leaves.adapter.is_compiling() and not rule._traces.obstacle
 
     def sums(self, k: Scope, varied: bool) -> Callable[[], dict[str, Any]]:
         adapter = self.leaves.adapter
 
         def products(row: Row) -> dict[str, Array]:
-            terms = _element.sums(self.rule, row.xp, row.numbers(k), row.values, row.round_half)
-            return {name: _inner_product(adapter, a, b) for name, (a, b) in terms.items()}
+            values = row.values if self.is_vouched_for else row.guarded()
+            terms = _element.sums(self.rule, row.xp, row.numbers(k), values, row.round_half)
+            return {name: _inner_product(row, a, b) for name, (a, b) in terms.items()}
 
         rows = each_row(self.leaves, products, self.inplace)
         return lambda: {name: _vector(adapter, [row[name] for row in rows]) for name in rows[0]}
 
     def stage(self, k: Scope, varied: bool) -> Callable[[], Columns]:
         def update(row: Row) -> dict[str, Any]:
-            return _element.update(self.rule, row.xp, row.numbers(k), row.values, row.round_half)
+            values = row.values if self.is_vouched_for else row.guarded()
+            computed = _element.update(self.rule, row.xp, row.numbers(k), values, row.round_half)
+            # A copy that was not replaced may have been written into.
+            return computed if self.is_vouched_for else {name: values[name] for name in self.rule.slots} | computed
 
         return committing(self.leaves, map_rows(self.leaves, update, self.inplace), self.inplace)
 
 
-def _inner_product(adapter: Adapter, a: Any, b: Any) -> Array:
-    a, b = (adapter.cast(factor, adapter.widest()) if adapter.owns(factor) else factor for factor in (a, b))
-    return adapter.xp.sum(a * b)
+def _inner_product(row: Row, a: Any, b: Any) -> Array:
+    adapter, widest = row.adapter, row.adapter.widest()
+    a, b = (adapter.cast(f, widest) if adapter.owns(f) else adapter.scalar(f, widest, row.like) for f in (a, b))
+    return adapter.xp.sum(adapter.xp.broadcast_to(a * b, row.like.shape))
 
 
 def _vector(adapter: Adapter, parts: list[Array]) -> Any:

@@ -167,12 +167,19 @@ class Rule(ABC):
     @property
     def has_query_point(self) -> bool:
         """Whether `eval_params` differs from the parameters."""
-        return type(self).point is not Rule.point
+        return self._defines("point")
 
     @property
     def refreshes(self) -> bool:
         """Whether the rule needs full gradients."""
-        return type(self).restart is not Rule.restart
+        return self._defines("restart")
+
+    def _defines(self, hook: str) -> bool:
+        return getattr(type(self), hook) is not getattr(Rule, hook)
+
+    @property
+    def _is_builtin(self) -> bool:
+        return type(self).__module__.startswith("trackopt.rules.")
 
     def __post_init__(self) -> None:
         for field in fields(self):  # type: ignore[arg-type]
@@ -197,7 +204,7 @@ class Rule(ABC):
         for slot in self.slots:
             if slot in _RESERVED or not all(map(str.isidentifier, slot.split("."))):
                 raise ValueError(f"{name} cannot have a slot named {slot!r}")
-        if type(self).sums is not Rule.sums and type(self).sums_over is Rule.sums_over:
+        if self._defines("sums") and not self._defines("sums_over"):
             raise TypeError(f'{name} defines sums, so it must set sums_over to "all" or "tensor"')
         return Traces(self)
 

@@ -106,5 +106,7 @@ def per_leaf(scopes: Sequence[Scope], choice: Sequence[int]) -> Scope:
 
 def _in_library(adapter: Adapter, values: Mapping[str, Any]) -> tuple[Namespace, Scope]:
     widest = adapter.widest()
-    arrays = {name: adapter.host_scalar(v, "bool" if is_flag(v) else widest) for name, v in values.items()}
+    arrays = {
+        name: adapter.copy(adapter.host_scalar(v, "bool" if is_flag(v) else widest)) for name, v in values.items()
+    }
     return Differentiable(adapter), nested(arrays)

@@ -8,7 +8,7 @@ import numpy as np
 from trackopt import _element, _scalars
 from trackopt._leaves import GRADS, PARAMS, RESIDUAL, Columns, Leaves, state_dtype
 from trackopt._reference import Row, map_rows
-from trackopt.backends.adapter import Array, adapter_for, is_array
+from trackopt.backends.adapter import Array, Namespace, adapter_for, is_array
 from trackopt.backends.layout import HALF
 
 if TYPE_CHECKING:
@@ -45,28 +45,31 @@ def initial(rule: "Rule", leaves: Leaves, given: Mapping[str, list[np.ndarray]])
 
 
 def begun(rule: "Rule", leaves: Leaves) -> Columns:
-    """The slots that do not start at zero."""
-    return _assignments(rule, leaves, lambda row, s: rule.begin(row.xp, row.position(), s))
+    """The slots, after the rule has set those that do not start at zero. Empty if it has none."""
+    return _after(rule, leaves, lambda xp, x, g, s: rule.begin(xp, x, s)) if rule._defines("begin") else {}
 
 
 def refreshed(rule: "Rule", leaves: Leaves) -> Columns:
-    """The slots that a full gradient replaces."""
-    return _assignments(rule, leaves, lambda row, s: rule.restart(row.xp, row.position(), row.values[GRADS], s))
+    """New arrays for all slots, restarted from a full gradient."""
+    return _after(rule, leaves, rule.restart)
 
 
 def eval_point(rule: "Rule", leaves: Leaves, carried: Mapping[str, Any]) -> list[Array]:
     k = _scalars.nested(carried)
 
     def point(row: Row) -> dict[str, Array]:
-        return {PARAMS: rule.point(row.xp, row.numbers(k), row.position(), _element.slots_of(rule, row.values))}
+        values = row.guarded()
+        x = _element.position(row.xp, values, row.round_half)
+        return {PARAMS: rule.point(row.xp, row.numbers(k), x, _element.slots_of(rule, values))}
 
     return map_rows(leaves, point)[PARAMS]
 
 
-def _assignments(rule: "Rule", leaves: Leaves, stage: Callable[[Row, _scalars.Scope], None]) -> Columns:
+def _after(rule: "Rule", leaves: Leaves, stage: Callable[[Namespace, Array, Array, _scalars.Scope], None]) -> Columns:
     def run(row: Row) -> dict[str, Array]:
-        s = _element.slots_of(rule, row.values)
-        stage(row, s)
-        return _element.assigned(rule, s, row.values)
+        values = row.guarded()
+        s = _element.slots_of(rule, values)
+        stage(row.xp, _element.position(row.xp, values, row.round_half), values.get(GRADS), s)
+        return {name: values[name] for name in rule.slots} | _element.assigned(rule, s, values)
 
     return map_rows(leaves, run)

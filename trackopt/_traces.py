@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 class Trace(NamedTuple):
     program: Program
     scalars: Callable[[Scope], tuple[Any, ...]]  # the program's scalars, given a step's `k`
+    constants: tuple[Any, ...]
 
 
 class Traces:
@@ -30,7 +31,9 @@ class Traces:
         self.obstacle: str | None = None
         try:
             for stage in ("sums", "update") if rule.sums_over else ("update",):
-                self.get(stage, is_half=False)
+                trace = self.get(stage, is_half=False)
+                if not rule._is_builtin and repr(self._trace(stage, False).constants) != repr(trace.constants):
+                    raise Untraceable("its numbers change from call to call, and a kernel would freeze them")
         except InPlaceWrite as error:
             raise TypeError(f"{type(rule).__name__} is not pure: {error}") from None
         except Exception as error:  # if it is a fault of the rule, the reference raises it in context
@@ -62,6 +65,6 @@ class Traces:
         named = [source for source in sources if isinstance(source, str)]
         constants = tuple(sources[len(named) :])
         if len(named) < 2:  # attrgetter gives a tuple only for two or more
-            return Trace(program, lambda k: (*(attrgetter(name)(k) for name in named), *constants))
+            return Trace(program, lambda k: (*(attrgetter(name)(k) for name in named), *constants), constants)
         read = attrgetter(*named)
-        return Trace(program, lambda k: read(k) + constants)
+        return Trace(program, lambda k: read(k) + constants, constants)

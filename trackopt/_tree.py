@@ -8,6 +8,10 @@ Tree = Any
 MAX_DEPTH = 64
 
 
+class Ordered(dict[str, Any]):
+    """A dict whose own order counts, because it stands for a tree that was flattened elsewhere."""
+
+
 def flatten(tree: Tree, name: str) -> dict[str, Any]:
     """The leaves by path, in an order that no dict's own order affects. None is an empty branch."""
     leaves: dict[str, Any] = {}
@@ -23,7 +27,8 @@ def _collect(node: Tree, path: str, name: str, leaves: dict[str, Any], ancestors
         for key in node:
             if not isinstance(key, str | Integral):
                 raise TypeError(f"{label(name, path)} has the key {key!r}; keys must be strings or integers")
-        children = [(key, node[key]) for key in sorted(node, key=lambda key: (isinstance(key, str), key))]
+        keys = node if type(node) is Ordered else sorted(node, key=lambda key: (isinstance(key, str), key))
+        children = [(key, node[key]) for key in keys]
     else:
         if node is not None:
             if path in leaves:

@@ -8,6 +8,7 @@ import optax
 
 from trackopt import _state
 from trackopt._rule import Rule
+from trackopt._tree import Ordered
 
 __all__ = ["TrackoptState", "eval_params", "transform"]
 
@@ -25,8 +26,7 @@ class TrackoptState(NamedTuple):
 def transform(rule: Rule) -> optax.GradientTransformation:
     """A rule as a whole optimizer, like `optax.adam`: its updates include the learning rate and the sign.
 
-    `update` needs `params`. Updates of half-precision parameters are float32, so that `optax.apply_updates`
-    lands exactly on the rule's result. Put it last in a chain, and give a schedule as the rule's `lr`.
+    `update` needs `params`. Put it last in a chain, and give a schedule as the rule's `lr`.
     """
     if not isinstance(rule, Rule):
         raise TypeError(f"rule must be a rule such as trackopt.AdaTrack(), not {rule!r}")
@@ -43,8 +43,11 @@ def transform(rule: Rule) -> optax.GradientTransformation:
         leaves = _by_path(params)
         if not leaves:  # an unused label of multi_transform
             return updates, state
-        stepped, moved = rule.step(state.state, leaves, _by_path(updates))
-        changes = {path: _widened(moved[path]) - _widened(x) for path, x in leaves.items()}
+        grads = _by_path(updates)
+        stepped, moved = rule.step(state.state, leaves, grads)
+        # In half precision the difference of neighbouring values is exact, so apply_updates lands on `moved`.
+        dtypes = {path: jnp.promote_types(x.dtype, grads[path].dtype) for path, x in leaves.items()}
+        changes = {path: moved[path].astype(dtypes[path]) - x for path, x in leaves.items()}
         return _replaced(params, changes), TrackoptState(stepped)
 
     return optax.GradientTransformation(init, update)
@@ -58,23 +61,26 @@ def eval_params(rule: Rule, state: Any, params: Any) -> Any:
         state: The optimizer's whole state; the rule's part may be nested in chains and wrappers.
         params: All parameters. Those that the rule does not step are returned as they are.
     """
-    leaves = _by_path(params)
-    points: dict[str, jax.Array] = {}
-    for node in jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, TrackoptState)):
-        if isinstance(node, TrackoptState) and node.state and _is_state_of(rule, node.state):
-            if not rule.has_query_point:
-                return params
-            stepped = {key.partition("/")[2] for key in node.state if not _state.is_host_key(key)}
-            own = {path: x for path, x in leaves.items() if path in stepped}
-            points |= rule.eval_params(node.state, own)
-    if not points:
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, TrackoptState))
+    found = [node.state for node in nodes if isinstance(node, TrackoptState) and _is_state_of(rule, node.state)]
+    if not found:
         raise ValueError(f"the state holds no state of this {type(rule).__name__}")
-    return _replaced(params, leaves | points)
+    if not rule.has_query_point:
+        return params
+    if len(found) > 1:
+        raise ValueError(f"the state holds {len(found)} states of {type(rule).__name__}: pass each label's in turn")
+    leaves, stepped = _by_path(params), {key.partition("/")[2] for key in found[0] if not _state.is_host_key(key)}
+    return _replaced(
+        params, leaves | rule.eval_params(found[0], {path: x for path, x in leaves.items() if path in stepped})
+    )
 
 
 def _is_state_of(rule: Rule, state: _state.State) -> bool:
     names = {key if _state.is_host_key(key) else key.partition("/")[0] for key in state}
-    return names - {"format", "step", "residual"} == {*rule.slots, *(_state.SCALAR + n for n in rule.carried)}
+    return bool(state) and names - {"format", "step", "residual"} == {
+        *rule.slots,
+        *(_state.SCALAR + n for n in rule.carried),
+    }
 
 
 def _path(keys: tuple[Any, ...]) -> str:
@@ -83,7 +89,7 @@ def _path(keys: tuple[Any, ...]) -> str:
 
 def _by_path(tree: Any) -> dict[str, jax.Array]:
     """Any pytree, with its registered classes and masked nodes, as a flat dict."""
-    leaves = {}
+    leaves = Ordered()
     for keys, leaf in jax.tree.leaves_with_path(tree):
         if _path(keys) in leaves:
             raise ValueError(f"two leaves have the path {_path(keys)!r}; rename one")
@@ -93,7 +99,3 @@ def _by_path(tree: Any) -> dict[str, jax.Array]:
 
 def _replaced(tree: Any, leaves: dict[str, jax.Array]) -> Any:
     return jax.tree.map_with_path(lambda keys, _: leaves[_path(keys)], tree)
-
-
-def _widened(array: jax.Array) -> jax.Array:
-    return array.astype(jnp.promote_types(array.dtype, jnp.float32))

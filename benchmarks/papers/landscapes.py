@@ -12,7 +12,8 @@ import trackopt
 from benchmarks.papers import _common
 
 NAMES = ("SGD", "Adam", "AdaBound", "RAdam", "AdaTrack", "RAT")
-NEAR = 0.1  # a run succeeds if it ends this close to the optimum; Rastrigin's next minimum is 1 away
+# A run succeeds if its last steps all stay this close to the optimum. Rastrigin's next minimum is 1 away.
+NEAR, LAST = 0.1, 20
 
 
 def rosenbrock(x: jax.Array) -> jax.Array:
@@ -56,13 +57,18 @@ def main(argv: Sequence[str] | None = None) -> None:
         results[title] = {}
         for name in NAMES:
             paths = np.asarray(jax.jit(jax.vmap(partial(path, name, function, clip, args.steps)))(rates))
-            misses = np.nan_to_num(np.hypot(*(paths[:, -1] - optimum).T), nan=np.inf)
-            best = misses.argmin()
-            results[title][name] = {"share": np.mean(misses < NEAR), "best lr": rates[best], "miss": misses[best]}
-            (line,) = panel.plot(*paths[best].T, lw=0.7, alpha=0.8, label=name)
+            with np.errstate(all="ignore"):
+                misses = np.nan_to_num(np.linalg.norm(paths[:, -LAST:] - optimum, axis=2).max(axis=1), nan=np.inf)
+                lengths = np.linalg.norm(np.diff(paths, axis=1), axis=2).sum(axis=1)
+            # Drawn: the shortest run that succeeds, or else the closest of those that do not bounce about.
+            succeeds = misses < NEAR
+            best = np.where(succeeds, lengths, np.inf) if succeeds.any() else np.where(lengths < 20, misses, np.inf)
+            best = best.argmin()
+            results[title][name] = {"share": succeeds.mean(), "drawn lr": rates[best], "miss": misses[best]}
+            (line,) = panel.plot(*paths[best].T, lw=1.1, alpha=0.8, label=name)
             panel.plot(*paths[best, -1], "o", color=line.get_color())
         panel.plot(*optimum, "k+", markersize=14)
-        panel.set(title=f"{title}: each rule's best lr", xlim=window[:2], ylim=window[2:])
+        panel.set(title=f"{title}: each rule's best run", xlim=window[:2], ylim=window[2:])
         panel.grid(False)
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center")
     _common.print_table(

@@ -98,7 +98,8 @@ def weaknesses(steps: int, seeds: int, axes: list) -> dict:
         # Back to within a factor of 3 of its own level before the spike.
         back = curves[:, at:] < 3 * curves[:, at - 5 : at - 1].mean(axis=1, keepdims=True)
         delays = np.where(back.any(axis=1), (back.argmax(axis=1) + 1) * (steps // POINTS), np.inf)
-        rows.append([name, *(f"{gap:.1e}" for gap in np.median(ends, axis=0)), _common.spread(delays, ".0f")])
+        recovery = f"over {steps // 2}" if np.isinf(delays).all() else _common.spread(delays, ".0f")
+        rows.append([name, *(f"{gap:.1e}" for gap in np.median(ends, axis=0)), recovery])
     axes[0].set(
         title=f"small steps, {5 * steps} of them",
         xlabel="lr x curvature",

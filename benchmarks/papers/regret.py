@@ -1,4 +1,4 @@
-"""The slopes of the AdaTrack paper's two regret bounds, on `|x - c_t|_1` over the box [-1, 1]^5."""
+"""The slopes of the AdaTrack paper's two regret bounds, on `|x - c_t|_1` over the box [-1, 1]^5, with `c_t` = +-0.5."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -30,8 +30,10 @@ def adatrack(lr: float | Callable[[int], float]) -> trackopt.Rule:
 
 
 def static(horizons: np.ndarray, seeds: int) -> dict[str, np.ndarray]:
-    centres = np.random.default_rng(0).choice([-1.0, 1.0], (horizons[-1], seeds, 5))
-    best = (5 * np.arange(1, len(centres) + 1)[:, None] - abs(centres.cumsum(axis=0)).sum(axis=-1))[horizons - 1]
+    # Unequal chances: with equal ones every point in between is as good, and any rule would pass.
+    is_high = np.random.default_rng(0).random((horizons[-1], seeds, 5)) < 0.7
+    centres, highs = is_high - 0.5, is_high.cumsum(axis=0)[horizons - 1]
+    best = np.minimum(highs, horizons[:, None, None] - highs).sum(axis=-1)
     rules = {
         "AdaTrack, lr 0.5/sqrt(t)": adatrack(lambda count: 0.5 / (count + 1) ** 0.5),
         "Adam, lr 0.5/sqrt(t)": trackopt.Adam(lambda count: 0.5 / (count + 1) ** 0.5),

@@ -68,7 +68,8 @@ DAMAGE = {
     "dtype torch.int64": lambda c: c["state"][3].update(v=c["state"][3]["v"].long()),
     "no dense tensor": lambda c: c["state"][3].update(v="text"),
     "step count": lambda c: c["state"][3].update(step=torch.tensor(-1)),
-    "does not keep": lambda c: c["state"][3].update(w=torch.zeros(2)),
+    "has no 'residual'": lambda c: c["param_groups"][0].update(trackopt_half=[3]),
+    "'2.bias' in the place of '0.weight'": lambda c: c["param_groups"][0].update(param_names=["2.bias", "a", "b", "c"]),
     "in no group": lambda c: c["state"].update({9: {}}),
     r"betas\[0\]": lambda c: c["param_groups"][0].update(betas=(1.5, 0.9)),
     "has no 'eps'": lambda c: c["param_groups"][0].pop("eps"),
@@ -242,3 +243,17 @@ def test_an_edit_in_eval_mode_stands(rule):
     model[0].bias.detach().fill_(5)
     optimizer.train().eval()
     assert values(model[0].bias) == pytest.approx(5, abs=1e-14)
+
+
+def test_it_loads_its_own_checkpoint_after_changes_in_mid_run():
+    model = small_model()
+    model[2].bias.requires_grad_(False)
+    igt, adam = front.IGT(model[2].parameters(), 0.1), front.Adam(model.parameters(), amsgrad=True)
+    train(train(model, adam, [0]), igt, [0])
+    igt.eval().add_param_group({"params": model[0].parameters()})
+    model.requires_grad_(True)
+    adam.param_groups[0]["amsgrad"] = False
+    for optimizer in (igt, adam):
+        optimizer.load_state_dict(saved_and_loaded(optimizer.state_dict()))
+        train(model, optimizer.train(), [1])
+        assert optimizer.state[model[2].weight]["step"] == 2

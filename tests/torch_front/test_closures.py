@@ -133,3 +133,21 @@ def test_gradients_accumulated_outside_the_closure_are_not_dropped_silently():
     assert torch.equal(model[0].weight.grad, pending)
     # A closure that clears them says that they are not wanted.
     assert torch.equal(flat(train(model, optimizer, [3])), flat(started(to.STORM(), steps=4)[0]))
+
+
+def test_svrgs_snapshot_stays_with_its_full_gradient():
+    param = nn.Parameter(torch.ones(1))
+    optimizer = front.SVRG([param], 0.5)
+    optimizer.refresh(lambda: (param**2 / 2).backward())
+    param.detach().fill_(3)
+    step(optimizer, lambda: param**2 / 2)
+    assert param == 1.5
+
+
+def test_an_expanded_buffer_and_a_load_between_steps():
+    model, optimizer = started(to.STORM(), steps=0)
+    model.register_buffer("positions", torch.arange(3).expand(2, 3))
+    for t in range(3):
+        optimizer.step(lambda t=t: loss_of(model, t).backward())
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert torch.equal(flat(model), flat(started(to.STORM())[0]))

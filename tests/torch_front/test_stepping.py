@@ -239,6 +239,9 @@ def test_bayes_counts_every_group_for_its_default_lr():
     optimizer = front.Bayes(model[0].parameters(), smoothness=1, variance=1)
     optimizer.add_param_group({"params": model[2].parameters()})
     assert [group["lr"] for group in optimizer.param_groups] == [4 / (1 + 2 * 37)] * 2
+    optimizer.param_groups[0]["lr"] = 1e-5
+    optimizer.add_param_group({"params": nn.Parameter(torch.ones(3))})
+    assert [group["lr"] for group in optimizer.param_groups] == [1e-5, 4 / 81, 4 / 81]
 
 
 def test_hooks_and_the_profiler_see_each_step_once():
@@ -519,3 +522,29 @@ def test_torch_compile(name, what):
         optimizer.step = torch.compile(optimizer.step, backend="aot_eager")
     (torch.compile(train, backend="aot_eager") if what == "loop" else train)(model, optimizer, range(3))
     assert_models_agree(model, started(RULES[name])[0])
+
+
+def test_autograds_zero_without_memory_is_a_gradient():
+    param = nn.Parameter(torch.ones(3))
+    optimizer = front.SGD([param], 0.5)
+    for loss in (param.sum, lambda: param.sgn().sum(), param.sum):
+        step(optimizer, loss)
+    assert not param.any()
+
+
+def test_what_the_front_could_not_honour_is_refused():
+    class OwnSchedule(to.SGD):
+        def learning_rate(self, count, size):
+            return 1 / size
+
+    with pytest.raises(TypeError, match="LambdaLR"):
+        front.Optimizer(small_model().parameters(), to.Tracked(OwnSchedule()))
+    with pytest.raises(ValueError, match="how many gradients"):
+        front.MARS([{"params": small_model().parameters(), "exact": True}])
+    with pytest.raises(ValueError, match="run the model once"):
+        front.Bayes(nn.LazyLinear(2).parameters(), smoothness=1, variance=1)
+    with pytest.raises(RuntimeError, match="run the model once"):
+        front.STORM(nn.LazyLinear(2).parameters()).step(list)
+    _, optimizer = started(to.IGT(0.1))
+    with pytest.raises(RuntimeError, match="eval mode"):
+        optimizer.step(optimizer.eval)

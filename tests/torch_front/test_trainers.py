@@ -84,12 +84,14 @@ class Module(lightning.LightningModule):
         self.rule, self.net, self.points, self.validated = rule, small_model(torch.float32), {}, {}
 
     def training_step(self, batch, index):
+        self.net.state_dict()  # as code for a moving average does; it must not switch the weights now
         return loss_of(self.net, int(batch))
 
     def on_train_batch_end(self, *args):
         optimizer = self.trainer.optimizers[0]
         if optimizer.param_groups[0].get("training"):
             self.points[self.global_step] = self.rule.eval_params(*optimizer.to_functional()[1:])[0]
+            assert torch.equal(self.net[0].state_dict()["weight"], self.points[self.global_step])
 
     def validation_step(self, batch, index):
         self.validated[self.global_step] = self.net[0].weight.clone()

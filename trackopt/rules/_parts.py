@@ -99,6 +99,10 @@ class Wrapper(Rule):
     def carried(self) -> Mapping[str, float]:
         return {**self.own_carried, **{f"rule.{name}": value for name, value in self.inner.carried.items()}}
 
+    @property
+    def _is_builtin(self) -> bool:
+        return super()._is_builtin and self.inner._is_builtin
+
     def check(self) -> None:
         inner = self.inner
         if not isinstance(inner, Rule):
@@ -111,6 +115,9 @@ class Wrapper(Rule):
 
     def learning_rate(self, count: Any, size: int) -> Any:
         return self.inner.learning_rate(count, size)
+
+    def initial_arrays(self, shapes: list[tuple[int, ...]], match: Any) -> Mapping[str, Any]:
+        return {f"rule.{slot}": arrays for slot, arrays in self.inner.initial_arrays(shapes, match).items()}
 
     def begin(self, xp: Namespace, x: Array, s: Scope) -> None:
         self.inner.begin(xp, x, _inner_scope(s))

@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trackopt._leaves import RESIDUAL
 from trackopt._options import plain
 from trackopt._rule import Rule
 from trackopt._state import FORMAT, SCALAR, check_format
 from trackopt.rules.adam import Adam, AdamW
 from trackopt.rules.tracking import AdaTrack
-from trackopt.torch import _entries, _options, _views
+from trackopt.torch import _options, _views
 from trackopt.torch._group import Group, Options
 
-RULE_KEY, FORMAT_KEY, QUERY = "trackopt_rule", "trackopt_format", "query"
+RULE_KEY, FORMAT_KEY, HALF_KEY, QUERY = "trackopt_rule", "trackopt_format", "trackopt_half", "query"
 _ADAM_SLOTS = {"exp_avg": "m", "exp_avg_sq": "v", "max_exp_avg_sq": "v_max"}
 _CODE_PATH_SWITCHES = ("foreach", "fused", "capturable", "differentiable")
 
@@ -46,16 +47,18 @@ def restored(template: Rule, current: list[Options], checkpoint: Any) -> tuple[d
         options.update({key: ours[key] for key in ("params", "param_names") if key in ours})
         group = Group(template, number)
         group.follow(options)
-        saved_of = {param: saved_states.get(key) for param, key in zip(ours["params"], ids, strict=True)}
+        half = {key for position, key in enumerate(saved["params"]) if position in saved.get(HALF_KEY, ())}
+        keys = dict(zip(ours["params"], ids, strict=True))
+        options.pop(HALF_KEY, None)
         for row, param in enumerate(group.params):
-            entry = saved_of[param]
+            entry = saved_states.get(keys[param])
             try:
                 if from_adam:
-                    entry = entry and _entry_from_adam(group.rule, entry)
+                    entry = _entry_from_adam(group.rule, entry) if entry else None
                 elif entry is None and param.requires_grad:
                     raise ValueError("is missing")
-                if entry is not None and (not from_adam or entry) and not _is_unstarted(entry):
-                    states[param] = _copied_entry(group, param, entry)
+                if entry is not None and not _is_unstarted(entry):
+                    states[param] = _copied_entry(group, param, entry, keys[param] in half)
             except ValueError as error:
                 raise ValueError(f"the checkpoint's state of {group.label(row)} {error}") from None
         groups.append(options)
@@ -66,9 +69,16 @@ def restored(template: Rule, current: list[Options], checkpoint: Any) -> tuple[d
     return states, groups
 
 
-def unstarted() -> dict[str, Tensor]:
-    """The entry of a frozen parameter, which tells it from one whose state was lost."""
-    return {"step": torch.zeros((), dtype=torch.int64, device="cpu")}
+def completed(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """torch's `state_dict`, with what tells a lost entry or residual from one that never was."""
+    states = checkpoint["state"]
+    for options in checkpoint["param_groups"]:
+        for key in options["params"]:
+            states[key] = dict(states.get(key) or {"step": torch.zeros((), dtype=torch.int64, device="cpu")})
+        half = [position for position, key in enumerate(options["params"]) if RESIDUAL in states[key]]
+        if half:
+            options[HALF_KEY] = half
+    return checkpoint
 
 
 def _is_unstarted(entry: Any) -> bool:
@@ -83,6 +93,10 @@ def _ids_in_our_order(ours: Options, saved: Any, number: int) -> list[Any]:
     if len(set(names)) == len(ids) and sorted(names) == sorted(saved_names):
         by_name = dict(zip(saved_names, ids, strict=True))
         return [by_name[name] for name in names]
+    shared = set(names) & set(saved_names)
+    for name, saved_name in zip(names, saved_names, strict=False):
+        if name != saved_name and shared & {name, saved_name}:
+            raise ValueError(f"the checkpoint has {saved_name!r} in the place of {name!r}")
     return ids
 
 
@@ -134,12 +148,12 @@ def _count(value: Any) -> int:
     return int(count)
 
 
-def _copied_entry(group: Group, param: Tensor, entry: Any) -> dict[str, Any]:
+def _copied_entry(group: Group, param: Tensor, entry: Any, had_residual: bool) -> dict[str, Any]:
     if not isinstance(entry, Mapping):
         raise ValueError(f"is a {type(entry).__name__}, not a dict")
     scalars = [SCALAR + name for name in group.rule.carried]
-    in_eval = not group.options.get("training", True)
-    needed = ["step", *scalars, *group.slots, *[QUERY] * in_eval]
+    in_eval = not group.options.get("training", True) and _count(entry.get("step", 0)) > 0
+    needed = ["step", *scalars, *group.slots, *[QUERY] * in_eval, *[RESIDUAL] * had_residual]
     for name in needed:
         if name not in entry:
             advice = "; call eval() before loading with torch.distributed.checkpoint" * (name == QUERY)
@@ -150,11 +164,8 @@ def _copied_entry(group: Group, param: Tensor, entry: Any) -> dict[str, Any]:
             if not isinstance(plain(value), float):
                 raise ValueError(f"has {value!r} for the number {name!r}")
             copied[name] = torch.tensor(plain(value), dtype=torch.float64, device="cpu")
-        elif name in needed or _entries.is_optional(str(name)):
-            if name != "step":
-                copied[name] = _copied_array(group.rule, param, name, value)
-        else:
-            raise ValueError(f"has {name!r}, which this rule does not keep")
+        elif name != "step":  # also the slot of an option that has been switched off
+            copied[name] = _copied_array(group.rule, param, name, value)
     return copied
 
 

@@ -64,7 +64,7 @@ class Buffers:
     def restore(self) -> None:
         for module, buffers in self.saved.items():
             for name, (buffer, values) in buffers.items():
-                if buffer.shape == values.shape:
+                if buffer.shape == values.shape and (buffer.is_sparse or 0 not in buffer.stride()):  # not expanded
                     buffer.copy_(values)
                 module._buffers[name] = buffer
 

@@ -19,7 +19,7 @@ Entry = dict[str, Any]
 Given = Callable[[Tensor], Mapping[str, list[np.ndarray]]]  # the slots that array hyperparameters fill
 
 
-def is_optional(name: str) -> bool:
+def _is_optional(name: str) -> bool:
     """A residual comes and goes with a cast, and momentum with a scheduler. Both rightly start at zero."""
     return name == RESIDUAL or name.rpartition(".")[2] == "momentum"
 
@@ -43,7 +43,7 @@ def fit(rule: Rule, param: Tensor, path: str, given: Given, entry: Entry) -> Non
     arrays = [*rule.slots, *[RESIDUAL] * _views.is_half(param)]
     missing = [name for name in (*first_values(rule), *arrays) if name not in entry]
     if missing:
-        lost = [name for name in missing if not is_optional(name)]
+        lost = [name for name in missing if not _is_optional(name)]
         if lost and entry.get("step", 1) != 0:
             raise ValueError(
                 f"the state of {label(PARAMS, path)} has no {lost[0]!r}; "

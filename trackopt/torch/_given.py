@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from trackopt import _driver
 from trackopt._leaves import PARAMS, Leaves
@@ -23,11 +24,16 @@ class GivenArrays:
         self.rule, self.groups = rule, groups
 
     def __call__(self, param: Tensor) -> dict[str, list[np.ndarray]]:
-        return {} if type(self.rule).initial_arrays is Rule.initial_arrays else self._by_param.get(param, {})
+        return self._by_param.get(param, {}) if self.rule._defines("initial_arrays") else {}
 
     @cached_property
     def _by_param(self) -> dict[Tensor, dict[str, list[np.ndarray]]]:
-        names = {p: path for g in self.groups for p, path in zip(g.params, g.paths, strict=True) if p.requires_grad}
+        names = {
+            p: path
+            for g in self.groups
+            for p, path in zip(g.params, g.paths, strict=True)
+            if p.requires_grad and not is_lazy(p)
+        }
 
         def match(tree: Tree, name: str) -> list[np.ndarray]:
             """`tree` is a list in the order of the trainable parameters, or a dict by their names."""

@@ -28,7 +28,7 @@ class Group:
         self.template = self.rule = template
         self.number = number
         # Our rules read the learning rate from `k` alone, so a schedule needs no new trace. Others may not.
-        self.watched = [key for key in _options.options_of(template) if key != "lr" or not _options.is_ours(template)]
+        self.watched = [key for key in _options.options_of(template) if key != "lr" or not template._is_builtin]
         self.settings: list[Any] | None = None
         self.listed: list[Tensor] = []
         self.params: list[Tensor] = []
@@ -45,8 +45,10 @@ class Group:
         if settings != self.settings:
             settings = list(map(plain, settings))  # a list or a tensor could change under us
             if settings != self.settings:
-                self.rule = _options.with_options(self.template, {**options, "lr": self.lr})
-                self.settings, self.slots = settings, self.rule.slots
+                rule = _options.with_options(self.template, {**options, "lr": self.lr})
+                if rule.second_gradient != self.template.second_gradient:
+                    raise ValueError("no group or checkpoint can change how many gradients the optimizer takes")
+                self.rule, self.settings, self.slots = rule, settings, rule.slots
                 if self.rule.carried.keys() != self.numbers.carried.keys():
                     self.cache.plan = None
         listed = options["params"]
@@ -110,7 +112,7 @@ class Group:
     def begin(self, states: States, rows: Sequence[int]) -> None:
         """State is made at construction, but its first values must come from the weights that are stepped."""
         unstepped = [row for row in rows if self.numbers.counts[row] == 0]
-        if unstepped and type(self.rule).begin is not Rule.begin:
+        if unstepped and not self.options.get("refreshed"):
             leaves = self.leaves(states, unstepped)
             with torch.no_grad():
                 leaves.write(_slots.begun(self.rule, leaves))
@@ -125,7 +127,7 @@ class Group:
                 pass
             else:
                 if self.numbers.serve(entries, rows) and 0 not in (counts := self.numbers.counts_of(rows)):
-                    runner = _engine.planned(self.rule, leaves, self.cache)
+                    runner = _engine.planned(self.rule, leaves, True, self.cache)
         if runner is None:
             self.align(states, given, also=rows)
             self.begin(states, rows)

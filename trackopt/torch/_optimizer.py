@@ -34,6 +34,8 @@ class Optimizer(torch.optim.Optimizer):
             the modules that a closure runs are found by a global forward hook.
     """
 
+    _passes: Passes
+
     def __init__(self, params: ParamsT, rule: Rule, *, module: torch.nn.Module | None = None) -> None:
         self._construct(params, rule, module, unset=())
 
@@ -44,7 +46,7 @@ class Optimizer(torch.optim.Optimizer):
         if rule.second_gradient == "table":
             raise TypeError(f"{type(rule).__name__} needs a table of gradients: use trackopt.minimize")
         defaults = _options.options_of(rule)
-        if callable(defaults["lr"]):
+        if callable(defaults["lr"]) or _options.sets_its_own_lr(rule):
             raise TypeError("in torch, lr is a number or a tensor; for a function use lr_scheduler.LambdaLR")
         rule._check_purity(TORCH)
         self.rule, self.module = rule, module
@@ -54,7 +56,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def _reset_caches(self) -> None:
         self._groups: list[Group] = []
-        self._passes, self._updater = Passes(self.module), Updater(self.rule)
+        self._updater = Updater(self.rule)
+        vars(self).setdefault("_passes", Passes(self.module))  # it outlives a load, as the gradients do
         self._is_paired = bool(self.rule.second_gradient)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -73,7 +76,6 @@ class Optimizer(torch.optim.Optimizer):
             return
         if self._updater.in_lockstep and any(int(entry.get("step", 0)) for entry in self.state.values()):
             raise RuntimeError(f"{self._name} couples all parameters, so it takes no new group after its first step")
-        self._require_training("add_param_group()")
         super().add_param_group(param_group)
         try:
             self._admit_groups()
@@ -83,13 +85,9 @@ class Optimizer(torch.optim.Optimizer):
             raise
 
     def _admit_groups(self) -> None:
-        trainable = {p for options in self.param_groups for p in options["params"] if p.requires_grad}
-        size = sum(prod(_views.real_shape(p)) for p in trainable if not torch.nn.parameter.is_lazy(p))
         for options in self.param_groups:
-            if options["lr"] is None:
-                options["default_lr"] = True
-            if options.get("default_lr"):
-                options["lr"] = self.rule.learning_rate(0, size)
+            if options["lr"] is None or ("default_lr" in options and options["lr"] == options["default_lr"]):
+                options["lr"] = options["default_lr"] = self.rule.learning_rate(0, self._size())
             for key, value in _checkpoint.bookkeeping(self.rule).items():
                 options.setdefault(key, value)
         # Now and not at the first step, or torch.distributed.checkpoint would take a step to make the state.
@@ -97,6 +95,14 @@ class Optimizer(torch.optim.Optimizer):
             for key, value in _options.options_of(group.rule).items():
                 if group.options[key] is None:
                     group.options[key] = value
+
+    def _size(self) -> int:
+        trainable = {param for options in self.param_groups for param in options["params"] if param.requires_grad}
+        if any(map(torch.nn.parameter.is_lazy, trainable)):
+            raise ValueError(
+                f"the default lr of {self._name} needs the size of every parameter: run the model once first"
+            )
+        return sum(prod(_views.real_shape(param)) for param in trainable)
 
     def _followed_groups(self) -> list[Group]:
         if len(self._groups) != len(self.param_groups):
@@ -140,13 +146,14 @@ class Optimizer(torch.optim.Optimizer):
     step.hooked = True  # type: ignore[attr-defined]
 
     def _step(self, closure: Closure | None = None) -> Any:
-        self._require_training("step()")
+        self._require_training()
         if self._is_paired:
             return _two_gradients.step(self._updater, self._passes, self._aligned_groups(), self.state, closure)
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+            self._require_training()
         self._updater.update(self._followed_groups(), self.state)
         return loss
 
@@ -185,21 +192,17 @@ class Optimizer(torch.optim.Optimizer):
                     _query_point.to_eval(group, self.state)
         return self
 
-    def _require_training(self, action: str) -> None:
+    def _require_training(self) -> None:
         for options in self.param_groups:
             if not options.get("training", True):
-                raise RuntimeError(f"{self._name} is in eval mode: call train() before the forward pass and {action}")
+                raise RuntimeError(f"{self._name} is in eval mode: call train() before the forward pass and the step")
 
     # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
         """The state as tensors and plain values, which `torch.load(weights_only=True)` accepts."""
         self._aligned_groups()
-        checkpoint = super().state_dict()
-        for options in checkpoint["param_groups"]:
-            for key in options["params"]:
-                checkpoint["state"][key] = dict(checkpoint["state"].get(key) or _checkpoint.unstarted())
-        return checkpoint
+        return _checkpoint.completed(super().state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Validate a checkpoint and load a copy of it. If it is wrong or damaged, nothing changes.

@@ -13,9 +13,10 @@ def describe(rule: Rule) -> str:
     return type(rule).__name__ + (f"({describe(inner)})" if inner else "")
 
 
-def is_ours(rule: Rule) -> bool:
+def sets_its_own_lr(rule: Rule) -> bool:
     inner = _wrapped(rule)
-    return type(rule).__module__.startswith("trackopt.rules.") and (inner is None or is_ours(inner))
+    is_ours = type(rule).learning_rate.__module__.startswith("trackopt.")
+    return not is_ours or (inner is not None and sets_its_own_lr(inner))
 
 
 def options_of(rule: Rule, taken: Collection[str] = ()) -> dict[str, Any]:

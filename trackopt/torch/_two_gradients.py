@@ -62,6 +62,9 @@ def _prepared(
             "calls backward() and returns the loss"
         )
     for group in groups:
+        for row, param in enumerate(group.params):
+            if torch.nn.parameter.is_lazy(param):
+                raise RuntimeError(f"{group.label(row)} is lazy, and {name} needs its value: run the model once first")
         group.begin(states, group.with_state(states))
     params = [param for group in groups for param in group.params]
     if not rule.accumulates_rounding:

@@ -12,22 +12,32 @@ __all__ = ["EvalPointCallback"]
 class EvalPointCallback(Callback):
     """Makes Lightning validate, test, predict, save and end on the point to evaluate, for IGT and AutoBayes."""
 
+    def __init__(self) -> None:
+        self._hook = _BeforeSaving()
+        self._handles: list[Any] = []
+
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # on_save_checkpoint is too late, and is not called for checkpoints of the weights alone.
-        self._hook = pl_module.register_state_dict_pre_hook(_BeforeSaving(trainer))
+        self._hook = _BeforeSaving(trainer)
+        self._handles = [module.register_state_dict_pre_hook(self._hook) for module in pl_module.modules()]
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if "_hook" in vars(self):
-            vars(self).pop("_hook").remove()
+        while self._handles:
+            self._handles.pop().remove()
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
+        self._hook.unfinished_step = trainer.global_step
         for optimizer in _ours(trainer):
             optimizer.train()
+
+    def on_train_batch_end(self, *args: Any) -> None:
+        self._hook.unfinished_step = None
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _evaluate(trainer)
 
     def on_exception(self, trainer: Trainer, *args: Any) -> None:
+        self.on_train_batch_end()
         _evaluate(trainer)
 
     on_validation_start = on_test_start = on_predict_start = on_train_end = on_train_epoch_end
@@ -38,9 +48,10 @@ class _BeforeSaving:
 
     def __init__(self, trainer: Trainer | None = None) -> None:
         self.trainer = trainer
+        self.unfinished_step: int | None = None  # while it lasts, gradients need the query point
 
     def __call__(self, *args: Any) -> None:
-        if self.trainer is not None:
+        if self.trainer is not None and self.trainer.global_step != self.unfinished_step:
             _evaluate(self.trainer)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,0 +1,109 @@
+"""The experiments and benchmarks run, at a small size."""
+
+import json
+import subprocess
+import sys
+from importlib import import_module
+from math import prod
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.optimize
+import torch
+
+import trackopt as to
+from benchmarks import contenders, loads, report
+from benchmarks.papers import _image_data, _image_models, _problems, images
+
+SMALL = {
+    "autocast": "--seeds 1 --steps 10",
+    "bayes": "--seeds 1 --steps 200",
+    "decentralised": "--seeds 1 --steps 50",
+    "half_precision": "--seeds 1 --steps 5",
+    "landscapes": "--rates 4 --steps 5",
+    "online": "--seeds 1 --steps 40",
+    "regret": "--seeds 2 --steps 200",
+    "tracking_term": "--seeds 1 --steps 5",
+    "variance_reduction": "--seeds 1 --passes 1",
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", SMALL)
+def test_experiment(name, tmp_path, capsys):
+    import_module(f"benchmarks.papers.{name}").main([*SMALL[name].split(), "--out", str(tmp_path)])
+    assert json.loads((tmp_path / f"{name.replace('_', '-')}.json").read_text())
+    assert "| --- |" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "make", [_problems.digits_network, _problems.digits_softmax, lambda: _problems.regression(5, 10, logistic=True)]
+)
+def test_gradients_of_the_problems(make):
+    problem = make()
+    x = np.random.default_rng(0).normal(size=problem.size) / 8
+    assert scipy.optimize.check_grad(problem.loss, problem.grad, x, direction="random", rng=0) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("model", "parameters"),
+    [(_image_models.resnet20, 272_474), (_image_models.resnet34, 21_282_122), (_image_models.vgg19, 20_035_018)],
+)
+def test_the_networks_have_their_usual_sizes(model, parameters):
+    assert sum(p.numel() for p in model(10).parameters()) == parameters
+
+
+def run_images(recipe, folder, *more):
+    images.main([recipe, "--made-up=4", "--batch-size=2", "--seeds=1", "--device=cpu", f"--out={folder}", *more])
+    return json.loads((folder / f"{recipe}-made-up-4.json").read_text())
+
+
+@pytest.mark.parametrize("recipe", images.RECIPES)
+def test_every_recipe_runs(recipe, tmp_path):
+    chosen = [] if recipe == "fashion-mnist" else ["--optimizers=RAT", "--decays=coupled"]
+    results = run_images(recipe, tmp_path, "--epochs=1", *chosen)
+    assert all(np.isfinite(runs[0][0]["loss"]) for by_name in results.values() for runs in by_name.values())
+
+
+def test_an_interrupted_run_resumes_exactly(tmp_path, monkeypatch):
+    options = ("--epochs=3", "--optimizers=AdaTrack", "--decays=decoupled")
+    whole, accuracy, epochs = run_images("cifar10-resnet20", tmp_path / "whole", *options), images.accuracy, []
+
+    def interrupted_once(*args):
+        epochs.append(1)
+        if len(epochs) == 2:
+            raise KeyboardInterrupt
+        return accuracy(*args)
+
+    monkeypatch.setattr(images, "accuracy", interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        run_images("cifar10-resnet20", tmp_path, *options)
+    assert run_images("cifar10-resnet20", tmp_path, *options) == whole
+    assert len(epochs) == 4
+
+
+def test_augmentation_shifts_and_flips():
+    image = torch.arange(1, 13).reshape(1, 1, 1, 12).expand(200, 3, 12, 12)
+    middles = _image_data.augmented(image, torch.Generator().manual_seed(0))[:, 0, 6, 5:7]
+    assert {tuple(pair) for pair in middles.tolist()} == {
+        pair for i in range(2, 11) for pair in ((i, i + 1), (i + 1, i))
+    }
+
+
+def test_loads_and_bytes():
+    assert sum(map(prod, loads.shapes_of("GPT-2", "cpu"))) == 124_439_808
+    assert contenders.bytes_moved(to.AdaTrack(), "float32") == 28
+    assert contenders.bytes_moved(to.AdaTrack(), "bfloat16") == 30
+    assert contenders.bytes_moved(to.SVRG(0.1), "float32") == 20
+
+
+def test_a_benchmark_run_becomes_a_table_and_a_plot(tmp_path, capsys):
+    saved = tmp_path / "speed.json"
+    selection = ["-k", "cpu-10 and float32 and AdaTrack and numpy", f"--benchmark-json={saved}"]
+    subprocess.run(
+        [sys.executable, "-m", "pytest", "benchmarks", *selection], cwd=Path(__file__).parents[1], check=True
+    )
+    report.main(saved)
+    assert "| AdaTrack: numpy, in place |" in capsys.readouterr().out
+    assert saved.with_suffix(".png").exists()
