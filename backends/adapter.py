@@ -1,6 +1,6 @@
 """What the driver needs of an array library. The base class serves any array API library."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from operator import eq
@@ -13,6 +13,7 @@ from trackopt.backends.layout import HALF, ITEMSIZE, Layout
 
 Array = Any
 Namespace = Any
+Reader = Callable[[list[Any]], list[int] | None]
 
 
 class Adapter:
@@ -84,12 +85,18 @@ class Adapter:
         """Cheap readings of an array, of which one changes whenever its checks or its layout would."""
         raise NotImplementedError
 
-    def matches(self, arrays: Sequence[Any], traits: Sequence[tuple[Any, ...]]) -> bool:
-        """Whether these objects, which need not be arrays, have those traits."""
-        try:
-            return len(arrays) == len(traits) and all(map(eq, map(self.traits, arrays), traits))
-        except AttributeError:
-            return False
+    def reader(self, arrays: Sequence[Array]) -> Reader:
+        """A function that gives the addresses of arrays with the traits of these, and None for any other objects."""
+        known = list(map(self.traits, arrays))
+
+        def read(others: list[Any]) -> list[int] | None:
+            try:
+                fits = len(others) == len(known) and all(map(eq, map(self.traits, others), known))
+            except (AttributeError, RuntimeError):  # not a dense array of this library
+                return None
+            return self.addresses(others) if fits else None
+
+        return read
 
     # Making and writing arrays
 

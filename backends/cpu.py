@@ -2,7 +2,6 @@
 
 import ctypes
 import struct
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from math import prod
@@ -13,6 +12,7 @@ import numpy as np
 from trackopt.backends import threads
 from trackopt.backends.adapter import Adapter
 from trackopt.backends.layout import Layout
+from trackopt.backends.llvm_jit import compile_function, llvm
 from trackopt.backends.llvm_source import CHUNK, llvm_source
 from trackopt.backends.signature import Launch, Signature, cut
 
@@ -22,38 +22,17 @@ VALUES_PER_THREAD = 2 * CHUNK
 
 _POINTER = ctypes.c_void_p
 _PROTOTYPE = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, _POINTER, ctypes.c_int64, _POINTER, _POINTER)
-_compiling = threading.Lock()  # LLVM's global context is not thread-safe
-
-
-@cache
-def _llvm() -> Any:
-    import llvmlite.binding as llvm
-
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm
 
 
 def obstacle(dtypes: set[str]) -> str | None:
-    if "float16" in dtypes and not _llvm().get_host_cpu_features().get("f16c", True):
+    if "float16" in dtypes and not llvm().get_host_cpu_features().get("f16c", True):
         return "float16 kernels need a processor with F16C"
     return None
 
 
 @cache
 def compile_kernel(signature: Signature) -> Any:
-    with _compiling:
-        llvm = _llvm()
-        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-            cpu=llvm.get_host_cpu_name(), features=llvm.get_host_cpu_features().flatten(), opt=2, jit=True
-        )
-        module = llvm.parse_assembly(llvm_source(signature))
-        module.verify()
-        engine = llvm.create_mcjit_compiler(module, machine)
-        engine.finalize_object()
-        kernel: Any = _PROTOTYPE(engine.get_function_address("kernel"))
-        kernel.engine = engine  # it owns the machine code
-        return kernel
+    return compile_function(llvm_source(signature), "kernel", _PROTOTYPE)
 
 
 class Dense:

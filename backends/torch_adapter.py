@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from trackopt.backends.adapter import CAPTURE_REFUSAL, Adapter, Array
+from trackopt.backends import dlpack
+from trackopt.backends.adapter import CAPTURE_REFUSAL, Adapter, Array, Reader
 from trackopt.backends.layout import Layout
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -90,26 +91,21 @@ class TorchAdapter(Adapter):
         return list(map(Tensor.data_ptr, arrays))
 
     def traits(self, array: Array) -> tuple[Any, ...]:
-        # Only the imaginary part of a conjugate is lazily negated, and that never has a stride of 1.
-        device, may_be_negated = None if array.is_cpu else array.device, 1 not in array.stride()
-        return type(array), array.dtype, array.shape, array.stride(), device, may_be_negated
+        return type(array), array.layout, array.dtype, array.shape, array.stride(), array.device, array.is_neg()
 
-    def matches(self, arrays: Sequence[Any], traits: Sequence[tuple[Any, ...]]) -> bool:
-        # Spelled out, because with many small tensors this loop is most of a step.
-        try:
-            for array, (kind, dtype, shape, strides, device, may_be_negated) in zip(arrays, traits, strict=True):
-                if (
-                    type(array) is not kind
-                    or array.dtype is not dtype
-                    or array.shape != shape
-                    or array.stride() != strides
-                    or not (array.is_cpu if device is None else array.device == device)
-                    or (may_be_negated and (array.is_neg() or array.is_sparse))
-                ):
-                    return False
-        except (RuntimeError, ValueError):  # a tensor without strides, or another number of tensors
-            return False
-        return True
+    def reader(self, arrays: Sequence[Array]) -> Reader:
+        describe = dlpack.describer(Tensor)
+        if describe is None:  # an older torch
+            return super().reader(arrays)
+        read = dlpack.Reader(describe, arrays)
+        # DLPack does not show lazy negation. Only a conjugate's imaginary part has it, and never a stride of 1.
+        doubtful = [i for i, array in enumerate(arrays) if 1 not in array.stride()]
+
+        def read_unless_negated(others: list[Any]) -> list[int] | None:
+            addresses = read(others)
+            return None if addresses is None or any(others[i].is_neg() for i in doubtful) else addresses
+
+        return read_unless_negated if doubtful else read
 
     def zeros_like(self, array: Array, dtype: str) -> Array:
         return torch.zeros_like(array, dtype=self.dtype(dtype), memory_format=torch.contiguous_format)
@@ -175,13 +171,11 @@ class TorchAdapter(Adapter):
         return array._is_zerotensor()
 
     def refuse_capture(self) -> None:
-        if torch.compiler.is_compiling():
-            return
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if torch.cuda._initialized and not self.is_compiling() and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(CAPTURE_REFUSAL)
 
     def mark_written(self, arrays: Sequence[Array]) -> None:
-        torch.autograd.graph.increment_version(arrays)
+        torch._C._increment_version(arrays)
 
     def thread_limit(self) -> int | None:
         return torch.get_num_threads()

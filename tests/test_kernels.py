@@ -14,8 +14,9 @@ import torch
 import trackopt as to
 from tests.backend import bits, values
 from trackopt import _fused
-from trackopt.backends import cpu, cuda_source, threads
+from trackopt.backends import cpu, cuda_source, dlpack, threads
 from trackopt.backends.llvm_source import CHUNK
+from trackopt.backends.torch_adapter import TORCH
 from trackopt.testing._problem import laid_out
 
 DTYPES = ("float64", "float32", "float16", "bfloat16")
@@ -222,7 +223,7 @@ def test_half_precision_rounds_as_the_reference_does(fused, dtype):
 
 
 def test_float16_without_f16c_runs_the_reference(monkeypatch):
-    monkeypatch.setattr(cpu._llvm(), "get_host_cpu_features", lambda: {"f16c": False})
+    monkeypatch.setattr(cpu.llvm(), "get_host_cpu_features", lambda: {"f16c": False})
     assert "F16C" in to.SGD().backend(np.ones(1, np.float16))
     assert to.SGD().backend(np.ones(1, np.float32)) == "llvm"
 
@@ -233,3 +234,34 @@ def test_more_values_than_an_int32_counts():
     x, g = np.ones(n, np.float16), np.ones(n, np.float16)
     rule.step_inplace(rule.init(x), x, g)
     assert x.view(np.uint16).min() == x.view(np.uint16).max() == np.float16(0.5).view(np.uint16)
+
+
+@pytest.mark.parametrize("native", [True, False])
+def test_torchs_reader_sees_every_change(monkeypatch, native):
+    if not native:
+        monkeypatch.setattr(dlpack, "describer", lambda kind: None)
+    assert dlpack.describer(torch.Tensor) or not native
+    square, others = (
+        torch.ones(4, 4)[1:, 1:],
+        [torch.ones(()), torch.ones(0, 2), torch.nn.Parameter(torch.ones(2, 1, 3))],
+    )
+    read = TORCH.reader([*others, square])
+    twin = torch.ones(5, 4)[2:, :3]
+    assert read([*others, twin]) == [array.data_ptr() for array in (*others, twin)]
+    changed = [
+        square.t(),
+        square[:2],
+        square.clone(),
+        square[None],
+        square.view(torch.int32),
+        torch.ones(4, 4).half()[1:, 1:],
+    ]
+    changed += [
+        square.to_sparse(),
+        torch.ones(4, 4, device="meta")[1:, 1:],
+        torch.nn.Parameter(square),
+        np.ones((3, 3)),
+        None,
+    ]
+    assert [read([*others, array]) for array in changed] == [None] * len(changed)
+    assert read(others) is None

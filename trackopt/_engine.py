@@ -53,10 +53,11 @@ def planned(rule: "Rule", leaves: Leaves, inplace: bool, cache: PlanCache) -> Fu
     if plan is None or plan.inplace != inplace or plan.obstacle or rule._traces.obstacle:
         return None
     arrays = leaves.arrays()
-    if adapter.passing_obstacle(arrays, inplace) or not adapter.matches(arrays, plan.traits):
+    if adapter.passing_obstacle(arrays, inplace) or plan.columns != [*leaves.columns]:
         return None
     adapter.refuse_capture()
-    return _launchable(rule, leaves, arrays, plan) if plan.columns == [*leaves.columns] else None
+    addresses = plan.addresses_of(arrays)
+    return None if addresses is None else _launchable(rule, leaves, arrays, addresses, plan)
 
 
 def _elementwise(rule: "Rule", leaves: Leaves, inplace: bool, cache: PlanCache | None) -> Runner:
@@ -67,18 +68,19 @@ def _elementwise(rule: "Rule", leaves: Leaves, inplace: bool, cache: PlanCache |
             return fused
         cache.plan = plan = Plan(rule, leaves, inplace)
         if not plan.obstacle:
-            return _launchable(rule, leaves, arrays, plan)
+            return _launchable(rule, leaves, arrays, adapter.addresses(arrays), plan)
     _check(rule, leaves, inplace)
     return Reference(rule, leaves, inplace)
 
 
-def _launchable(rule: "Rule", leaves: Leaves, arrays: list[Any], plan: Plan) -> Fused:
-    fused = Fused(rule._traces, leaves, arrays, plan)
-    if (0 in fused.addresses and fused.has_virtual_zeros()) or (
-        plan.guard and plan.guard.gradients_at_risk(leaves, fused.addresses)
+def _launchable(rule: "Rule", leaves: Leaves, arrays: list[Any], addresses: list[int], plan: Plan) -> Fused:
+    fused = Fused(rule._traces, leaves, arrays, addresses, plan)
+    if (0 in addresses and fused.has_virtual_zeros()) or (
+        plan.guard and plan.guard.gradients_at_risk(leaves, addresses)
     ):
         leaves = _fused.with_copied_gradients(leaves)
-        return _launchable(rule, leaves, leaves.arrays(), Plan(rule, leaves, plan.inplace))
+        arrays = leaves.arrays()
+        return _launchable(rule, leaves, arrays, leaves.adapter.addresses(arrays), Plan(rule, leaves, plan.inplace))
     return fused
 
 

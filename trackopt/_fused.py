@@ -34,7 +34,7 @@ class Plan:
         self.obstacle = obstacle(adapter, arrays)
         if self.obstacle:
             return
-        self.layouts, self.traits = list(map(adapter.layout, arrays)), list(map(adapter.traits, arrays))
+        self.layouts, self.addresses_of = list(map(adapter.layout, arrays)), adapter.reader(arrays)
         self.cells = leaves.cells()
         self.places: list[dict[str, int]] = [{} for _ in leaves.paths]
         for place, (column, row) in enumerate(self.cells):
@@ -75,9 +75,9 @@ class Plan:
 class Fused:
     """A step on arrays that fit `plan`. It keeps them alive for as long as it knows their addresses."""
 
-    def __init__(self, traces: Traces, leaves: Leaves, arrays: list[Array], plan: Plan) -> None:
+    def __init__(self, traces: Traces, leaves: Leaves, arrays: list[Array], addresses: list[int], plan: Plan) -> None:
         self.traces, self.leaves, self.arrays, self.plan = traces, leaves, arrays, plan
-        self.addresses = leaves.adapter.addresses(arrays)
+        self.addresses = addresses
 
     def has_virtual_zeros(self) -> bool:
         """Whether a gradient is a zero without memory, as autograd can make. Any other such array is refused."""
@@ -115,11 +115,13 @@ class Fused:
                 if name not in results:
                     results[name] = list(self.leaves.columns[name])
                 results[name][row] = array
-        launches = [call.bind(addresses, trace.scalars(k), varied) for trace, call in calls]
+        launches = []
+        for trace, call in calls:
+            launches.append(call.bind(addresses, trace.scalars(k), varied))
 
         def commit() -> Columns:
             if self.plan.inplace:
-                adapter.mark_written([arrays[place] for place in written])
+                adapter.mark_written(list(map(arrays.__getitem__, written)))
             for launch in launches:
                 launch()
             return results

@@ -27,11 +27,19 @@ class Leaves(NamedTuple):
     columns: Columns
 
     def arrays(self) -> list[Array]:
-        return [array for column in self.columns.values() for array in column if array is not None]
+        arrays: list[Array] = []
+        for name, column in self.columns.items():
+            arrays += [array for array in column if array is not None] if name == RESIDUAL else column
+        return arrays
 
     def cells(self) -> list[tuple[str, int]]:
         """The column and the row of each of `arrays()`."""
-        return [(name, i) for name, column in self.columns.items() for i, a in enumerate(column) if a is not None]
+        return [
+            (name, i)
+            for name, column in self.columns.items()
+            for i, a in enumerate(column)
+            if a is not None or name != RESIDUAL
+        ]
 
     def write(self, results: Columns) -> None:
         for name, column in results.items():
@@ -62,6 +70,10 @@ def check_array(adapter: Adapter, array: Array, name: str) -> None:
 def check(rule: "Rule", leaves: Leaves, inplace: bool) -> None:
     """Refuse arrays whose library, dtype, shape or device does not fit their parameter."""
     adapter = leaves.adapter
+    for row, residual in enumerate(leaves.columns.get(RESIDUAL, ())):
+        x = leaves.columns[PARAMS][row]
+        if residual is None and adapter.owns(x) and adapter.is_half(x):
+            raise TypeError(f"{leaves.label(RESIDUAL, row)} is None, not an array")
     for column, row in leaves.cells():
         array, x, name = leaves.columns[column][row], leaves.columns[PARAMS][row], leaves.label(column, row)
         check_array(adapter, array, name)

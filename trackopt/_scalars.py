@@ -1,6 +1,7 @@
 """The float64 stage of a step: a rule's numbers `k`, from the step count, the learning rate and the sums."""
 
 from collections.abc import Mapping, Sequence
+from contextvars import copy_context
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,10 @@ from trackopt.backends.adapter import Adapter, Array, Namespace
 
 if TYPE_CHECKING:
     from trackopt._rule import Rule
+
+# The branch that a `where` drops may overflow. Entering this context is much cheaper than np.errstate.
+with np.errstate(all="ignore"):
+    _QUIET = copy_context()
 
 
 class Scope:
@@ -63,12 +68,11 @@ class Differentiable:
         return self.where(a == 0, 0.0, root(self.where(a == 0, 1.0, a))) if self._adapter.is_traced(a) else root(a)
 
 
-@np.errstate(all="ignore")
 def on_host(rule: "Rule", count: int, lr: float, carried: Mapping[str, float]) -> Scope:
     """A step's numbers before its sums, as NumPy float64 scalars."""
     k = nested({name: np.float64(value) for name, value in carried.items()}) if carried else Scope()
     k.t, k.lr = np.float64(count + 1), np.float64(lr)
-    rule.scalars(np, k)
+    _QUIET.copy().run(rule.scalars, np, k)
     return k
 
 
@@ -89,8 +93,7 @@ def settled(rule: "Rule", adapter: Adapter, k: Scope, totals: Mapping[str, Any])
         rule.settle(xp, k)
     else:
         k = nested(values)
-        with np.errstate(all="ignore"):
-            rule.settle(np, k)
+        _QUIET.copy().run(rule.settle, np, k)
     return k
 
 

@@ -63,18 +63,9 @@ def read(rule: "Rule", state: Any, leaves: Leaves) -> tuple[Any, dict[str, Any],
         problems = [f"{key!r} is missing" for key in sorted(expected - set(state))]
         problems += [f"{key!r} is not expected" for key in sorted(set(state) - expected, key=str)]
         raise ValueError(f"the state does not fit this {type(rule).__name__} and these params: {first_few(problems)}")
-    columns = {name: [_slot(state, key) for key in column] for name, column in keys.items()}
+    columns = {name: [None if key is None else state[key] for key in column] for name, column in keys.items()}
     carried = {name: _number(state, SCALAR + name, integer=False) for name in rule.carried}
     return _number(state, "step", integer=True), carried, columns
-
-
-def _slot(state: Mapping[str, Array], key: str | None) -> Array:
-    if key is None:
-        return None
-    array = state[key]
-    if array is None:
-        raise TypeError(f"state[{key!r}] is None, not an array")
-    return array
 
 
 def _number(state: Mapping[str, Array], key: str, integer: bool) -> Any:

@@ -74,7 +74,8 @@ class AdaTrack(Moments):
 
     def scalars(self, xp: Namespace, k: Scope) -> None:
         super().scalars(xp, k)
-        k.first = k.t == 1
+        if self.start == "first":
+            k.first = k.t == 1
         k.y_step = k.lr / bias(xp, self.b3, k.t) if len(self.betas) == 3 else k.m_step
 
     def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:

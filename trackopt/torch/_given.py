@@ -1,7 +1,6 @@
 """Matches array hyperparameters, such as Bayes's variances, to a model's parameters."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 
 import numpy as np
 from torch import Tensor
@@ -18,15 +17,19 @@ from trackopt.torch._group import Group
 
 
 class GivenArrays:
-    """For each parameter, the slots that array hyperparameters fill. They are computed when first asked for."""
+    """For each parameter, the slots that array hyperparameters fill. They are computed for all at once."""
 
     def __init__(self, rule: Rule, groups: Sequence[Group]) -> None:
         self.rule, self.groups = rule, groups
+        self._pending: dict[Tensor, dict[str, list[np.ndarray]]] = {}
 
     def __call__(self, param: Tensor) -> dict[str, list[np.ndarray]]:
-        return self._by_param.get(param, {}) if self.rule._defines("initial_arrays") else {}
+        if not self.rule._defines("initial_arrays"):
+            return {}
+        if param not in self._pending:
+            self._pending = self._by_param()
+        return self._pending.pop(param, {})
 
-    @cached_property
     def _by_param(self) -> dict[Tensor, dict[str, list[np.ndarray]]]:
         names = {
             p: path

@@ -1,7 +1,7 @@
 """One parameter group as the engine sees it."""
 
 from collections.abc import Iterable, MutableMapping, Sequence
-from operator import is_
+from operator import is_, itemgetter
 from typing import Any
 
 import torch
@@ -24,12 +24,15 @@ States = MutableMapping[Tensor, Entry]
 class Group:
     """Caches about one entry of `param_groups`. Users may change anything, so each is checked before use."""
 
-    def __init__(self, template: Rule, number: int) -> None:
+    def __init__(self, template: Rule, number: int, given: Given = lambda param: {}) -> None:
         self.template = self.rule = template
-        self.number = number
+        self.number, self.given = number, given
         # Our rules read the learning rate from `k` alone, so a schedule needs no new trace. Others may not.
-        self.watched = [key for key in _options.options_of(template) if key != "lr" or not template._is_builtin]
-        self.settings: list[Any] | None = None
+        watched = [key for key in _options.options_of(template) if key != "lr" or not template._is_builtin]
+        self.read_settings = (
+            itemgetter(*watched) if len(watched) > 1 else lambda options: tuple(map(options.get, watched))
+        )
+        self.settings: tuple[Any, ...] | None = None
         self.listed: list[Tensor] = []
         self.params: list[Tensor] = []
         self.paths: list[str] = []
@@ -41,9 +44,9 @@ class Group:
         """Take up what schedulers and users have changed in the group."""
         self.options = options
         self.lr = float(checked_lr(options["lr"]))
-        settings = [options[key] for key in self.watched]
+        settings = self.read_settings(options)
         if settings != self.settings:
-            settings = list(map(plain, settings))  # a list or a tensor could change under us
+            settings = plain(settings)  # a list or a tensor could change under us
             if settings != self.settings:
                 rule = _options.with_options(self.template, {**options, "lr": self.lr})
                 if rule.second_gradient != self.template.second_gradient:
@@ -62,14 +65,14 @@ class Group:
             self.listed, self.params, self.paths = list(listed), list(unique), list(unique.values())
             self.cache.plan = None
 
-    def align(self, states: States, given: Given, also: Iterable[int] = ()) -> None:
+    def align(self, states: States, also: Iterable[int] = ()) -> None:
         """Make the state fit the parameters as they are now. A frozen one gets none, unless it is in `also`."""
         wanted = set(also)
         for row, (param, path) in enumerate(zip(self.params, self.paths, strict=True)):
             if _entries.is_usable(states.get(param), param):
-                _entries.fit(self.rule, param, path, given, states[param])
+                _entries.fit(self.rule, param, path, self.given, states[param])
             elif (param.requires_grad or row in wanted) and not torch.nn.parameter.is_lazy(param):
-                states[param] = _entries.fresh(self.rule, param, path, given)
+                states[param] = _entries.fresh(self.rule, param, path, self.given)
                 if self.rule.refreshes:
                     self.options["refreshed"] = False
         self.has_residual = any(RESIDUAL in states.get(param, ()) for param in self.params)
@@ -97,7 +100,9 @@ class Group:
         entries: list[Any] = list(map(states.get, params))
         columns: Columns = {PARAMS: params}
         for name in self.slots:
-            columns[name] = [entry[name] for entry in entries]
+            columns[name] = column = []
+            for entry in entries:  # a comprehension would cost a small step a few per cent
+                column.append(entry[name])
         if self.has_residual:
             columns[RESIDUAL] = [entry.get(RESIDUAL) for entry in entries]
         if self.needs_views:
@@ -117,7 +122,7 @@ class Group:
             with torch.no_grad():
                 leaves.write(_slots.begun(self.rule, leaves))
 
-    def job(self, states: States, given: Given, rows: Sequence[int], gradients: Sequence[list[Tensor]]) -> _engine.Job:
+    def job(self, states: States, rows: Sequence[int], gradients: Sequence[list[Tensor]]) -> _engine.Job:
         """The step of these rows. While nothing has changed, it goes straight to the last step's kernels."""
         runner: _engine.Runner | None = None
         if self.cache.plan is not None and not self.rule.staged:
@@ -129,7 +134,7 @@ class Group:
                 if self.numbers.serve(entries, rows) and 0 not in (counts := self.numbers.counts_of(rows)):
                     runner = _engine.planned(self.rule, leaves, True, self.cache)
         if runner is None:
-            self.align(states, given, also=rows)
+            self.align(states, also=rows)
             self.begin(states, rows)
             leaves, counts = self.leaves(states, rows, gradients), self.numbers.counts_of(rows)
             runner = _engine.prepare(self.rule, leaves, True, self.cache)

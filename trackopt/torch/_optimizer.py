@@ -106,16 +106,17 @@ class Optimizer(torch.optim.Optimizer):
 
     def _followed_groups(self) -> list[Group]:
         if len(self._groups) != len(self.param_groups):
-            self._groups = [Group(self.rule, number) for number in range(len(self.param_groups))]
+            self._groups = []
+            given = GivenArrays(self.rule, self._groups)
+            self._groups += [Group(self.rule, number, given) for number in range(len(self.param_groups))]
         for group in self._groups:
             group.follow(self.param_groups[group.number])
         return self._groups
 
     def _aligned_groups(self) -> list[Group]:
         groups = self._followed_groups()
-        given = GivenArrays(self.rule, groups)
         for group in groups:
-            group.align(self.state, given)
+            group.align(self.state)
         return groups
 
     @property

@@ -15,7 +15,6 @@ from trackopt._rule import Rule
 from trackopt.backends.torch_adapter import TORCH
 from trackopt.torch import _views
 from trackopt.torch._closure import Gradients
-from trackopt.torch._given import GivenArrays
 from trackopt.torch._group import Group, States
 
 _grad = attrgetter("grad")
@@ -30,7 +29,7 @@ class Updater:
 
     def update(self, groups: list[Group], states: States, gradients: list[list[Gradients]] | None = None) -> None:
         """`gradients` has each group's columns. By default there is one, from `.grad`."""
-        work, jobs, given = [], [], GivenArrays(self.rule, groups)
+        work, jobs = [], []
         for group in groups:
             columns: list[Any] = gradients[group.number] if gradients else [list(map(_grad, group.params))]
             rows: Sequence[int] = range(len(group.params))
@@ -38,7 +37,7 @@ class Updater:
                 rows, columns = self._present(group, columns)
             if rows:
                 work.append((group, rows))
-                jobs.append(group.job(states, given, rows, columns))
+                jobs.append(group.job(states, rows, columns))
         if len(jobs) > 1:
             self._check_unshared(jobs)
         if self.in_lockstep:
@@ -46,14 +45,14 @@ class Updater:
         if self.has_sums and jobs:
             params = [[group.params[row] for row in rows] if group.needs_views else [] for group, rows in work]
             jobs = _engine.settle(jobs, partial(_views.sum_across_shards, params))
-        staged = []
+        commits = []
         for job in jobs:
-            staged.append((job.k, job.runner.stage(job.k, job.varied)))
-        for (group, rows), (k, commit) in zip(work, staged):  # noqa: B905
-            group.numbers.count_step(group.rule, rows, k)  # first: Ctrl-C is raised only once a kernel has finished
+            commits.append(job.runner.stage(job.k, job.varied))
+        for i, (group, rows) in enumerate(work):
+            group.numbers.count_step(group.rule, rows, jobs[i].k)  # first: Ctrl-C is raised only after a kernel ends
             if group.needs_views:
                 TORCH.mark_written([group.params[row] for row in rows])
-            commit()
+            commits[i]()
 
     def _present(self, group: Group, columns: list[Gradients]) -> tuple[Sequence[int], list[Any]]:
         """The rows to step, and their gradients."""

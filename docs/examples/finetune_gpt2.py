@@ -1,0 +1,58 @@
+"""Fine-tunes a pretrained language model on a text file, with Hugging Face's Trainer and AdaTrack.
+
+python docs/examples/finetune_gpt2.py my.txt
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+
+import trackopt.torch
+
+OPTIMIZERS = {"adatrack": (trackopt.torch.AdaTrack, {"decoupled_weight_decay": True}), "adamw": (torch.optim.AdamW, {})}
+
+parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+parser.add_argument("text", type=Path, help="a UTF-8 text file; its last tenth is held out")
+parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on huggingface.co, or a folder")
+parser.add_argument("--optimizer", choices=OPTIMIZERS, default="adatrack")
+parser.add_argument("--steps", type=int, default=40)
+parser.add_argument("--lr", type=float, default=1e-4)
+parser.add_argument("--block", type=int, default=64, help="tokens in a sample")
+parser.add_argument("--out", type=Path, default=Path("results/finetuned"), help="folder for the tuned model")
+args = parser.parse_args()
+
+try:
+    text = args.text.read_text(encoding="utf-8-sig")
+except (OSError, UnicodeDecodeError) as error:
+    parser.error(f"cannot read {args.text} as UTF-8 text: {error}")
+tokenizer = AutoTokenizer.from_pretrained(args.model)
+tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
+if len(tokens) < 2 * args.block:
+    parser.error(f"{args.text} has {len(tokens)} tokens, and two blocks need {2 * args.block}")
+samples = [{"input_ids": block, "labels": block} for block in tokens.unfold(0, args.block, args.block)]
+held_out = max(1, len(samples) // 10)
+
+kind, options = OPTIMIZERS[args.optimizer]
+trainer = Trainer(
+    AutoModelForCausalLM.from_pretrained(args.model),
+    TrainingArguments(
+        args.out,
+        max_steps=args.steps,
+        per_device_train_batch_size=4,
+        weight_decay=0.01,
+        logging_steps=10,
+        save_strategy="no",
+    ),
+    train_dataset=samples[:-held_out],
+    eval_dataset=samples[-held_out:],
+    processing_class=tokenizer,
+    data_collator=torch.utils.data.default_collate,
+    optimizer_cls_and_kwargs=(kind, {"lr": args.lr, **options}),
+)
+before = trainer.evaluate()["eval_loss"]
+trainer.train()
+after = trainer.evaluate()["eval_loss"]
+trainer.save_model()
+print(f"Held-out loss with {args.optimizer}: {before:.4f} before, {after:.4f} after. The model is in {args.out}")
