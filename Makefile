@@ -23,8 +23,9 @@ bench bench-full: .venv/.dev
 	$(BIN)/pytest benchmarks -m "$(if $(filter bench,$@),not full)" -rN --quiet --benchmark-quiet --benchmark-json=results/speed.json $(ARGS)
 	$(BIN)/python -m benchmarks.report results/speed.json
 
+# The pip that Python 3.12.1 ships cannot resolve the CUDA packages of torch and CuPy together.
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv --upgrade-deps .venv
 
 # The stem names an extra of the package.
 .venv/.%: pyproject.toml | $(BIN)/python
