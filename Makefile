@@ -23,7 +23,7 @@ bench bench-full: .venv/.dev
 	$(BIN)/pytest benchmarks -m "$(if $(filter bench,$@),not full)" -rN --quiet --benchmark-quiet --benchmark-json=results/speed.json $(ARGS)
 	$(BIN)/python -m benchmarks.report results/speed.json
 
-# The pip that Python 3.12.1 ships cannot resolve the CUDA packages of torch and CuPy together.
+# Older pips, such as 23.2, cannot resolve the CUDA packages that torch asks for.
 $(BIN)/python:
 	$(PYTHON) -m venv --upgrade-deps .venv
 

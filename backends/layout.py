@@ -9,6 +9,7 @@ import numpy as np
 
 ITEMSIZE = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 HALF = ("float16", "bfloat16")
+_MAX_WORK: Any = 100_000  # candidates that the exact overlap test may try
 
 
 class Layout(NamedTuple):
@@ -80,6 +81,6 @@ def overlapping_pairs(layouts: Sequence[Layout], addresses: Sequence[int]) -> It
             for i in {index, other} - views.keys():
                 views[i] = layouts[i].bits_at(addresses[i])
             # Arithmetic on addresses only, so it serves GPU memory too. Out of work, it answers True.
-            if np.may_share_memory(views[index], views[other], max_work=100_000):  # type: ignore[arg-type]
+            if np.may_share_memory(views[index], views[other], max_work=_MAX_WORK):
                 yield min(index, other), max(index, other)
         open_spans.append((end, index))
