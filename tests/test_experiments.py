@@ -98,7 +98,8 @@ def test_loads_and_bytes():
     assert contenders.bytes_moved(to.SVRG(0.1), "float32") == 20
 
 
-def test_a_benchmark_run_becomes_a_table_and_a_plot(tmp_path, capsys):
+def test_a_benchmark_run_becomes_a_table_and_a_plot(tmp_path, capsys, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # it would switch the timing off
     saved = tmp_path / "speed.json"
     selection = ["-k", "cpu-10 and float32 and AdaTrack and numpy", f"--benchmark-json={saved}"]
     subprocess.run(
