@@ -191,6 +191,16 @@ def is_array(value: object) -> bool:
     return type(value) in _BY_TYPE or compat.is_array_api_obj(value)
 
 
+def to_float64(value: Any) -> np.ndarray:
+    """Any library's array, a number or nested lists, as a NumPy array of its own."""
+    if is_array(value):
+        adapter = adapter_for(value)
+        value = adapter.to_numpy(adapter.cast(value, "float32") if adapter.is_half(value) else value)
+    if np.iscomplexobj(value):
+        raise TypeError("complex values are not supported")
+    return np.array(value, np.float64)
+
+
 _BY_TYPE: dict[type, Adapter] = {}
 _generic = cache(Adapter)
 

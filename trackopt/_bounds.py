@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from trackopt import _tree
-from trackopt._driver import matcher
+from trackopt._columns import matcher
 from trackopt._leaves import PARAMS, Leaves
 from trackopt._options import plain
 from trackopt.backends.adapter import Array, is_array

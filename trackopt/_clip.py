@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from trackopt._driver import checked_leaves_of, tree_of
+from trackopt._columns import checked_leaves_of, tree_of
 from trackopt._leaves import GRADS, state_dtype
 from trackopt._options import plain, require
 from trackopt._scalars import Differentiable

@@ -1,6 +1,5 @@
 """The functional API: flattens the trees, runs the engine and rebuilds them."""
 
-from collections.abc import Callable
 from functools import lru_cache
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -8,12 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from trackopt import _engine, _fused, _leaves, _scalars, _slots, _state, _tree
-from trackopt._leaves import ANCHOR_GRADS, GRADS, PARAMS, Columns, Leaves
+from trackopt._columns import checked_leaves_of, leaves_of, matcher, tree_of
+from trackopt._leaves import ANCHOR_GRADS, GRADS, PARAMS, Leaves
 from trackopt._options import checked_lr, require_count
 from trackopt._reference import map_rows
 from trackopt._state import State
 from trackopt._tree import Tree
-from trackopt.backends.adapter import adapter_for, is_array
+from trackopt.backends.adapter import adapter_for
 from trackopt.backends.numpy_adapter import NUMPY
 
 if TYPE_CHECKING:
@@ -33,27 +33,6 @@ class Paired(NamedTuple):
     anchor_grads: Tree
 
 
-def leaves_of(tree: Tree, name: str = PARAMS) -> Leaves:
-    """A tree as a single column, with the adapter of its first leaf."""
-    found = _tree.flatten(tree, name)
-    if not found:
-        raise ValueError(f"{name} holds no array")
-    first = next(iter(found.values()))
-    adapter = adapter_for(first) if is_array(first) else NUMPY  # the checks then name the leaf
-    return Leaves(adapter, list(found), {name: adapter.plain(list(found.values()))})
-
-
-def checked_leaves_of(tree: Tree, name: str = PARAMS) -> Leaves:
-    leaves = leaves_of(tree, name)
-    for path, array in zip(leaves.paths, leaves.columns[name], strict=True):
-        _leaves.check_array(leaves.adapter, array, _tree.label(name, path))
-    return leaves
-
-
-def tree_of(like: Tree, leaves: Leaves, column: list[Any]) -> Tree:
-    return _tree.rebuild(like, dict(zip(leaves.paths, column, strict=True)))
-
-
 def init(rule: "Rule", params: Tree, full_grads: Tree, n_batches: int | None) -> State:
     name, carried = type(rule).__name__, dict(rule.carried)
     if rule.refreshes and full_grads is None:
@@ -68,22 +47,6 @@ def init(rule: "Rule", params: Tree, full_grads: Tree, n_batches: int | None) ->
     slots = _slots.initial(rule, leaves, given)
     state = {**_state.host_entries(leaves.adapter, 0, carried), **_state.slot_entries(leaves.paths, slots)}
     return state if full_grads is None else refresh(rule, state, params, full_grads)
-
-
-def matcher(leaves: Leaves) -> Callable[[Tree, str], list[np.ndarray]]:
-    """A function that turns a hyperparameter's tree into one float64 array for each parameter."""
-
-    def match(tree: Tree, name: str) -> list[np.ndarray]:
-        found = [tree] if list(leaves.paths) == [""] else _tree.match(tree, name, list(leaves.paths))
-        arrays = []
-        for path, value, x in zip(leaves.paths, found, leaves.columns[PARAMS], strict=True):
-            array, shape = _slots.to_float64(value), tuple(x.shape)
-            if array.ndim and array.shape != shape:
-                raise ValueError(f"{_tree.label(name, path)} has shape {array.shape}, but its parameter has {shape}")
-            arrays.append(np.broadcast_to(array, shape))
-        return arrays
-
-    return match
 
 
 def _gather(rule: "Rule", state: State, params: Tree, trees: dict[str, Tree]) -> tuple[Leaves, Any, dict[str, Any]]:
@@ -139,12 +102,11 @@ def _check_writable(state: State, params: Tree, leaves: Leaves) -> None:
     """What the engine's checks cannot see: the counters, and scalars that `plain` has turned into arrays."""
     if not isinstance(state, dict):
         raise TypeError(f"step_inplace needs the state as a dict, not a {type(state).__name__}: pass dict(state)")
-    named = {f"state[{key!r}]": array for key, array in state.items() if isinstance(array, np.generic)}
-    named |= {f"state[{key!r}]": state[key] for key in ("step", *(k for k in state if k.startswith(_state.SCALAR)))}
-    named.pop("state['format']", None)
+    named = {f"state[{key!r}]": state[key] for key in state if key != "format" and _state.is_host_key(key)}
     if leaves.adapter is NUMPY and any(getattr(x, "ndim", 1) == 0 for x in leaves.columns[PARAMS]):
-        found = _tree.flatten(params, PARAMS).items()
-        named |= {_tree.label(PARAMS, path): x for path, x in found if isinstance(x, np.generic)}
+        for name, tree in ((PARAMS, params), ("state", state)):
+            found = _tree.flatten(tree, name).items()
+            named |= {_tree.label(name, path): array for path, array in found if isinstance(array, np.generic)}
     for name, array in named.items():
         defect = adapter_for(array).write_defect(array)
         if defect:
@@ -165,8 +127,7 @@ def refresh(rule: "Rule", state: State, params: Tree, full_grads: Tree) -> State
         raise TypeError(f"{type(rule).__name__} takes no full gradient")
     leaves, _ = _checked(rule, state, params, {GRADS: full_grads})
     # Every array is new, so that stepping the result in place leaves the old state whole.
-    slots: Columns = _slots.refreshed(rule, leaves)
-    fresh = _state.slot_entries(leaves.paths, slots)
+    fresh = _state.slot_entries(leaves.paths, _slots.refreshed(rule, leaves))
     return {key: fresh[key] if key in fresh else adapter_for(old).copy(old) for key, old in state.items()}
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trackopt import _tree
-from trackopt._driver import checked_leaves_of, matcher, tree_of
+from trackopt._columns import checked_leaves_of, matcher, tree_of
 from trackopt._leaves import PARAMS, state_dtype
 from trackopt._options import require_count
 from trackopt._tree import Tree

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from trackopt import _tree
-from trackopt._driver import Paired, tree_of
+from trackopt._columns import tree_of
+from trackopt._driver import Paired
 from trackopt._leaves import PARAMS, Leaves, check_array, state_dtype
 from trackopt._rule import Rule
 from trackopt._state import State

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from trackopt._bounds import Box
 from trackopt._clip import global_norm
-from trackopt._driver import checked_leaves_of, leaves_of, tree_of
+from trackopt._columns import checked_leaves_of, leaves_of, tree_of
 from trackopt._finite_sum import FiniteSum
 from trackopt._leaves import PARAMS
 from trackopt._options import plain, require, require_count

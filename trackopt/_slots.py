@@ -8,21 +8,11 @@ import numpy as np
 from trackopt import _element, _scalars
 from trackopt._leaves import GRADS, PARAMS, RESIDUAL, Columns, Leaves, state_dtype
 from trackopt._reference import Row, map_rows
-from trackopt.backends.adapter import Array, Namespace, adapter_for, is_array
+from trackopt.backends.adapter import Array, Namespace
 from trackopt.backends.layout import HALF
 
 if TYPE_CHECKING:
     from trackopt._rule import Rule
-
-
-def to_float64(value: Any) -> np.ndarray:
-    """Any library's array, a number or nested lists, as a NumPy array of its own."""
-    if is_array(value):
-        adapter = adapter_for(value)
-        value = adapter.to_numpy(adapter.cast(value, "float32") if adapter.dtype_name(value) in HALF else value)
-    if np.iscomplexobj(value):
-        raise TypeError("complex values are not supported")
-    return np.array(value, np.float64)
 
 
 def initial(rule: "Rule", leaves: Leaves, given: Mapping[str, list[np.ndarray]]) -> Columns:

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from trackopt._options import require_count
-from trackopt._slots import to_float64
-from trackopt.backends.adapter import Array, adapter_for
+from trackopt.backends.adapter import Array, adapter_for, to_float64
 
 __all__ = ["Simulated", "checked_weights", "complete", "grid", "metropolis", "ring"]
 

@@ -18,6 +18,7 @@ import trackopt as to
 import trackopt.torch as front
 from tests import oracles, problem
 from tests.backend import assert_same_change
+from tests.test_kernels import SIZES
 from tests.torch_front.common import (
     RULES,
     every_rule,
@@ -548,3 +549,14 @@ def test_what_the_front_could_not_honour_is_refused():
     _, optimizer = started(to.IGT(0.1))
     with pytest.raises(RuntimeError, match="eval mode"):
         optimizer.step(optimizer.eval)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
+def test_every_element_is_updated_once(dtype):
+    starts = [(torch.arange(size + 1) % 100).to(dtype)[1:] for size in SIZES]  # each begins unaligned
+    params = list(map(nn.Parameter, starts))
+    expected = [x - x % 7 for x in starts]
+    for param in params:
+        param.grad = param.detach() % 7
+    front.SGD(params, 1.0, momentum=0.5).step()
+    assert all(map(torch.equal, params, expected))

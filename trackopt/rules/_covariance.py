@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from trackopt._leaves import GRADS, PARAMS, Columns
-from trackopt._slots import to_float64
-from trackopt.backends.adapter import Array, Namespace, is_array
+from trackopt.backends.adapter import Array, Namespace, is_array, to_float64
 
 MAX_DIMENSION = 4096
 

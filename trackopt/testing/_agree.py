@@ -8,10 +8,9 @@ import numpy as np
 from trackopt._convert import convert
 from trackopt._leaves import PARAMS, RESIDUAL, state_dtype
 from trackopt._rule import Rule
-from trackopt._slots import to_float64
 from trackopt._state import is_host_key
 from trackopt._tree import Tree, flatten
-from trackopt.backends.adapter import Array
+from trackopt.backends.adapter import Array, to_float64
 from trackopt.backends.layout import HALF, ITEMSIZE, overlapping_pairs
 from trackopt.testing._libraries import Library, installed_libraries, probe
 from trackopt.testing._problem import Problem

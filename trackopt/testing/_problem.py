@@ -7,10 +7,9 @@ import numpy as np
 
 from trackopt._driver import Paired
 from trackopt._rule import Rule
-from trackopt._slots import to_float64
 from trackopt._state import State
 from trackopt._tree import Tree, flatten, rebuild
-from trackopt.backends.adapter import Array
+from trackopt.backends.adapter import Array, to_float64
 from trackopt.backends.llvm_source import CHUNK
 from trackopt.testing._libraries import Library
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from trackopt import _driver, _leaves, _state, _tree
+from trackopt import _columns, _leaves, _state, _tree
 from trackopt._convert import convert
 from trackopt._leaves import PARAMS, Columns
 from trackopt._rule import Rule
@@ -75,7 +75,7 @@ def adopt(group: Group, states: States, state: State, params: Tree) -> None:
     """Check everything, and then write the state and, if they are given, the parameters."""
     rows = group.with_state(states)
     tree, paths = _params_tree(group, rows)
-    ours = _driver.leaves_of(tree)
+    ours = _columns.leaves_of(tree)
     count, carried, columns = _state.read(group.rule, convert(dict(state), like=torch.empty(0, device="cpu")), ours)
     if params is not None:
         columns[PARAMS] = _tree.match(convert(params, like=torch.empty(0, device="cpu")), PARAMS, list(ours.paths))

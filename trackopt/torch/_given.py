@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from trackopt import _driver
+from trackopt import _columns
 from trackopt._leaves import PARAMS, Leaves
 from trackopt._rule import Rule
 from trackopt._tree import Tree
@@ -42,7 +42,7 @@ class GivenArrays:
             """`tree` is a list in the order of the trainable parameters, or a dict by their names."""
             paths = list(names.values()) if isinstance(tree, Mapping) else [f"/{i}" for i in range(len(names))]
             leaves = Leaves(TORCH, paths, {PARAMS: list(map(_views.local, names))})
-            return _driver.matcher(leaves)([tree] if is_array(tree) else tree, name)
+            return _columns.matcher(leaves)([tree] if is_array(tree) else tree, name)
 
         arrays = self.rule.initial_arrays(list(map(_views.real_shape, names)), match)
         if arrays and any(map(_views.is_distributed, names)):
