@@ -44,4 +44,5 @@ plugins:
             show_bases: false
             heading_level: 3
             members_order: source
+            group_by_category: false
             separate_signature: true

@@ -15,6 +15,7 @@ import torch
 import trackopt as to
 from benchmarks import contenders, loads, report
 from benchmarks.papers import _image_data, _image_models, _problems, images
+from benchmarks.test_speed import PATHS
 
 SMALL = {
     "autocast": "--seeds 1 --steps 10",
@@ -108,3 +109,14 @@ def test_a_benchmark_run_becomes_a_table_and_a_plot(tmp_path, capsys, monkeypatc
     report.main(saved)
     assert "| AdaTrack: numpy, in place |" in capsys.readouterr().out
     assert saved.with_suffix(".png").exists()
+
+
+@pytest.mark.parametrize("name", contenders.RULES)
+def test_every_contender_of_the_full_benchmark_steps(name):
+    setting = contenders.Setting([(3,), (2, 2)], "bfloat16", "cpu")
+    for library, path in PATHS["cpu"]:
+        if not (path.startswith("optimizer") and contenders.RULES[name].second_gradient):
+            stepper = contenders.ours(name, library, path, setting)
+            for _ in range(2):
+                stepper.prepare()
+                assert stepper.step() is None

@@ -183,6 +183,10 @@ def in_a_new_process(code, **environment):
 
 def test_import_loads_no_heavy_library():
     assert in_a_new_process("print(*{'torch', 'jax', 'cupy', 'optax', 'llvmlite', 'scipy'} & set(sys.modules))") == []
+    assert in_a_new_process("print(trackopt.testing.__name__, hasattr(trackopt, 'Adamm'))") == [
+        "trackopt.testing",
+        "False",
+    ]
 
 
 def test_thread_limits_are_kept():

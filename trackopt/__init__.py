@@ -1,5 +1,9 @@
 """Gradient-tracking and variance-reducing optimizers for any array library, on generated kernels."""
 
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from trackopt import mixing
 from trackopt._clip import clip_by_global_norm
 from trackopt._convert import convert
@@ -49,3 +53,11 @@ __all__ = [
     "minimize",
     "mixing",
 ]
+
+if not TYPE_CHECKING:  # a type checker would take any misspelt name for a module
+
+    def __getattr__(name: str) -> ModuleType:
+        """Import the heavy parts on first use."""
+        if name in ("optax", "testing", "torch"):
+            return import_module(f"trackopt.{name}")
+        raise AttributeError(f"module 'trackopt' has no attribute {name!r}")

@@ -95,6 +95,8 @@ def test_half_precision_is_refused_where_the_estimate_drifts(rule):
     before = everything(model, optimizer)
     with pytest.raises(RuntimeError, match="half-precision autocast"):
         step(optimizer, torch.autocast("cpu", torch.bfloat16)(lambda: (model[2].weight @ model[0].weight).sum()))
+    with pytest.raises(RuntimeError, match="half-precision autocast or casts"):
+        step(optimizer, lambda: model[0].weight.half().square().sum())
     assert everything(model, optimizer) == before
     with pytest.raises(RuntimeError, match="half-precision weights"):
         started(rule, torch.bfloat16)

@@ -1,5 +1,6 @@
 """Runs a rule on every library, path and dtype, beside the reference on NumPy."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -82,7 +83,7 @@ def assert_backends_agree(
         baseline_dtype = dtype if dtype in numpy.adapter.dtypes() else "float32"
         baselines: dict[bool, tuple[Problem, list[Snapshot]]] = {}
         for library in installed_libraries() if libraries is None else libraries:
-            few = "jit" in library.paths
+            few = not library.has_kernels
             if few not in baselines:
                 problem = Problem(rule, params, few, seed)
                 baselines[few] = (
@@ -164,6 +165,9 @@ class _Run:
         if found.keys() != expected.keys():
             raise self.fail(min(found.keys() ^ expected.keys()), "is in one run and not in the other")
         tolerance, worst = TOLERANCES[self.dtype], 0.0
+        moved: dict[str, float] = defaultdict(float)
+        for name, wanted in expected.items():
+            moved[_family(name)] = max(moved[_family(name)], abs(wanted - start[name]).max(initial=0))
         for name, wanted in expected.items():
             if found[name].shape != wanted.shape:
                 raise self.fail(name, f"has shape {found[name].shape}, not {wanted.shape}")
@@ -174,7 +178,7 @@ class _Run:
             # Each step may round the value the other way; an evaluation point is also rounded to its dtype.
             rounding = (self.step_number + 1) * _EPS[state_dtype(self.dtype)]
             rounding += _EPS[self.dtype] if name.startswith("eval_params") else 0
-            scale = _reach(name, expected, start) + rounding / tolerance * abs(wanted).max()
+            scale = moved[_family(name)] + rounding / tolerance * abs(wanted).max()
             errors = abs(found[name] - wanted) / (scale or 1.0)
             if not errors.max() <= tolerance:
                 at = np.unravel_index(np.argmax(np.nan_to_num(errors, nan=np.inf)), wanted.shape)
@@ -201,15 +205,12 @@ class _Run:
             raise self.fail(names[a], f"shares memory with {names[b]}")
 
 
-def _reach(name: str, expected: Snapshot, start: Snapshot) -> float:
-    """How far the parameters, or this slot, have moved, over all leaves: one element can be still by chance."""
-    family = name.split("/")[: 2 if name.startswith("state/") else 1]
-    members = (
-        [name]
-        if is_host_key(name.removeprefix("state/"))
-        else [n for n in expected if n.split("/")[: len(family)] == family]
+def _family(name: str) -> str:
+    """The parameters, or one slot, over all leaves: a single element can stand still by chance."""
+    parts = name.split("/")
+    return (
+        parts[0] if parts[0] != "state" else name if is_host_key(name.removeprefix("state/")) else "/".join(parts[:2])
     )
-    return max(float(abs(expected[member] - start[member]).max(initial=0)) for member in members)
 
 
 def _named(**trees: Tree) -> dict[str, Array]:

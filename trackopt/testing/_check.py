@@ -1,5 +1,6 @@
 """The self-check: every rule on every installed backend, against the reference."""
 
+from dataclasses import replace
 from importlib.metadata import version
 from platform import python_version
 
@@ -35,8 +36,10 @@ def check() -> bool:
 def _cell(name: str, case: Case, library: Library, failures: list[str]) -> str:
     usual = ("float32",) if "jit" in library.paths else ("float64", "float32")
     dtypes = tuple(TOLERANCES) if name == IN_EVERY_DTYPE else usual
+    # One of the paths that are all the reference will do, and on NumPy that is what the others are held to.
+    paths = library.paths[-1:] if not library.has_kernels else library.paths[: 2 if library.name == "numpy" else None]
     try:
-        runs = assert_backends_agree(*case, steps=STEPS, dtypes=dtypes, libraries=[library])
+        runs = assert_backends_agree(*case, steps=STEPS, dtypes=dtypes, libraries=[replace(library, paths=paths)])
     except Exception as error:  # a crash in one backend must not hide the others
         failures.append(f"FAILED {name} on {library.name}: {type(error).__name__}: {error}")
         return "FAILED"

@@ -26,7 +26,7 @@ LEAVES = {
     "both transposed": ((5, 7), "transposed", "transposed"),
     "chunks": ((CHUNK + 17,), "plain", "plain"),
 }
-# A library that compiles for each shape has no layouts and no loop of ours, so it gets fewer leaves.
+# Without kernels there is no loop of ours to get wrong, and JAX compiles for each shape.
 FEW = ("scalar", "empty", "transposed")
 
 

@@ -17,17 +17,18 @@ Gradients = list[Tensor | None]
 
 
 class HalfPrecisionGuard(TorchFunctionMode):
-    """Refuses autocast wherever in the closure it is switched on."""
+    """Refuses a pass whose gradients go through half precision: by autocast, FSDP2's mixed precision or a cast."""
 
-    def __init__(self, rule_name: str, device_types: set[str]) -> None:
+    def __init__(self, rule_name: str) -> None:
         super().__init__()
-        self.rule_name, self.device_types = rule_name, tuple(device_types)
+        self.rule_name = rule_name
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for device_type in self.device_types:
-            if torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type).itemsize == 2:
-                raise half_precision_refusal(self.rule_name, "autocast")
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        first = result[0] if isinstance(result, tuple) and result else result
+        if isinstance(first, Tensor) and first.requires_grad and first.dtype in (torch.float16, torch.bfloat16):
+            raise half_precision_refusal(self.rule_name, "autocast or casts")
+        return result
 
 
 def half_precision_refusal(rule_name: str, cause: str) -> RuntimeError:

@@ -71,4 +71,4 @@ def _prepared(
         return closure, params, nullcontext()
     if any(map(_views.is_half, params)):
         raise _closure.half_precision_refusal(name, "weights")
-    return closure, params, _closure.HalfPrecisionGuard(name, {param.device.type for param in params})
+    return closure, params, _closure.HalfPrecisionGuard(name)
