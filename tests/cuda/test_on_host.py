@@ -8,7 +8,7 @@ import pytest
 
 import trackopt as to
 from tests import user_rules
-from tests.backend import bits
+from tests.backend import assert_same_change, bits
 from tests.cuda import host
 from trackopt import _driver
 from trackopt.backends import cuda, cuda_source
@@ -81,3 +81,18 @@ def test_loads_are_wide_and_float32_stays_float32():
     assert sum(op.startswith("st") and ".v4." in op for op in lines) >= 3
     assert not [op for op in lines if op.endswith(".f64") and not op.startswith(("ld", "cvt"))]
     assert ".local" not in ptx
+
+
+@pytest.mark.parametrize("name", [name for name, case in catalogue().items() if case.rule.staged])
+def test_staged_rules_reach_the_elementwise_kernel(launches, name):
+    rule, params = CASES[name]
+    params = {key: np.asfortranarray(x) for key, x in params.items()}
+    state, x = rule.init(params), params
+    expected_state, expected = state, params
+    for _ in range(3):
+        state, x = rule.step(state, x, params)
+        expected_state, expected = rule.step_reference(expected_state, expected, params)
+        x = {key: np.asfortranarray(leaf) for key, leaf in x.items()}
+    assert "elementwise" in launches
+    for key, start in params.items():
+        assert_same_change(x[key], expected[key], start)
