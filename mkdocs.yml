@@ -12,6 +12,7 @@ nav:
       - Functional API: functional.md
       - torch: torch.md
       - Trainer, Lightning and optax: trainers.md
+      - Wrappers: wrappers.md
       - Two gradients and minimize: two-gradients.md
       - Many processes: distributed.md
       - Writing a rule: writing-a-rule.md
@@ -19,6 +20,7 @@ nav:
       - Algorithms: algorithms.md
       - State format: state-format.md
       - Backends and testing: backends.md
+      - How it works: design.md
       - API: api.md
       - Changelog: changelog.md
   - Measurements:

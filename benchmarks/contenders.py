@@ -14,12 +14,15 @@ import torch
 import trackopt
 import trackopt.torch
 from benchmarks.loads import Shapes
-from trackopt._leaves import GRADIENTS, PARAMS
-from trackopt.backends.layout import HALF, ITEMSIZE
+from trackopt._data.codecs import PARAMS, codec_for
+from trackopt._data.leaves import GRADIENTS
+from trackopt._rule import routes_of
+from trackopt._step.traces import rehearsal
+from trackopt.backends.arrays.layout import ITEMSIZE
 from trackopt.testing._catalogue import catalogue
 from trackopt.testing._libraries import probe
 
-RULES = {name: rule for name, (rule, params) in catalogue().items() if params is None}
+RULES = {name: rule for name, (rule, params) in catalogue().items() if params is None and name != "Routed"}
 RULES |= {
     "SGD, plain": trackopt.SGD(),
     "SARAH(AdaTrack)": trackopt.SARAH(rule=trackopt.AdaTrack()),
@@ -58,9 +61,7 @@ class Setting(NamedTuple):
 
 def bytes_moved(rule: trackopt.Rule, dtype: str) -> int:
     """For each value, over all passes: read from the rule's own programs."""
-    programs = [
-        rule._traces.get(stage, dtype in HALF).program for stage in ("update", "sums")[: 1 + bool(rule.sums_over)]
-    ]
+    programs = [trace.programs[0] for trace in rehearsal(routes_of(rule).any, codec=codec_for(dtype))]
     names = [name for program in programs for name in (*program.loads, *dict(program.stores))]
     return sum(ITEMSIZE[dtype] if name in (PARAMS, *GRADIENTS) else max(ITEMSIZE[dtype], 4) for name in names)
 
@@ -77,9 +78,9 @@ def functional(rule: trackopt.Rule, library: str, path: str, setting: Setting) -
     def step() -> None:
         run[:] = method(*run, next(gradients))
 
-    trackopt._driver._plan_cache.cache_clear()
+    trackopt._functional._plan_cache.cache_clear()
     if path == "ElementwiseKernel":  # the plan that is made now is kept
-        with mock.patch("trackopt.backends.plan.is_dense", return_value=False):
+        with mock.patch("trackopt._step.calls.is_dense", return_value=False):
             step()
     return Stepper(step)
 
@@ -125,9 +126,16 @@ def copies(setting: Setting) -> list[Stepper]:
     return ways
 
 
+def clipped_adamw(params: list[torch.Tensor]) -> torch.optim.Optimizer:
+    optimizer = torch.optim.AdamW(params, fused=True)
+    optimizer.register_step_pre_hook(lambda *_: [torch.nn.utils.clip_grad_norm_(params, 1.0), None][1])
+    return optimizer
+
+
 FUSED_ADAM = "torch Adam, fused"
 PEERS: dict[str, Callable[[Setting], Stepper]] = {
     FUSED_ADAM: partial(torch_optimizer, partial(torch.optim.Adam, fused=True)),
+    "torch AdamW, fused, clipped": partial(torch_optimizer, clipped_adamw),
     "torch Adam, default": partial(torch_optimizer, torch.optim.Adam),
     "torch Adam, compiled": partial(torch_optimizer, torch.optim.Adam, compiled=True),
     "torch RAdam": partial(torch_optimizer, torch.optim.RAdam),

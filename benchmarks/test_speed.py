@@ -38,6 +38,8 @@ def is_selected(load: str, dtype: str, name: str, library: str, path: str) -> bo
         return (name, path) == ("AdaTrack", "optimizer") or name == FUSED_ADAM
     if library == "peer":
         return not compiles or load in ("flat", "ResNet-34", "10 values")
+    if (name, path) == ("Guarded", "optimizer"):
+        return load in ("flat", "GPT-2")
     if name == "AdaTrack":
         return load == "flat" or path.startswith("optimizer") or (library != "torch" and path != "reference")
     return load == "flat" and ((library != "torch" and path == "in place") or (name, path) == ("RAT", "optimizer"))

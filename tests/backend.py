@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from trackopt._tree import flatten
-from trackopt.backends.adapter import to_float64
+from trackopt._data.tree import flatten
+from trackopt.backends.arrays import to_float64
 from trackopt.testing import Library
 
 

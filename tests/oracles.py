@@ -10,6 +10,7 @@ from functools import partial
 import adabound
 import numpy as np
 import pytorch_optimizer
+import scipy.special
 import torch
 
 import trackopt as to
@@ -206,6 +207,39 @@ def decentralised(lr, adam=None):
         s = _mix(s) + grad(x, t + 1) - g
 
 
+def guarded_sgd(lr, max_norm):
+    x = X0
+    for t in TIMES:
+        x = clipped(lr, max_norm)(x, grad(x, t))
+        yield x
+
+
+def averaged_igt(lr, power=8, decay=None):
+    """The weighted mean, taken anew on each step."""
+    iterates = []
+    for z, x in igt(lr):
+        iterates.append(x)
+        n = len(iterates)
+        if decay is None:
+            weights = scipy.special.poch(np.arange(1, n + 1), power)
+        else:  # the plain mean at first
+            plain = round(1 / (1 - decay))
+            weights = decay ** (n - np.maximum(np.arange(1.0, n + 1), plain))
+        yield z, np.average(iterates, axis=0, weights=weights)
+
+
+def adam_and_sgd(lr):
+    x, move = X0, torch_adam(lr)
+    for t in TIMES:
+        g = grad(x, t)
+        x = join({"a": split(move(x, g))["a"], "b": split(x - lr * g)["b"]})
+        yield x
+
+
+def by_rank(path, x):
+    return x.ndim
+
+
 def falling(count):
     return 0.1 / (1 + count)
 
@@ -310,6 +344,11 @@ CASES = {
         to.MARS(eps=0, **_DECAY),
         partial(peer, pytorch_optimizer.MARS, eps=0, optimize_1d=True, **_DECAY),
     ),
+    "Guarded": (to.Guarded(to.SGD(0.1), 3.5), partial(guarded_sgd, 0.1, 3.5)),
+    "Guarded-SARAH": (to.Guarded(to.SARAH(0.2), 1.5), partial(sarah, clipped, 0.2, 1.5)),
+    "Averaged": (to.Averaged(to.IGT(0.05)), partial(averaged_igt, 0.05)),
+    "Averaged-decay": (to.Averaged(to.IGT(0.05), decay=0.75), partial(averaged_igt, 0.05, decay=0.75)),
+    "Routed": (to.Routed({1: _ADAM, 2: to.SGD(0.05)}, by_rank), partial(adam_and_sgd, 0.05)),
     "DSGT": (to.DSGT(0.1, _MIX), partial(decentralised, 0.1)),
     "GTAdam": (to.GTAdam(0.01, _MIX, eps=1e-3, cap=0.02), partial(decentralised, 0.01, {"eps": 1e-3, "cap": 0.02})),
 }

@@ -10,7 +10,8 @@ import pytest
 
 import trackopt as to
 from tests import oracles, problem, user_rules
-from trackopt.backends import cpu, llvm_source
+from trackopt.backends.cpu import kernels as cpu
+from trackopt.backends.cpu import source as llvm_source
 from trackopt.testing import assert_backends_agree, installed_libraries
 from trackopt.testing._catalogue import catalogue
 from trackopt.testing._check import check
@@ -24,6 +25,14 @@ CASES = {
     "SARAH(Tracked(Adam))": (to.SARAH(rule=to.Tracked(to.Adam(0.01))),),
     "MARS, exact": (to.MARS(exact=True),),
     "Bayes, diagonal": (oracles.CASES["Bayes-diagonal"][0], problem.split(np.arange(9) / 8)),
+    **{
+        kind.__name__: (kind(), problem.split(np.arange(9) / 8))
+        for kind in (user_rules.Factored, user_rules.Orthogonal)
+    },
+    "Guarded(Averaged(Tracked(Factored)))": (
+        to.Guarded(to.Averaged(to.Tracked(user_rules.Factored())), 1),
+        problem.split(np.arange(9) / 8),
+    ),
     **{kind.__name__: (kind(),) for kind in (user_rules.EveryOperation, user_rules.Centred, user_rules.Normalised)},
 }
 
@@ -62,7 +71,7 @@ def plant(monkeypatch):
 
     def forget():
         cpu.compile_kernel.cache_clear()
-        to._driver._plan_cache.cache_clear()
+        to._functional._plan_cache.cache_clear()
 
     yield replace
     forget()

@@ -9,7 +9,7 @@ import torch
 
 import trackopt as to
 from tests.backend import bits, values
-from trackopt._tree import MAX_DEPTH
+from trackopt._data.tree import MAX_DEPTH
 
 
 def started(xp, dtype="float32"):
@@ -43,9 +43,9 @@ def test_trees_must_match(xp):
     refused(xp, rule, state, params, {"a": grads["a"]}, ValueError, r"grads\['layer/w'\] is missing")
     refused(xp, rule, state, params, {**grads, "layer": {"w": None}}, ValueError, r"grads\['layer/w'\] is missing")
     refused(xp, rule, state, params, {**grads, "b": grads["a"]}, ValueError, r"grads\['b'\] has no parameter")
-    refused(
-        xp, to.SGD(momentum=0.9), state, params, grads, ValueError, "'momentum/a' is missing.*'m/a' is not expected"
-    )
+    refused(xp, to.SGD(momentum=0.9), state, params, grads, ValueError, "is of AdaTrack, not of SGD")
+    refused(xp, to.AdaTrack(start="first"), state, params, grads, ValueError, "'e/a' is missing")
+    refused(xp, rule, {**state, "e/a": state["m/a"]}, params, grads, ValueError, "'e/a' is not expected")
     refused(xp, rule, state, params, to.Paired(grads, grads), TypeError, "takes one gradient")
 
 
@@ -55,7 +55,7 @@ def test_state_must_be_sound(xp):
     refused(xp, rule, {**state, "m/layer/w": wide}, params, grads, TypeError, r"'m/layer/w'\] has dtype float64")
     refused(xp, rule, {**state, "step": xp.array(1)}, params, grads, TypeError, r"state\['step'\] has dtype float64")
     if xp.path != "jit":
-        refused(xp, rule, {**state, "format": np.array(2)}, params, grads, ValueError, "has format 2")
+        refused(xp, rule, {**state, "format": np.array(3)}, params, grads, ValueError, "has format 3")
         refused(xp, rule, {**state, "step": np.array(-1)}, params, grads, ValueError, "is negative")
 
 
@@ -172,8 +172,8 @@ def test_freed_storage_is_not_written():
         (lambda: to.AdaBound(lr=lambda count: 0.1), "needs base_lr"),
         (lambda: to.AdaBound(lr=0), "needs base_lr"),
         (lambda: to.Tracked(to.Adam), "rule must be a rule"),
-        (lambda: to.Tracked(to.IGT(0.1)), "cannot wrap IGT"),
-        (lambda: to.SARAH(rule=to.MARS()), "cannot wrap MARS"),
+        (lambda: to.Guarded(to.Tracked(to.DSGT(0.1, abs))), "cannot wrap DSGT"),
+        (lambda: to.SARAH(rule=to.MARS(exact=True)), "cannot wrap MARS"),
         (lambda: to.SARAH(0.1, to.Adam()), "either lr or a rule"),
         (lambda: to.SARAH(), "either lr or a rule"),
         (lambda: to.IGT(0.1, tail=0), "tail must be in"),

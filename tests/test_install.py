@@ -46,7 +46,12 @@ def test_a_wheel(checkout, tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path, cwd=checkout)
     (wheel,) = tmp_path.glob("*.whl")
     names = set(zipfile.ZipFile(wheel).namelist())
-    assert {"trackopt/py.typed", "trackopt/backends/cpu.py", "trackopt/torch/__init__.py"} <= names
+    assert {
+        "trackopt/py.typed",
+        "trackopt/backends/cpu/kernels.py",
+        "trackopt/torch/_named.pyi",
+        "trackopt/torch/__init__.py",
+    } <= names
     assert all(name.startswith("trackopt") for name in names)
     assert steps_after_installing(wheel, tmp_path)
 

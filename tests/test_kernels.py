@@ -13,10 +13,12 @@ import torch
 
 import trackopt as to
 from tests.backend import bits, values
-from trackopt import _fused
-from trackopt.backends import cpu, cuda_source, dlpack, threads
-from trackopt.backends.llvm_source import CHUNK
-from trackopt.backends.torch_adapter import TORCH
+from trackopt._step import fused as _fused
+from trackopt.backends.arrays.torch import TORCH
+from trackopt.backends.cpu import dlpack, jit, threads
+from trackopt.backends.cpu import kernels as cpu
+from trackopt.backends.cpu.source import CHUNK
+from trackopt.backends.cuda import source as cuda_source
 from trackopt.testing._problem import laid_out
 
 DTYPES = ("float64", "float32", "float16", "bfloat16")
@@ -200,7 +202,7 @@ def test_thread_limits_are_kept():
 
 def test_a_forked_child_steps_on_threads_of_its_own():
     code = """
-trackopt.backends.threads.default_limit = lambda: 2
+trackopt.backends.cpu.threads.default_limit = lambda: 2
 x = np.zeros(2**20)
 state, _ = rule.step_inplace(rule.init(x), x, np.ones(2**20))
 if os.fork() == 0:
@@ -215,7 +217,7 @@ os.wait()
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_half_precision_rounds_as_the_reference_does(fused, dtype):
     """Every half-precision value, moved by steps that end on and beside the ties."""
-    x = values(np.arange(2**16, dtype=np.uint16).view(to.backends.numpy_adapter.numpy_dtype(dtype)))
+    x = values(np.arange(2**16, dtype=np.uint16).view(to.backends.arrays.numpy.numpy_dtype(dtype)))
     x = x[~(abs(x) < 1e-30)] if fused.library.device != "cpu" else x  # CuPy flushes float32 subnormals
     rule = to.SGD(1.0)
     for share in (2.0**-8, 2.0**-11, 3 * 2.0**-9, -0.77):
@@ -227,7 +229,7 @@ def test_half_precision_rounds_as_the_reference_does(fused, dtype):
 
 
 def test_float16_without_f16c_runs_the_reference(monkeypatch):
-    monkeypatch.setattr(cpu.llvm(), "get_host_cpu_features", lambda: {"f16c": False})
+    monkeypatch.setattr(jit, "cpu_features", lambda: {"f16c": False})
     assert "F16C" in to.SGD().backend(np.ones(1, np.float16))
     assert to.SGD().backend(np.ones(1, np.float32)) == "llvm"
 
@@ -249,7 +251,7 @@ def test_torchs_reader_sees_every_change(monkeypatch, native):
         torch.ones(4, 4)[1:, 1:],
         [torch.ones(()), torch.ones(0, 2), torch.nn.Parameter(torch.ones(2, 1, 3))],
     )
-    read = TORCH.reader([*others, square])
+    read = dlpack.reader(TORCH, [*others, square])
     twin = torch.ones(5, 4)[2:, :3]
     assert read([*others, twin]) == [array.data_ptr() for array in (*others, twin)]
     changed = [

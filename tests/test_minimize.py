@@ -94,6 +94,28 @@ def test_every_sample_has_the_same_weight():
     np.testing.assert_allclose(result.x, -4 * A.mean(axis=0))
 
 
+@pytest.mark.parametrize("n", [3, 32, 33, 64, 65])
+@pytest.mark.parametrize("kind", [to.SVRG, to.SARAH, to.SGD])
+def test_a_short_batch_lengthens_no_step(kind, n):
+    centres = np.linspace(-1, 1, n) * (kind is not to.SGD)
+
+    def gradient(x, indices):
+        return x - centres[indices].mean()
+
+    assert to.minimize(gradient, np.ones(1), n_samples=n, optimizer=kind(1.5), batch_size=min(32, n - 1)).success
+
+
+@pytest.mark.parametrize(
+    "rule", [to.Guarded(to.SAGA(0.2), 0.1), to.SAGA(rule=to.Routed({0: to.Guarded(to.SGD(0.2))}, lambda *_: 0))]
+)
+def test_a_skipped_step_stays_out_of_the_table(rule):
+    calls = []
+    result = run(
+        rule, lambda x, i: calls.append(0) or grad(x, i) * (np.nan if len(calls) in (6, 15) else 1), epochs=400
+    )
+    assert result.success and abs(result.x - SOLUTION).max() < 1e-5
+
+
 def test_it_returns_the_eval_point_and_leaves_x0_and_the_buffer_alone():
     x0, buffer = np.zeros(4), np.zeros(4)
     result = run(to.IGT(0.1), lambda x, indices: np.ones(4), x0, epochs=1, batch_size=25)

@@ -97,7 +97,7 @@ def test_numpy_scalars_promote_nothing(xp, shape):
     assert values(y) == pytest.approx(1 - 0.1 * (1.25 / 1.75 + 1.25), rel=1e-6)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in ("DSGT", "GTAdam", "Tracked-Adam")])
+@pytest.mark.parametrize("name", [name for name in CASES if name not in ("DSGT", "GTAdam", "Tracked-Adam", "Routed")])
 def test_a_zero_lr_moves_nothing(fused, name):
     def stopped(rule):
         return replace(rule, rule=stopped(rule.rule)) if getattr(rule, "rule", None) else replace(rule, lr=0.0)
@@ -125,7 +125,7 @@ def _one_step(xp, name, edit):
     return state, params
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", [name for name in RULES if name != "Guarded"])
 def test_a_nan_gradient_stays_visible(xp, name):
     _, params = _one_step(xp, name, lambda g: np.where(np.arange(g.size).reshape(g.shape) == 0, np.nan, g))
     assert np.isnan(values(params["a"])[0, 0])

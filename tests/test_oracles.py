@@ -76,5 +76,5 @@ def test_adamw_with_an_optax_schedule_equals_optax(xp):
 
 def test_adatrack_stores_adams_two_arrays():
     x = np.zeros(3)
-    assert to.AdaTrack().init(x).keys() == to.Adam().init(x).keys() == {"format", "step", "m", "v"}
+    assert to.AdaTrack().init(x).keys() == {"format", "rule/AdaTrack", "step", "m", "v"}
     assert "e" in to.AdaTrack(betas=(0.9, 0.999, 0.9)).init(x)

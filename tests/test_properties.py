@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import trackopt as to
 from tests.backend import values
-from trackopt.backends.layout import Layout, overlapping_pairs
+from trackopt.backends.arrays.layout import Layout, overlapping_pairs
 from trackopt.testing import installed_libraries
 
 beta, small = st.floats(0, 0.999), st.sampled_from([0.0, 0.1]) | st.floats(0, 1)

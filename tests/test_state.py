@@ -3,6 +3,7 @@
 from collections import OrderedDict, namedtuple
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -80,8 +81,9 @@ def test_state_passes_through_savers_as_it_is(library, saver, path, tmp_path):
     assert bits(rule.step(loaded, params, grads)) == bits(rule.step(state, params, grads))
 
 
-@pytest.mark.parametrize("name", oracles.CASES)
-def test_a_state_of_format_1_opens_whole(name):
+@pytest.mark.parametrize("name", sorted({key.partition(":")[0] for key in np.load(FORMAT_1)}))
+@pytest.mark.parametrize("path", ["step", "step_inplace"])
+def test_a_state_of_format_1_opens_whole(name, path):
     """The file has each rule's state and parameters after six steps. It is never rewritten."""
     rule, saved = oracles.CASES[name][0], np.load(FORMAT_1)
     state = {key.split(":", 2)[2]: saved[key] for key in saved if key.startswith(f"{name}:state:")}
@@ -92,7 +94,8 @@ def test_a_state_of_format_1_opens_whole(name):
         g = to.Paired(g, problem.split(problem.grad(oracles.expected(name)[2, 0], 4)))
     elif rule.second_gradient:
         g = to.Paired(g, problem.split(problem.grad(problem.join(rule.anchor(state, params)), 7)))
-    state, params = rule.step(state, params, g)
+    state, params = getattr(rule, path)(state, params, g)
+    assert (state["format"], state["step"], f"rule/{rule._name()}" in state) == (2, 7, True)
     found = [problem.join(params), problem.join(rule.eval_params(state, params))]
     assert_same_change(found, oracles.expected(name)[6], problem.X0)
 
@@ -156,3 +159,43 @@ def test_convert_takes_the_pair_that_a_step_returns():
     rule, x = to.IGT(0.1), np.ones(2)
     state, params = to.convert(rule.step(rule.init(x), x, x), torch.ones(1))
     assert (state["step"].dtype, rule.eval_params(state, params).tolist()) == (torch.int64, [0.9, 0.9])
+
+
+def test_another_rules_state_is_refused_unless_it_is_adopted(xp):
+    state, x = xp.run(to.Adagrad(), [1], [[2]])
+    with pytest.raises(ValueError, match=r"is of Adagrad, not of RMSprop; rule\.adopt"):
+        xp.stepper(to.RMSprop())(state, x, x)
+    adopted = to.RMSprop().adopt(state)
+    assert values(xp.stepper(to.RMSprop())(adopted, x, xp.array([0]))[0]["v"]) == 4 * 0.99
+    assert values(state["v"]) == 4
+
+
+@pytest.mark.parametrize(
+    "heir",
+    [
+        to.AdaTrack(0.1),
+        to.AdaTrack(0.1, (0.9, 0.999, 0.9)),
+        to.Guarded(to.AdaTrack(0.1)),
+        to.Guarded(to.Routed({1: to.AdaTrack(0.1), 2: None}, oracles.by_rank)),
+    ],
+)
+@pytest.mark.parametrize("first", [to.Adam(0.1), to.Guarded(to.Guarded(to.Adam(0.1)))])
+def test_adams_run_is_handed_over(first, heir):
+    x = np.zeros(1)
+    state = first.init(x)
+    for g in (1, -2):
+        state, x = first.step(state, x, np.full(1, g, float))
+    moved = heir.step(heir.adopt(state), x, np.full(1, 3.0))[1] - x
+    assert moved == pytest.approx(0.7980524138 - 0.9471366693, abs=1e-9)  # AdaTrack's own third step
+
+
+def test_slots_that_do_not_fit_are_not_adopted():
+    with pytest.raises(ValueError, match=r"SGD has the slots \['momentum'\], and cannot adopt Adam's \['m', 'v'\]"):
+        to.SGD(momentum=0.9).adopt(to.Adam().init(np.ones(1)))
+
+
+def test_a_state_of_format_1_fits_a_loop_of_jax():
+    rule, x = to.Adam(), jnp.ones(2)
+    state = {key: array for key, array in rule.init(x).items() if key != "rule/Adam"} | {"format": jnp.array(1)}
+    (state, x), _ = jax.lax.scan(lambda run, _: (rule.step(*run, x), None), (state, x), length=3)
+    assert (state["format"], rule.step(state, x, x)[0]["format"], state["step"]) == (1, 2, 3)

@@ -115,7 +115,7 @@ def test_what_a_kernel_would_get_wrong_runs_the_reference():
     random = np.random.default_rng(0)
     noisy = rule_with(lambda xp, k, x, g, s: x + random.normal())
     assert "change from call to call" in noisy.backend(np.ones(1))
-    assert "adds two conditions" in rule_with(lambda xp, k, x, g, s: x - ((g > 0) + (x > 0))).backend(np.ones(1))
+    assert "applies add to conditions" in rule_with(lambda xp, k, x, g, s: x - ((g > 0) + (x > 0))).backend(np.ones(1))
 
 
 def test_a_sum_of_constants_counts_elements(xp):
@@ -144,8 +144,8 @@ def test_a_wrapped_rule_gets_its_array_hyperparameters():
     assert to.Tracked(rule).init(np.zeros(2))["rule.mask"].tolist() == [1, 2]
 
 
-def test_a_staged_rule_and_a_plain_one_share_no_plan():
+def test_a_whole_pass_and_a_plain_one_share_no_plan():
     x = np.zeros(3)
-    for rule in [rule_with(lambda xp, k, x, g, s: x - g, staged=True), to.SGD(1.0)] * 2:
+    for rule in [rule_with(None, passes=[to.Whole(lambda xp, k, x, g, s: x - g)]), to.SGD(1.0)] * 2:
         rule.step_inplace(rule.init(x), x, np.ones(3))
     assert x.tolist() == [-4, -4, -4]

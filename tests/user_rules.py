@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import trackopt
+from trackopt import Numbers, Slot, Sums, Update, Whole
 
 
 @dataclass(frozen=True)
@@ -64,3 +65,61 @@ class Normalised(trackopt.Rule):
 
     def update(self, xp, k, x, g, s):
         return x - k.step * g
+
+
+@dataclass(frozen=True)
+class Factored(trackopt.Rule):
+    """Adafactor's second moment: for a matrix, one number a row and one a column."""
+
+    lr: float = 0.1
+
+    slots = {"rows": Slot(lambda shape: shape[:1]), "columns": Slot(lambda shape: shape[1:])}  # noqa: RUF012
+    scratch = ("direction",)
+
+    @property
+    def passes(self):
+        return Numbers(self.scalars), Whole(self.factor), Sums(self.sums, "tensor"), Update(self.update)
+
+    def scalars(self, xp, k):
+        k.share = 1 / k.t
+
+    def factor(self, xp, k, x, g, s):
+        if g.ndim != 2:
+            s.direction = g
+            return x
+        s.rows = s.rows + k.share * (xp.mean(g * g, axis=1) - s.rows)
+        s.columns = s.columns + k.share * (xp.mean(g * g, axis=0) - s.columns)
+        s.direction = g / xp.sqrt(s.rows[:, None] * s.columns[None, :] / xp.mean(s.rows))
+        return x
+
+    def sums(self, xp, k, x, g, s):
+        return {"dd": (s.direction, s.direction)}
+
+    def update(self, xp, k, x, g, s):
+        return x - k.lr * s.direction / xp.sqrt(1 + k.dd)
+
+
+@dataclass(frozen=True)
+class Orthogonal(trackopt.Rule):
+    """Muon's shape: momentum, one Newton-Schulz iteration on matrices, and the step."""
+
+    lr: float = 0.1
+
+    slots = ("m",)
+    scratch = ("direction",)
+
+    @property
+    def passes(self):
+        return Update(self.accumulate), Whole(self.orthogonalise, copy=False), Update(self.update)
+
+    def accumulate(self, xp, k, x, g, s):
+        s.m = 0.9 * s.m + g
+        return x
+
+    def orthogonalise(self, xp, k, x, g, s):
+        unit = s.m / (1 + xp.linalg.vector_norm(s.m))
+        s.direction = 1.5 * unit - 0.5 * unit @ (unit.mT @ unit) if unit.ndim == 2 else unit
+        return x
+
+    def update(self, xp, k, x, g, s):
+        return x - k.lr * s.direction

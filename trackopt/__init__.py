@@ -5,18 +5,21 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from trackopt import mixing
-from trackopt._clip import clip_by_global_norm
-from trackopt._convert import convert
-from trackopt._driver import Paired
-from trackopt._estimate import Constants, estimate_constants
-from trackopt._minimize import Result, minimize
+from trackopt._data.clip import clip_by_global_norm
+from trackopt._data.convert import convert
+from trackopt._functional import Paired
+from trackopt._recipe.passes import Gradient, Numbers, Sums, Update, Whole
+from trackopt._recipe.recipe import Slot
 from trackopt._rule import Rule
+from trackopt._solve.estimate import Constants, estimate_constants
+from trackopt._solve.minimize import Result, minimize
 from trackopt.rules.adam import AdaBound, Adam, AdamW, RAdam
 from trackopt.rules.baselines import SGD, Adadelta, Adagrad, RMSprop
 from trackopt.rules.decentralised import DSGT, GTAdam
 from trackopt.rules.online import IGT, AutoBayes, Bayes
 from trackopt.rules.tracking import RAT, AdaTrack, Tracked
 from trackopt.rules.two_gradients import MARS, ROOTSGD, SAG, SAGA, SARAH, SPIDER, STORM, SVRG
+from trackopt.rules.wrappers import Averaged, Guarded, Routed
 
 __all__ = [
     "DSGT",
@@ -38,15 +41,24 @@ __all__ = [
     "Adam",
     "AdamW",
     "AutoBayes",
+    "Averaged",
     "Bayes",
     "Constants",
     "GTAdam",
+    "Gradient",
+    "Guarded",
+    "Numbers",
     "Paired",
     "RAdam",
     "RMSprop",
     "Result",
+    "Routed",
     "Rule",
+    "Slot",
+    "Sums",
     "Tracked",
+    "Update",
+    "Whole",
     "clip_by_global_norm",
     "convert",
     "estimate_constants",

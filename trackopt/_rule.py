@@ -1,32 +1,39 @@
-"""The protocol that every optimizer is written in."""
+"""The protocol that every optimizer is written in, and how it becomes a recipe."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from dataclasses import fields
-from functools import cached_property
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from trackopt import _driver
-from trackopt._leaves import GRADIENTS, PARAMS, RESIDUAL, Columns
-from trackopt._options import checked_lr, plain
-from trackopt._scalars import Scope
-from trackopt._state import State
-from trackopt._traces import Traces
-from trackopt._tree import Tree
-from trackopt.backends.adapter import Adapter, Array, Namespace
+from trackopt import _functional
+from trackopt._data.codecs import COMPANIONS, PARAMS
+from trackopt._data.leaves import GRADIENTS
+from trackopt._data.state import State, adopted
+from trackopt._data.tree import Tree
+from trackopt._recipe.checks import checked_lr, plain
+from trackopt._recipe.passes import Assign, Gradient, Numbers, Pass, Scope, Sums, Update, Whole
+from trackopt._recipe.recipe import Recipe, Route, Routes, Slot, Source, own
+from trackopt._recipe.source import CACHED, Settings, copy_of, fields_of, form_of, with_numbers
+from trackopt.backends.arrays import Array, Namespace
 
 LearningRate = float | Callable[[Any], Any]
-_RESERVED = (PARAMS, RESIDUAL, *GRADIENTS, "format", "step", "scalar", "query")
+_RESERVED = (PARAMS, *COMPANIONS, *GRADIENTS, "format", "step", "scalar", "rule", "query")
+_SAME_SHAPE = Slot()
 
 
-class Rule(ABC):
+class Branch(NamedTuple):
+    """What a rule is for the parameters of one label: the same wrappers, without any `Routed`."""
+
+    rule: "Rule | None"  # None if they are frozen
+    pools: tuple[str, ...]
+
+
+class Rule(Settings):
     """An optimizer: hyperparameters and the maths of one element.
 
     A subclass is a frozen dataclass with an `lr` field. It names its `slots` and defines `update`; all other
-    stages are optional. In each of them `xp` is an array API namespace, `k` holds the step's numbers, `x` is
-    a parameter, `g` its gradient and `s` holds its slots. Stages assign to `k` and `s`, as in `s.m = ...`,
+    hooks are optional. In each of them `xp` is an array API namespace, `k` holds the step's numbers, `x` is
+    a parameter, `g` its gradient and `s` holds its slots. Hooks assign to `k` and `s`, as in `s.m = ...`,
     and never write into an array.
     """
 
@@ -40,41 +47,50 @@ class Rule(ABC):
             full_grads: The full gradient at `params`, for SARAH, SPIDER and SVRG.
             n_batches: The number of batches in the data, for SAG and SAGA.
         """
-        return _driver.init(self, params, full_grads, n_batches)
+        return _functional.init(routes_of(self), params, full_grads, n_batches)
 
     def step(self, state: State, params: Tree, grads: Tree) -> tuple[State, Tree]:
         """The next state and parameters, from a kernel wherever one can serve. The inputs stay as they are."""
-        return _driver.step(self, state, params, grads, inplace=False, fuse=True)
+        return _functional.step(routes_of(self), state, params, grads, inplace=False, fuse=True)
 
     def step_inplace(self, state: State, params: Tree, grads: Tree) -> tuple[State, Tree]:
         """The numbers of `step`, written into `state` and `params`, which it returns."""
-        return _driver.step(self, state, params, grads, inplace=True, fuse=True)
+        return _functional.step(routes_of(self), state, params, grads, inplace=True, fuse=True)
 
     def step_reference(self, state: State, params: Tree, grads: Tree) -> tuple[State, Tree]:
         """As `step`, but it runs the rule as it is written and never a kernel."""
-        return _driver.step(self, state, params, grads, inplace=False, fuse=False)
+        return _functional.step(routes_of(self), state, params, grads, inplace=False, fuse=False)
 
     def eval_params(self, state: State, params: Tree) -> Tree:
         """The point to evaluate or export. It is `params` itself unless they hold a query point."""
-        return _driver.eval_params(self, state, params)
+        return _functional.eval_params(routes_of(self), state, params)
 
     def anchor(self, state: State, params: Tree) -> Tree:
         """A copy of the point at which to take the batch's second gradient."""
-        return _driver.anchor(self, state, params)
+        return _functional.anchor(routes_of(self), state, params)
 
     def refresh(self, state: State, params: Tree, full_grads: Tree) -> State:
         """A new state, restarted from the full gradient at `params`."""
-        return _driver.refresh(self, state, params, full_grads)
+        return _functional.refresh(routes_of(self), state, params, full_grads)
+
+    def adopt(self, state: State) -> State:
+        """A copy of another rule's state, for this rule to go on from. The slots must have the same names."""
+        return adopted(routes_of(self), state)
 
     def backend(self, params: Tree) -> str:
-        """The path that `step` takes: "llvm", "cuda", or "reference: " and the reason."""
-        return _driver.backend(self, params)
+        """The path that the elementwise passes take: "llvm", "cuda", or "reference: " and the reason."""
+        return _functional.backend(routes_of(self), params)
 
     # Writing a rule
 
     @property
-    def slots(self) -> tuple[str, ...]:
-        """The names of the arrays that each parameter keeps. A class attribute will do."""
+    def slots(self) -> Sequence[str] | Mapping[str, Slot]:
+        """The arrays that each parameter keeps: their names, or a `Slot` for each. A class attribute will do."""
+        return ()
+
+    @property
+    def scratch(self) -> Sequence[str]:
+        """Names in `s` for arrays, shaped like `x`, that one pass hands to a later one. They are not stored."""
         return ()
 
     @property
@@ -86,6 +102,21 @@ class Rule(ABC):
     def sums_over(self) -> Literal["all", "tensor"] | None:
         """What `sums` run over: all parameters, or each tensor by itself. None if there are no sums."""
         return None
+
+    @property
+    def passes(self) -> Sequence[Pass]:
+        """What a step is made of. By default `scalars`, then `sums` and `settle` if there are sums, then `update`."""
+        if self.sums_over:
+            return Numbers(self.scalars), Sums(self.sums, self.sums_over), Numbers(self.settle), Update(self.update)
+        return Numbers(self.scalars), Update(self.update)
+
+    @property
+    def lockstep(self) -> bool:
+        """Whether all parameters share one count, so that in torch a missing gradient is zero.
+
+        By default they do if one of the rule's own passes runs over all of them.
+        """
+        return any(getattr(step, "over", None) == "all" for step in self.passes)
 
     @property
     def second_gradient(self) -> Literal["previous", "snapshot", "table"] | None:
@@ -101,25 +132,25 @@ class Rule(ABC):
         """Whether errors in `g - h` add up from step to step, which rules out half-precision passes."""
         return False
 
-    def check(self) -> None:  # noqa: B027
+    def check(self) -> None:
         """Raise if a hyperparameter is wrong. The base class has checked `lr`."""
 
-    def begin(self, xp: Namespace, x: Array, s: Scope) -> None:  # noqa: B027
+    def begin(self, xp: Namespace, x: Array, s: Scope) -> None:
         """Set the slots that do not start at zero."""
 
-    def scalars(self, xp: Namespace, k: Scope) -> None:  # noqa: B027
+    def scalars(self, xp: Namespace, k: Scope) -> None:
         """Derive numbers, in float64, from `k.t` (1 on the first step), `k.lr` and the carried ones."""
 
     def sums(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> Mapping[str, tuple[Any, Any]]:
         """Name the inner products that the step needs, as `{"gg": (g, g)}`. Assignments to `s` are dropped."""
         return {}
 
-    def settle(self, xp: Namespace, k: Scope) -> None:  # noqa: B027
+    def settle(self, xp: Namespace, k: Scope) -> None:
         """Derive numbers from the sums, which `k` now has by name."""
 
-    @abstractmethod
     def update(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> Array:
         """Assign the new slots, and return the new `x`."""
+        raise TypeError(f"{type(self).__name__} must define update, or passes of its own")
 
     def gradient(self, x: Array, g: Array) -> Array:
         """The gradient that the rule descends, after `maximize` and coupled decay. `Tracked` tracks it."""
@@ -129,28 +160,17 @@ class Rule(ABC):
         """Define it if `x` is a query point: the point to evaluate, from the slots and the carried numbers."""
         return x
 
-    def restart(self, xp: Namespace, x: Array, g: Array, s: Scope) -> None:  # noqa: B027
+    def restart(self, xp: Namespace, x: Array, g: Array, s: Scope) -> None:
         """Define it if the rule is refreshed: set the slots from the full gradient `g`."""
+
+    def default_lr(self, size: int) -> float:
+        """Define it if `lr` may be None: the learning rate for `size` values."""
+        raise TypeError(f"{type(self).__name__} needs an lr")
 
     def learning_rate(self, count: Any, size: int) -> Any:
         """`k.lr`, after `count` steps on `size` values."""
         lr = self.lr  # type: ignore[attr-defined]
-        return lr(count) if callable(lr) else lr
-
-    # For maths that is not elementwise
-
-    @property
-    def staged(self) -> bool:
-        """Whether `before` and `after` run."""
-        return False
-
-    def before(self, xp: Namespace, arrays: Columns) -> Columns:
-        """Replace inputs of the step. `arrays` has a list of leaves for "params", "grads" and each slot."""
-        return {}
-
-    def after(self, xp: Namespace, arrays: Columns, stepped: Columns) -> Columns:
-        """Replace results of the step. `arrays` is what `before` was given."""
-        return {}
+        return self.default_lr(size) if lr is None else lr(count) if callable(lr) else lr
 
     def initial_arrays(
         self, shapes: list[tuple[int, ...]], match: Callable[[Tree, str], list[np.ndarray]]
@@ -158,57 +178,118 @@ class Rule(ABC):
         """The slots that array hyperparameters fill. `match(tree, name)` gives a tree's array for each leaf."""
         return {}
 
-    def slot_shape(self, slot: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The shape of a slot. Only `before` and `after` may use one that is not its parameter's."""
-        return shape
-
     # Derived from the above
 
     @property
     def has_query_point(self) -> bool:
         """Whether `eval_params` differs from the parameters."""
-        return self._defines("point")
+        return any(route.recipe.point for route in routes_of(self).by_label.values())
 
     @property
     def refreshes(self) -> bool:
         """Whether the rule needs full gradients."""
-        return self._defines("restart")
-
-    def _defines(self, hook: str) -> bool:
-        return getattr(type(self), hook) is not getattr(Rule, hook)
-
-    @property
-    def _is_builtin(self) -> bool:
-        return type(self).__module__.startswith("trackopt.rules.")
+        return bool(routes_of(self).any.restart)
 
     def __post_init__(self) -> None:
-        for field in fields(self):  # type: ignore[arg-type]
-            value = plain(getattr(self, field.name))
-            if isinstance(field.default, bool) and value not in (True, False):
+        for field in fields_of(type(self)):  # type: ignore[arg-type]
+            given = getattr(self, field.name)
+            value = given if type(given) in (float, bool) else plain(given)
+            if type(field.default) is bool and value not in (True, False):
                 raise TypeError(f"{field.name} must be True or False, not {value!r}")
             if field.name == "lr" and not callable(value) and not (value is None and field.default is None):
                 value = checked_lr(value)
-            object.__setattr__(self, field.name, value)
+            if value is not given:
+                object.__setattr__(self, field.name, value)
         self.check()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_traces"}
+        return {name: value for name, value in vars(self).items() if name != CACHED}
 
-    @cached_property
-    def _traces(self) -> Traces:
-        name = type(self).__name__
-        if not getattr(getattr(self, "__dataclass_params__", None), "frozen", False):
-            raise TypeError(f"{name} must be a @dataclass(frozen=True), or its kernel could hold old values")
-        if isinstance(self.slots, str):
-            raise TypeError(f"{name}.slots must be a tuple of names, such as ({self.slots!r},)")
-        for slot in self.slots:
-            if slot in _RESERVED or not all(map(str.isidentifier, slot.split("."))):
-                raise ValueError(f"{name} cannot have a slot named {slot!r}")
-        if self._defines("sums") and not self._defines("sums_over"):
-            raise TypeError(f'{name} defines sums, so it must set sums_over to "all" or "tensor"')
-        return Traces(self)
+    # Wrappers override these
 
-    def _check_purity(self, adapter: Adapter) -> None:
-        """Tracing finds a rule that would write into the caller's arrays, whichever path is to run."""
-        if not adapter.is_compiling():
-            _ = self._traces
+    def _name(self) -> str:
+        """Such as "SARAH(Adam)". Saved state is recognised by it."""
+        inner = getattr(self, "rule", None)
+        return type(self).__name__ + (f"({inner._name()})" if isinstance(inner, Rule) else "")
+
+    def _branches(self) -> dict[str, Branch]:
+        return {"": Branch(self, ("",))}
+
+    def _label(self, path: str, x: Array) -> str:
+        return ""
+
+    def _recipe(self) -> Recipe:
+        kind, second, passes = type(self), self.second_gradient, self.passes
+        slots = self.slots if isinstance(self.slots, Mapping) else dict.fromkeys(self.slots, _SAME_SHAPE)
+        _check_definition(self, slots, passes)
+        begin, restart, point = self.begin, self.restart, self.point
+        has_anchor = second in ("previous", "snapshot")
+        return Recipe(
+            name=kind.__name__,
+            slots=slots,
+            scratch=tuple(self.scratch),
+            carried=self.carried,
+            step=own(*passes),
+            begin=() if kind.begin is Rule.begin else own(Assign(lambda xp, k, x, g, s: begin(xp, x, s))),
+            restart=() if kind.restart is Rule.restart else own(Assign(lambda xp, k, x, g, s: restart(xp, x, g, s))),
+            point=() if kind.point is Rule.point else own(Update(lambda xp, k, x, g, s: point(xp, k, x, s))),
+            at_anchor=own(Update(lambda xp, k, x, g, s: s.anchor)) if has_anchor else (),
+            learning_rate=self.learning_rate,
+            gradient=self.gradient,
+            initial_arrays=None if kind.initial_arrays is Rule.initial_arrays else self.initial_arrays,
+            has_shaped_slots=any([slot.shape for slot in slots.values()]),  # noqa: C419
+            lockstep=self.lockstep,
+            accumulates_rounding=self.accumulates_rounding,
+            second_gradient=second,
+            anchor="anchor" if has_anchor else None,
+            n_batches="n_batches" if second == "table" else None,
+        )
+
+
+def _check_definition(rule: Rule, slots: Mapping[str, Slot], passes: Sequence[Pass]) -> None:
+    kind, name = type(rule), type(rule).__name__
+    if not getattr(getattr(rule, "__dataclass_params__", None), "frozen", False):
+        raise TypeError(f"{name} must be a @dataclass(frozen=True), or its kernel could hold old values")
+    if getattr(rule, "staged", False) or hasattr(rule, "slot_shape"):
+        raise TypeError(f"{name} has staged or slot_shape: use trackopt.Whole in passes, and trackopt.Slot in slots")
+    if isinstance(rule.slots, str) or isinstance(rule.scratch, str) or {*map(type, slots.values())} - {Slot}:
+        raise TypeError(f'{name}.slots must be a tuple of names, such as ("m",), or a dict of trackopt.Slot')
+    for slot in (*slots, *rule.scratch):
+        if slot in _RESERVED or not slot.isidentifier():
+            raise ValueError(f"{name} cannot have a slot named {slot!r}")
+    if not all(map(str.isidentifier, rule.carried)):
+        raise ValueError(f"the carried numbers of {name} need names that are identifiers, not {list(rule.carried)}")
+    if kind.sums is not Rule.sums and kind.sums_over is Rule.sums_over and kind.passes is Rule.passes:
+        raise TypeError(f'{name} defines sums, so it must set sums_over to "all" or "tensor"')
+    for step in passes:
+        if type(step) not in (Numbers, Sums, Update, Gradient, Whole):
+            raise TypeError(f"{name}.passes has {step!r}, which is no Numbers, Sums, Update, Gradient or Whole")
+        if getattr(step, "over", "all") not in ("all", "tensor"):
+            raise ValueError(f'a pass of {name} must run over "all" or "tensor", not {step.over!r}')  # type: ignore[union-attr]
+
+
+def recipe_of(rule: Rule) -> Recipe:
+    """The recipe of a rule without `Routed`. It refers to the rule."""
+    numbers: list[float] = []
+    source = Source(form_of(rule, numbers), numbers, lambda others: with_numbers(rule, iter(others))._recipe(), {})
+    return rule._recipe()._replace(source=source)
+
+
+def routes_of(rule: Rule) -> Routes:
+    routes = rule.__dict__.get(CACHED)
+    if routes is None:
+        copy = copy_of(rule)  # so that the rule is in no cycle, and frees what its fields hold at once
+        branches = copy._branches()
+        by_label = {label: Route(recipe_of(b.rule), b.pools) for label, b in branches.items() if b.rule is not None}
+        label = None if "" in branches else copy._label
+        routes = rule.__dict__[CACHED] = Routes(copy._name(), by_label, label, next(iter(by_label.values())).recipe)
+    return routes
+
+
+def layers(rule: Rule) -> Iterator[Rule]:
+    """The rule and all that it wraps or routes to."""
+    for branch in rule._branches().values():
+        layer = branch.rule
+        while isinstance(layer, Rule):
+            yield layer
+            layer = getattr(layer, "rule", None)

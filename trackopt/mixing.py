@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from trackopt._options import require_count
-from trackopt.backends.adapter import Array, adapter_for, to_float64
+from trackopt._recipe.checks import require_count
+from trackopt.backends.arrays import Array, adapter_for, to_float64
 
 __all__ = ["Simulated", "checked_weights", "complete", "grid", "metropolis", "ring"]
 

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from trackopt import _state
-from trackopt._rule import Rule
-from trackopt._tree import Ordered
+from trackopt._data import state as states
+from trackopt._data.codecs import COMPANIONS
+from trackopt._data.tree import Ordered
+from trackopt._rule import Rule, routes_of
 
 __all__ = ["TrackoptState", "eval_params", "transform"]
 
@@ -20,7 +21,7 @@ class TrackoptState(NamedTuple):
         state: The rule's functional state. Its paths are the parameters' JAX key paths, joined by "/".
     """
 
-    state: _state.State
+    state: states.State
 
 
 def transform(rule: Rule) -> optax.GradientTransformation:
@@ -46,7 +47,7 @@ def transform(rule: Rule) -> optax.GradientTransformation:
         grads = _by_path(updates)
         stepped, moved = rule.step(state.state, leaves, grads)
         # In half precision the difference of neighbouring values is exact, so apply_updates lands on `moved`.
-        dtypes = {path: jnp.promote_types(x.dtype, grads[path].dtype) for path, x in leaves.items()}
+        dtypes = {path: jnp.promote_types(x.dtype, grads.get(path, x).dtype) for path, x in leaves.items()}
         changes = {path: moved[path].astype(dtypes[path]) - x for path, x in leaves.items()}
         return _replaced(params, changes), TrackoptState(stepped)
 
@@ -69,18 +70,17 @@ def eval_params(rule: Rule, state: Any, params: Any) -> Any:
         return params
     if len(found) > 1:
         raise ValueError(f"the state holds {len(found)} states of {type(rule).__name__}: pass each label's in turn")
-    leaves, stepped = _by_path(params), {key.partition("/")[2] for key in found[0] if not _state.is_host_key(key)}
+    leaves, stepped = _by_path(params), {key.partition("/")[2] for key in found[0] if not states.is_host_key(key)}
     return _replaced(
         params, leaves | rule.eval_params(found[0], {path: x for path, x in leaves.items() if path in stepped})
     )
 
 
-def _is_state_of(rule: Rule, state: _state.State) -> bool:
-    names = {key if _state.is_host_key(key) else key.partition("/")[0] for key in state}
-    return bool(state) and names - {"format", "step", "residual"} == {
-        *rule.slots,
-        *(_state.SCALAR + n for n in rule.carried),
-    }
+def _is_state_of(rule: Rule, state: states.State) -> bool:
+    if not state or states.rule_of(state):
+        return states.RULE + routes_of(rule).name in state
+    names = {key if states.is_host_key(key) else key.partition("/")[0] for key in state}  # format 1 names no rule
+    return names - {"format", *COMPANIONS} == {*rule.slots, *states.first_numbers(routes_of(rule))}
 
 
 def _path(keys: tuple[Any, ...]) -> str:

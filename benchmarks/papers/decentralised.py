@@ -26,7 +26,7 @@ def distances(
     for t in range(1, steps + 1):
         own = np.arange(PER_AGENT) if batch is None else random.integers(PER_AGENT, size=batch)
         state, x = rule.step(state, x, np.array([problem.grad(x[i], i * PER_AGENT + own) for i in range(AGENTS)]))
-        x = x if rule.staged else MIX(x)
+        x = x if hasattr(rule, "mix") else MIX(x)
         if t % (steps // POINTS) == 0:
             yield float(np.linalg.norm(x - problem.optimum) / np.linalg.norm(problem.optimum) / AGENTS**0.5)
 

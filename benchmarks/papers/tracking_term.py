@@ -22,7 +22,7 @@ def outcome(setting: dict, steps: int, seed: int) -> tuple[float, float]:
     for t, batch in enumerate(np.random.default_rng(seed).integers(problem.n, size=(steps, setting["batch size"]))):
         g = setting["loss scale"] * problem.grad(x, batch)
         if t % 20 == 0:  # both moves from AdaTrack's own state; their difference is the tracking term
-            plain = adam.step({key: state[key] for key in adam_state}, zero, g)[1]
+            plain = adam.step(adam.adopt({key: state[key] for key in state if key != "e"}), zero, g)[1]
             sizes.append(np.linalg.norm(tracking.step(state, zero, g)[1] - plain) / np.linalg.norm(plain))
         tracking.step_inplace(state, x, g)
         adam.step_inplace(adam_state, y, setting["loss scale"] * problem.grad(y, batch))

@@ -19,7 +19,7 @@ from cuda import pathfinder
 from cuda.bindings import nvrtc
 from cupy._core import _carray, _kernel, _scalar
 
-from trackopt.backends import cuda_source
+from trackopt.backends.cuda import source as cuda_source
 
 PRELUDE = """
 #include <math.h>

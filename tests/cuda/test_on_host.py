@@ -10,10 +10,13 @@ import trackopt as to
 from tests import user_rules
 from tests.backend import assert_same_change, bits
 from tests.cuda import host
-from trackopt import _driver
-from trackopt.backends import cuda, cuda_source
-from trackopt.backends.numpy_adapter import NUMPY, NumpyAdapter
-from trackopt.backends.signature import Signature
+from trackopt import _functional
+from trackopt._rule import routes_of
+from trackopt._step.traces import rehearsal
+from trackopt.backends.arrays.numpy import NUMPY, NumpyAdapter
+from trackopt.backends.cuda import kernels as cuda
+from trackopt.backends.cuda import source as cuda_source
+from trackopt.backends.ir.signature import Signature
 from trackopt.testing import assert_backends_agree
 from trackopt.testing._catalogue import catalogue
 from trackopt.testing._libraries import probe
@@ -24,7 +27,7 @@ IN_EVERY_DTYPE = ("AdaTrack", "AutoBayes", "EveryOperation")
 
 
 def forget():
-    for cached in (_driver._plan_cache, cuda.multi_tensor_kernel, cuda.elementwise_kernel):
+    for cached in (_functional._plan_cache, cuda.multi_tensor_kernel, cuda.elementwise_kernel):
         cached.cache_clear()
 
 
@@ -45,7 +48,7 @@ def test_both_kernels_compile_and_equal_the_reference(launches, name):
     assert CASES[name][0].backend(np.ones(1)) == "cuda"
     assert_backends_agree(*CASES[name], steps=6, dtypes=dtypes, libraries=FUSED)
     assert "multi-tensor" in launches
-    assert "elementwise" in launches or CASES[name][0].staged
+    assert "elementwise" in launches or CASES[name][-1] is not None
 
 
 def test_many_tensors_take_one_launch_a_pass(launches):
@@ -73,7 +76,7 @@ def test_negative_strides(launches):
 
 
 def test_loads_are_wide_and_float32_stays_float32():
-    program = to.AdaTrack()._traces.get("update", False).program
+    program = rehearsal(routes_of(to.AdaTrack()).any)[0].programs[0]
     signature = Signature(program, "float32", ("float32",) * 4, ("float32",) * 3)
     ptx = host.compile_with_nvrtc(cuda_source.multi_tensor_source(signature), cuda_source.OPTIONS, "PTX").decode()
     lines = [line.split()[0] for line in ptx.splitlines() if line.strip()]
@@ -83,8 +86,8 @@ def test_loads_are_wide_and_float32_stays_float32():
     assert ".local" not in ptx
 
 
-@pytest.mark.parametrize("name", [name for name, case in catalogue().items() if case.rule.staged])
-def test_staged_rules_reach_the_elementwise_kernel(launches, name):
+@pytest.mark.parametrize("name", [name for name, case in catalogue().items() if name in ("DSGT", "GTAdam")])
+def test_rules_with_whole_passes_reach_the_elementwise_kernel(launches, name):
     rule, params = CASES[name]
     params = {key: np.asfortranarray(x) for key, x in params.items()}
     state, x = rule.init(params), params

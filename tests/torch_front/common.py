@@ -14,13 +14,18 @@ from tests.backend import bits
 from trackopt.testing._catalogue import catalogue
 
 RULES = {
-    name: rule for name, (rule, params) in catalogue().items() if params is None and rule.second_gradient != "table"
+    name: rule
+    for name, (rule, params) in catalogue().items()
+    if params is None and rule.second_gradient != "table" and name != "Routed"
 }
 RULES |= {
     "SARAH(AdaTrack)": to.SARAH(rule=to.AdaTrack(0.01)),
     "MARS, exact": to.MARS(exact=True),
     "DSGT, alone": to.DSGT(0.01, torch.clone),
     "Lion": user_rules.Lion(),
+    "Factored": user_rules.Factored(),
+    "Orthogonal": user_rules.Orthogonal(),
+    "Averaged(Guarded(SVRG))": to.Averaged(to.Guarded(to.SVRG(0.01))),
     "Centred": user_rules.Centred(),
 }
 every_rule = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)

@@ -6,17 +6,20 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import trackopt as to
 import trackopt.torch as front
+from tests import user_rules
+from tests.torch_front.common import RULES as EVERY_RULE
 from tests.torch_front.common import everything, step
 from trackopt.torch.distributed import Neighbours, ZeroRedundancyOptimizer
 
@@ -27,8 +30,15 @@ RULES = {
     "AutoBayes": to.AutoBayes(0.05, precondition=True),
     "SARAH": to.SARAH(0.05),
     "SPIDER": to.SPIDER(0.05, 0.1),
+    "Guarded": to.Guarded(to.AdamW(0.01), 0.5),
+    "Centred": user_rules.Centred(),
+    "Factored": user_rules.Factored(),
+    "Orthogonal": user_rules.Orthogonal(),
+    "Bayes": to.Bayes(0.01, smoothness=3, covariance=np.eye(31) + 0.5),
+    "Routed": to.Averaged(to.Guarded(to.Routed({1: to.AutoBayes(0.05), 2: to.MARS(0.01)}, lambda _, x: x.ndim), 0.5)),
 }
-IN_ZERO = ("AdaTrack", "RAT", "MARS")
+IN_ZERO = ("AdaTrack", "RAT", "MARS", "Centred", "Factored", "Orthogonal")
+GUARDED = {name: to.Guarded(rule, 0.5) for name, rule in EVERY_RULE.items() if not isinstance(rule, to.DSGT)}
 AGENT_RULES = {"DSGT": to.DSGT, "GTAdam": to.GTAdam}
 STEPS, SAVED_AT, TIMEOUT = 7, 3, 10
 
@@ -54,6 +64,20 @@ def train(model, optimizer, times, rank=0, size=1):
     )
     getattr(optimizer, "train", list)()
     return weights
+
+
+def with_a_bad_step(model, optimizer, rank, size):
+    """After two steps, the gradient of one process's shard is not finite."""
+    train(model, optimizer, range(2), rank, size)
+
+    def closure():
+        optimizer.zero_grad()
+        loss_of(model, 9, rank, size).backward()
+        if rank == size - 1:
+            model[0].bias.grad.to_local().fill_(torch.inf)
+
+    optimizer.step(closure)
+    return train(model, optimizer, range(2, 4), rank, size)
 
 
 def sharded_model(size):
@@ -93,10 +117,21 @@ def engines(rank, size, folder):
             checkpoint_id=folder / name,
         )
         results["FSDP2", name] = train(model, optimizer, range(SAVED_AT, STEPS), rank, size)
-        assert all(group.cache.plan.obstacle is None for group in optimizer._groups)
+        assert all(group.cache.plans for group in optimizer._groups.all)
         assert all(
-            optimizer.state[p][slot].placements == p.placements for p in model.parameters() for slot in rule.slots
+            optimizer.state[p][slot].placements == p.placements
+            for p in model.parameters()
+            for slot in {"m", "v"} & {*rule.slots}
         )
+    for name, rule in GUARDED.items():
+        model = sharded_model(size)
+        results["guarded", name] = with_a_bad_step(model, front.Optimizer(model.parameters(), rule), rank, size)
+    for name in ("AdaTrack", "MARS", "AutoBayes", "Centred"):
+        model = FullyShardedDataParallel(new_model(), device_id=torch.device("cpu"), use_orig_params=name != "MARS")
+        try:
+            results["FSDP1", name] = train(model, front.Optimizer(model.parameters(), RULES[name]), [0], rank, size)
+        except ValueError as error:
+            results["FSDP1", name] = str(error)
     mesh = init_device_mesh("cpu", (size,))
     results["mixed"] = mixed_parameters(lambda x, placement: distribute_tensor(x, mesh, [placement]))
     return results | agents(rank, size)

@@ -15,7 +15,7 @@ import trackopt as to
 import trackopt.torch as front
 from tests.backend import assert_same_change
 from tests.torch_front import processes
-from tests.torch_front.processes import AGENT_RULES, IN_ZERO, RULES, STEPS, new_model
+from tests.torch_front.processes import AGENT_RULES, GUARDED, IN_ZERO, RULES, STEPS, new_model
 
 pytestmark = pytest.mark.xdist_group("processes")
 START = parameters_to_vector(new_model().parameters()).detach().numpy()
@@ -58,9 +58,23 @@ def alone(name):
 def test_processes_equal_one(ran, size, engine, name):
     for results in ran(size)[1]:
         if engine == "ZeRO" and name not in IN_ZERO:
-            assert results[engine, name].startswith((f"{name} has global sums", f"{name} has an anchor"))
+            assert "but ZeRO shows it only a share of the parameters" in results[engine, name]
         else:
             assert_same_change(results[engine, name], alone(name), START, 1e-9)
+
+
+@pytest.mark.parametrize("name", GUARDED)
+def test_a_guard_clips_and_skips_across_shards(ran, name):
+    model = new_model()
+    expected = processes.train(model, front.Optimizer(model.parameters(), GUARDED[name]), range(4))
+    for results in ran(2)[1] + ran(3)[1]:
+        assert_same_change(results["guarded", name], expected, START, 1e-9)
+
+
+def test_fsdp1_takes_elementwise_rules_only(ran):
+    for results in ran(2)[1]:
+        assert isinstance(results["FSDP1", "AdaTrack"], torch.Tensor)
+        assert all("but FSDP1 shows it" in results["FSDP1", name] for name in ("MARS", "AutoBayes", "Centred"))
 
 
 @pytest.mark.parametrize("size", [2, 3])

@@ -19,6 +19,7 @@ import trackopt.torch as front
 from tests import oracles, problem
 from tests.backend import assert_same_change
 from tests.test_kernels import SIZES
+from tests.torch_front import stub
 from tests.torch_front.common import (
     RULES,
     every_rule,
@@ -31,13 +32,14 @@ from tests.torch_front.common import (
     step,
     train,
 )
-from trackopt import _fused
+from trackopt._step import fused as _fused
+from trackopt.testing._catalogue import catalogue
 from trackopt.torch._named import Named
 from trackopt.torch._options import options_of
 
 one_gradient = rules_that(lambda rule: not rule.second_gradient)
-independent = rules_that(lambda rule: rule.sums_over != "all" and not rule.staged)
-coupled = rules_that(lambda rule: rule.sums_over == "all")
+independent = rules_that(lambda rule: not rule.lockstep and "Guarded" not in rule._name())
+coupled = rules_that(lambda rule: rule.lockstep)
 
 
 def assert_models_agree(model, other, tolerance=1e-10):
@@ -47,12 +49,16 @@ def assert_models_agree(model, other, tolerance=1e-10):
 
 @pytest.mark.parametrize(
     "name",
-    [n for n, (r, _) in oracles.CASES.items() if r.second_gradient != "table" and not callable(options_of(r)["lr"])],
+    [
+        n
+        for n, (r, _) in oracles.CASES.items()
+        if r.second_gradient != "table" and not callable(options_of(r).get("lr"))
+    ],
 )
 @pytest.mark.parametrize("grouped", [False, True])
 def test_it_equals_the_oracle(name, grouped):
     params = {key: nn.Parameter(torch.tensor(x)) for key, x in problem.split(problem.X0).items()}
-    groups = [{"params": [item]} for item in params.items()] if grouped and name != "Bayes-full" else params.items()
+    groups = [{"params": [item]} for item in params.items()] if grouped else params.items()
     optimizer, points = front.Optimizer(groups, oracles.CASES[name][0]), []
 
     def closure_at(t):
@@ -83,10 +89,14 @@ def test_named_classes_mirror_their_rules(kind):
     assert described(kind) == described(kind.rule_type)
     assert "Args:" in kind.__doc__
     assert getattr(front, kind.rule_type.__name__) is kind
-    rule = RULES.get(kind.__name__) or kind.rule_type(0.1, torch.clone)
+    rule = {**RULES, "Routed": catalogue()["Routed"].rule}.get(kind.__name__) or kind.rule_type(0.1, torch.clone)
     model = small_model()
     optimizer = kind(model.parameters(), **{f.name: getattr(rule, f.name) for f in dataclasses.fields(rule)})
     assert torch.equal(flat(train(model, optimizer, range(3))), flat(started(rule)[0]))
+
+
+def test_editors_see_the_same_signatures():
+    assert stub.PATH.read_text() == stub.stub(), "run python -m tests.torch_front.stub"
 
 
 def test_only_sag_and_saga_have_no_class():
@@ -211,7 +221,7 @@ def test_frozen_parameters_stay_and_cost_no_state(rule):
     if rule.refreshes:
         with pytest.raises(RuntimeError, match=r"call refresh\(closure\)"):
             train(model, optimizer, [2])
-    if rule.sums_over == "all" or rule.staged:
+    if rule.lockstep:
         with pytest.raises(RuntimeError, match="none can be unfrozen"):
             train(model, optimizer, [2])
         return
@@ -359,7 +369,7 @@ def test_channels_last_stays_on_the_dense_kernel_and_keeps_its_plan(monkeypatch)
             step(optimizer, lambda: model(images).square().mean())
         return flat(model)
 
-    monkeypatch.setattr("trackopt.backends.cpu.Strided", None)
+    monkeypatch.setattr("trackopt.backends.cpu.kernels.Strided", None)
     torch.testing.assert_close(run(front.Adam), run(torch.optim.Adam), rtol=0, atol=1e-14)
 
 
@@ -401,7 +411,9 @@ def test_a_refusal_in_the_last_group_writes_nothing(rule, fault):
     if fault == "state shape":
         if not rule.slots:
             pytest.skip("the rule has no state")
-        optimizer.state[weight][rule.slots[0]] = torch.zeros(5, dtype=torch.float64)
+        optimizer.state[weight][next(iter(optimizer._groups.all[-1].recipe.slots))] = torch.zeros(
+            5, dtype=torch.float64
+        )
     if fault == "lr":
         optimizer.param_groups[1]["lr"] = float("inf")
 
@@ -457,11 +469,12 @@ def test_gradients_are_never_written_or_kept(rule):
 def test_zero_lr_and_nan(rule):
     model = small_model()
     optimizer = front.Optimizer(model.parameters(), rule)
-    optimizer.param_groups[0]["lr"] = 0.0
+    for group in optimizer.param_groups:
+        group["lr"] = 0.0
     assert torch.equal(flat(train(model, optimizer, range(6))), flat(small_model()))
     optimizer.param_groups[0]["lr"] = np.float32(0.1)
     step(optimizer, lambda: model[2].bias.sum() * torch.nan)
-    assert model[2].bias.isnan().all()
+    assert model[2].bias.isnan().all() != ("Guarded" in rule._name())
 
 
 @rules_that(lambda rule: not rule.accumulates_rounding)

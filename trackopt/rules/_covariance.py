@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from trackopt._leaves import GRADS, PARAMS, Columns
-from trackopt.backends.adapter import Array, Namespace, is_array, to_float64
+from trackopt._recipe.passes import Scope
+from trackopt.backends.arrays import Array, Namespace, is_array, to_float64
 
 MAX_DIMENSION = 4096
 
@@ -56,20 +56,17 @@ def initial_arrays(covariance: Any, shapes: list[tuple[int, ...]]) -> dict[str, 
     }
 
 
-def into_basis(xp: Namespace, arrays: Columns) -> Columns:
-    """The gradient in the eigenbasis. The step starts from 0, so that its result is the move alone."""
-    basis = _rows(xp, arrays["basis"])
+def into_basis(xp: Namespace, leaves: list[Array], ss: list[Scope]) -> list[Array]:
+    basis = _rows(xp, [s.basis for s in ss])
     if basis.shape[0] != basis.shape[1]:
-        raise ValueError("a covariance spans all its parameters: keep them in one group, and freeze none")
-    rotated = xp.astype(_joined(xp, arrays[GRADS]), basis.dtype) @ basis
-    picked = xp.take(rotated, xp.astype(_joined(xp, arrays["mode"]), xp.int32))
-    return {PARAMS: [xp.zeros_like(x) for x in arrays[PARAMS]], GRADS: _dealt(xp, picked, arrays[PARAMS])}
+        raise ValueError("a covariance spans all its parameters, so none can be frozen")
+    rotated = xp.astype(_joined(xp, leaves), basis.dtype) @ basis
+    return _dealt(xp, xp.take(rotated, xp.astype(_joined(xp, [s.mode for s in ss]), xp.int32)), leaves)
 
 
-def out_of_basis(xp: Namespace, arrays: Columns, stepped: Columns) -> Columns:
-    by_mode = xp.take(_joined(xp, stepped[PARAMS]), xp.argsort(_joined(xp, arrays["mode"])))
-    moves = _dealt(xp, _rows(xp, arrays["basis"]) @ by_mode, arrays[PARAMS])
-    return {PARAMS: [x + move for x, move in zip(arrays[PARAMS], moves, strict=True)]}
+def out_of_basis(xp: Namespace, leaves: list[Array], ss: list[Scope]) -> list[Array]:
+    by_mode = xp.take(_joined(xp, leaves), xp.argsort(_joined(xp, [s.mode for s in ss])))
+    return _dealt(xp, _rows(xp, [s.basis for s in ss]) @ by_mode, leaves)
 
 
 def _rows(xp: Namespace, leaves: list[Array]) -> Array:

@@ -1,13 +1,11 @@
 """Maths that several rules share."""
 
-from collections.abc import Mapping
 from math import log
-from typing import Any
 
-from trackopt._options import require, require_betas
+from trackopt._recipe.checks import require, require_betas
+from trackopt._recipe.passes import Scope
 from trackopt._rule import Rule
-from trackopt._scalars import Scope
-from trackopt.backends.adapter import Array, Namespace
+from trackopt.backends.arrays import Array, Namespace
 
 
 def bias(xp: Namespace, beta: float, t: Array) -> Array:
@@ -70,7 +68,7 @@ class Moments(Decayed):
         k.m_step = k.lr / bias(xp, self.betas[0], k.t)
         k.v_bias = bias(xp, self.betas[1], k.t)
         # The root is corrected, not v, whose corrected value overflows sooner.
-        k.root_scale = k.v_bias**-0.5
+        k.root_scale = 1 / k.v_bias**0.5
 
     def average(self, g: Array, s: Scope) -> None:
         b1, b2 = self.betas[:2]
@@ -79,59 +77,3 @@ class Moments(Decayed):
 
     def normalised(self, xp: Namespace, k: Scope, m: Array, v: Array) -> Array:
         return m / (xp.sqrt(v) * k.root_scale + self.eps)
-
-
-class Wrapper(Rule):
-    """Runs another rule inside its own kernel. That rule's slots and numbers get the prefix "rule."."""
-
-    own_slots: tuple[str, ...] = ()
-    own_carried: Mapping[str, float] = {}
-
-    @property
-    def inner(self) -> Rule:
-        return self.rule  # type: ignore[attr-defined]
-
-    @property
-    def slots(self) -> tuple[str, ...]:
-        return (*self.own_slots, *(f"rule.{slot}" for slot in self.inner.slots))
-
-    @property
-    def carried(self) -> Mapping[str, float]:
-        return {**self.own_carried, **{f"rule.{name}": value for name, value in self.inner.carried.items()}}
-
-    @property
-    def _is_builtin(self) -> bool:
-        return super()._is_builtin and self.inner._is_builtin
-
-    def check(self) -> None:
-        inner = self.inner
-        if not isinstance(inner, Rule):
-            raise TypeError(f"rule must be a rule such as trackopt.Adam(), not {inner!r}")
-        if inner.sums_over or inner.second_gradient or inner.has_query_point or inner.staged:
-            raise ValueError(
-                f"{type(self).__name__} cannot wrap {type(inner).__name__}: it takes an elementwise rule "
-                "of one gradient, without sums or a query point"
-            )
-
-    def learning_rate(self, count: Any, size: int) -> Any:
-        return self.inner.learning_rate(count, size)
-
-    def initial_arrays(self, shapes: list[tuple[int, ...]], match: Any) -> Mapping[str, Any]:
-        return {f"rule.{slot}": arrays for slot, arrays in self.inner.initial_arrays(shapes, match).items()}
-
-    def begin(self, xp: Namespace, x: Array, s: Scope) -> None:
-        self.inner.begin(xp, x, _inner_scope(s))
-
-    def scalars(self, xp: Namespace, k: Scope) -> None:
-        inner = _inner_scope(k)
-        inner.t, inner.lr = k.t, k.lr
-        self.inner.scalars(xp, inner)
-
-    def inner_update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
-        return self.inner.update(xp, k.rule, x, g, _inner_scope(s))
-
-
-def _inner_scope(scope: Scope) -> Scope:
-    if not hasattr(scope, "rule"):
-        scope.rule = Scope()
-    return scope.rule

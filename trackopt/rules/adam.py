@@ -2,10 +2,10 @@
 
 from dataclasses import KW_ONLY, dataclass
 
-from trackopt._options import require
+from trackopt._recipe.checks import require
+from trackopt._recipe.passes import Scope
 from trackopt._rule import LearningRate
-from trackopt._scalars import Scope
-from trackopt.backends.adapter import Array, Namespace
+from trackopt.backends.arrays import Array, Namespace
 from trackopt.rules._parts import Moments, rectification
 
 

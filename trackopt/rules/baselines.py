@@ -2,11 +2,14 @@
 
 from dataclasses import KW_ONLY, dataclass
 
-from trackopt._options import require
+from trackopt._recipe.checks import require
+from trackopt._recipe.passes import Scope
+from trackopt._recipe.recipe import Slot
 from trackopt._rule import LearningRate
-from trackopt._scalars import Scope
-from trackopt.backends.adapter import Array, Namespace
+from trackopt.backends.arrays import Array, Namespace
 from trackopt.rules._parts import Decayed
+
+_MOMENTUM = Slot(optional=True)  # a scheduler may switch it on
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,8 @@ class SGD(Decayed):
     maximize: bool = False
 
     @property
-    def slots(self) -> tuple[str, ...]:
-        return ("momentum",) if self.momentum else ()
+    def slots(self) -> dict[str, Slot]:
+        return {"momentum": _MOMENTUM} if self.momentum else {}
 
     def check(self) -> None:
         super().check()
@@ -128,8 +131,9 @@ class RMSprop(Decayed):
     maximize: bool = False
 
     @property
-    def slots(self) -> tuple[str, ...]:
-        return ("v", *["m"] * self.centered, *["momentum"] * bool(self.momentum))
+    def slots(self) -> dict[str, Slot]:
+        averages = dict.fromkeys(("v", "m") if self.centered else ("v",), Slot())
+        return averages | ({"momentum": _MOMENTUM} if self.momentum else {})
 
     def check(self) -> None:
         super().check()

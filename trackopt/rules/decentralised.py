@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trackopt._leaves import PARAMS, Columns
-from trackopt._options import require, require_betas
+from trackopt._recipe.checks import require, require_betas
+from trackopt._recipe.passes import Each, Pass, Scope, Update, Whole
 from trackopt._rule import LearningRate, Rule
-from trackopt._scalars import Scope
-from trackopt.backends.adapter import Array, Namespace
+from trackopt.backends.arrays import Array, Namespace
 
 
 @dataclass(frozen=True)
@@ -17,24 +16,27 @@ class Decentralised(Rule):
     lr: LearningRate
     mix: Callable[[Array], Array]
 
-    staged = True
-
     def check(self) -> None:
         if not callable(self.mix):
             raise TypeError("mix must be a function of an array, such as trackopt.mixing.Simulated(weights)")
 
-    def mixed(self, xp: Namespace, arrays: Columns, names: tuple[str, ...]) -> Columns:
-        """The neighbour averages of some columns. A mix that has `many` gets all their arrays at once."""
-        given = [array for name in names for array in arrays[name]]
+    def mixed(self, xp: Namespace, arrays: list[Array]) -> list[Array]:
+        """The neighbour averages. A mix that has `many` gets all arrays at once."""
         if hasattr(self.mix, "many"):
-            means = self.mix.many(given)
+            means = self.mix.many(arrays)
         else:  # a copy, since the function may return one buffer every time
-            means = [xp.astype(self.mix(array), array.dtype, copy=True) for array in given]
-        for array, mean in zip(given, means, strict=True):
+            means = [xp.astype(self.mix(array), array.dtype, copy=True) for array in arrays]
+        for array, mean in zip(arrays, means, strict=True):
             if mean.shape != array.shape:
                 raise ValueError(f"mix turned the shape {tuple(array.shape)} into {tuple(mean.shape)}")
-        n = len(arrays[PARAMS])
-        return {name: means[i * n : (i + 1) * n] for i, name in enumerate(names)}
+        return means
+
+    def mix_trackers(self, xp: Namespace, ss: list[Scope], others: list[Array]) -> list[Array]:
+        """Mix each `s`, and in the same exchange the other arrays, which it returns."""
+        means = self.mixed(xp, [*others, *[s.s for s in ss]])
+        for s, mean in zip(ss, means[len(others) :], strict=True):
+            s.s = mean
+        return means[: len(others)]
 
     def track(self, g: Array, s: Scope) -> Array:
         s.s, s.g_prev = s.s - s.g_prev + g, g
@@ -55,14 +57,19 @@ class DSGT(Decentralised):
 
     slots = ("s", "g_prev")
 
-    def before(self, xp: Namespace, arrays: Columns) -> Columns:
-        return self.mixed(xp, arrays, ("s",))
+    @property
+    def passes(self) -> tuple[Pass, ...]:
+        return Whole(self.before, "all", copy=False), Update(self.update), Whole(self.after, "all", copy=False)
+
+    def before(self, xp: Namespace, ks: Each, xs: Each, gs: Each, ss: Each) -> Each:
+        self.mix_trackers(xp, ss, [])
+        return xs
 
     def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
         return x - k.lr * self.track(g, s)
 
-    def after(self, xp: Namespace, arrays: Columns, stepped: Columns) -> Columns:
-        return self.mixed(xp, stepped, (PARAMS,))
+    def after(self, xp: Namespace, ks: Each, xs: Each, gs: Each, ss: Each) -> Each:
+        return self.mixed(xp, xs)
 
 
 @dataclass(frozen=True)
@@ -93,8 +100,12 @@ class GTAdam(Decentralised):
         require("eps", self.eps)
         require("cap", self.cap, bounds="(]")
 
-    def before(self, xp: Namespace, arrays: Columns) -> Columns:
-        return self.mixed(xp, arrays, (PARAMS, "s"))
+    @property
+    def passes(self) -> tuple[Pass, ...]:
+        return Whole(self.before, "all", copy=False), Update(self.update)
+
+    def before(self, xp: Namespace, ks: Each, xs: Each, gs: Each, ss: Each) -> Each:
+        return self.mix_trackers(xp, ss, xs)
 
     def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
         (b1, b2), tracked = self.betas, self.track(g, s)

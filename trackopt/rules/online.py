@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from trackopt._leaves import Columns
-from trackopt._options import require
+from trackopt._data.tree import Tree
+from trackopt._recipe.checks import require
+from trackopt._recipe.passes import Each, Pass, Scope, Update, Whole
+from trackopt._recipe.recipe import Slot
 from trackopt._rule import LearningRate, Rule
-from trackopt._scalars import Scope
-from trackopt._tree import Tree
-from trackopt.backends.adapter import Array, Namespace
+from trackopt.backends.arrays import Array, Namespace
 from trackopt.rules import _covariance
 from trackopt.rules._parts import bias
 
@@ -44,18 +44,30 @@ class Bayes(Rule):
     covariance: Any = None
 
     sums_over = "all"
+    scratch = ("rotated",)
 
     @property
     def is_isotropic(self) -> bool:
         return isinstance(self.variance, int | float)
 
     @property
-    def staged(self) -> bool:
+    def is_full(self) -> bool:
         return self.covariance is not None
 
     @property
-    def slots(self) -> tuple[str, ...]:
-        return ("m",) if self.is_isotropic else ("m", "P", "variance", *("mode", "basis") * self.staged)
+    def slots(self) -> dict[str, Slot]:
+        slots = dict.fromkeys(("m",) if self.is_isotropic else ("m", "P", "variance"), Slot())
+        if self.is_full:
+            slots |= {"mode": Slot(), "basis": Slot(lambda shape: (*shape, _covariance.dimension(self.covariance)))}
+        return slots
+
+    @property
+    def passes(self) -> tuple[Pass, ...]:
+        *numbers, update = super().passes
+        if not self.is_full:
+            return *numbers, update
+        rotations = [Whole(function, "all", copy=False) for function in (self.into_basis, self.out_of_basis)]
+        return *numbers, rotations[0], Update(self.update_in_basis), rotations[1]
 
     @property
     def carried(self) -> Mapping[str, float]:
@@ -68,12 +80,10 @@ class Bayes(Rule):
             raise ValueError("Bayes needs either variance or covariance")
         if self.is_isotropic:
             require("variance", self.variance)
-        elif self.staged:
+        elif self.is_full:
             _covariance.checked(self.covariance)
 
-    def learning_rate(self, count: Any, size: int) -> Any:
-        if self.lr is not None:
-            return super().learning_rate(count, size)
+    def default_lr(self, size: int) -> float:
         high, low = self.smoothness, self.strong_convexity
         doubt = size * ((high - low) / (high + low)) ** 2
         return min(1 / high, 4 / ((high + low) * (1 + 2 * doubt)))
@@ -113,21 +123,25 @@ class Bayes(Rule):
     ) -> Mapping[str, list[np.ndarray]]:
         if self.is_isotropic:
             return {}
-        if self.staged:
+        if self.is_full:
             return _covariance.initial_arrays(self.covariance, shapes)
         variances = match(self.variance, "variance")
         if not all(np.all((leaf >= 0) & (leaf < np.inf)) for leaf in variances):
             raise ValueError("variance must be finite and not negative")
         return {"variance": variances}
 
-    def slot_shape(self, slot: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return (*shape, _covariance.dimension(self.covariance)) if slot == "basis" else shape
+    def into_basis(self, xp: Namespace, ks: Each, xs: Each, gs: Each, ss: Each) -> Each:
+        for s, g in zip(ss, _covariance.into_basis(xp, gs, ss), strict=True):
+            s.rotated = g
+        return xs
 
-    def before(self, xp: Namespace, arrays: Columns) -> Columns:
-        return _covariance.into_basis(xp, arrays)
+    def update_in_basis(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
+        s.rotated = self.update(xp, k, xp.zeros_like(x), s.rotated, s)  # from 0, so that it is the move alone
+        return x
 
-    def after(self, xp: Namespace, arrays: Columns, stepped: Columns) -> Columns:
-        return _covariance.out_of_basis(xp, arrays, stepped)
+    def out_of_basis(self, xp: Namespace, ks: Each, xs: Each, gs: Each, ss: Each) -> Each:
+        moves = _covariance.out_of_basis(xp, [s.rotated for s in ss], ss)
+        return [x + move for x, move in zip(xs, moves, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -215,21 +229,22 @@ class AutoBayes(Rule):
         require("eps", self.eps, bounds="()")
 
     def scalars(self, xp: Namespace, k: Scope) -> None:
-        k.last = Scope()
-        k.last.K, k.last.c = k.K, k.c
+        k.last_K, k.last_c = k.K, k.c
         if self.precondition:
-            k.last.root_scale, k.root_scale = k.root_scale, bias(xp, self.beta2, k.t) ** -0.5
+            k.last_root_scale, k.root_scale = k.root_scale, bias(xp, self.beta2, k.t) ** -0.5
 
-    def scaled(self, xp: Namespace, k: Scope, array: Array, s: Scope) -> Array:
-        """`S*array`."""
-        return array / (xp.sqrt(s.v) * k.root_scale + self.eps) if self.precondition else array
+    def scaled(self, xp: Namespace, k: Scope, array: Array, s: Scope, last: bool = False) -> Array:
+        """`S*array`, with this step's `S` or the last one's."""
+        if not self.precondition:
+            return array
+        return array / (xp.sqrt(s.v) * (k.last_root_scale if last else k.root_scale) + self.eps)
 
     def observe(self, k: Scope, g: Array, s: Scope) -> Array:
         """Take `g` into the slots, and return the innovation."""
         if self.precondition:
             s.v = self.beta2 * s.v + (1 - self.beta2) * g * g
         r = g - s.m
-        s.m = s.m + k.last.K * r
+        s.m = s.m + k.last_K * r
         return r
 
     def sums(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Mapping[str, tuple[Any, Any]]:
@@ -242,7 +257,7 @@ class AutoBayes(Rule):
         k.K, k.c = p / (1 + p), k.lr / p
 
     def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
-        back = k.last.c * self.scaled(xp, k.last, s.m, s)
+        back = k.last_c * self.scaled(xp, k, s.m, s, last=True)
         self.observe(k, g, s)
         return x + (back - (k.lr + k.c) * self.scaled(xp, k, s.m, s))
 

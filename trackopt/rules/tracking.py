@@ -1,13 +1,16 @@
 """Adaptive gradient tracking (Jiang et al., "Adaptive Gradient Tracking in Stochastic Optimization")."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
-from trackopt._options import require
+from trackopt._recipe.checks import require
+from trackopt._recipe.passes import Assign, Numbers, Scope, Update
+from trackopt._recipe.recipe import Recipe, Slot, own
 from trackopt._rule import LearningRate, Rule
-from trackopt._scalars import Scope
-from trackopt.backends.adapter import Array, Namespace
-from trackopt.rules._parts import Moments, Wrapper, bias, rectification
+from trackopt.backends.arrays import Array, Namespace
+from trackopt.rules._parts import Moments, bias, rectification
+from trackopt.rules.wrappers import Wrapper
 
 Start = Literal["zero", "first"]
 
@@ -60,8 +63,10 @@ class AdaTrack(Moments):
     beta_counts = (2, 3)
 
     @property
-    def slots(self) -> tuple[str, ...]:
-        return ("m", "v") if len(self.betas) == 2 and self.start == "zero" else ("m", "v", "e")
+    def slots(self) -> tuple[str, ...] | dict[str, Slot]:
+        if len(self.betas) == 2 and self.start == "zero":
+            return "m", "v"
+        return {"m": Slot(), "v": Slot(), "e": Slot(stand_in="m")}  # Adam's m is the best guess at e
 
     @property
     def b3(self) -> float:
@@ -120,7 +125,7 @@ class RAT(AdaTrack):
 
 @dataclass(frozen=True)
 class Tracked(Wrapper):
-    """Any elementwise rule with AdaTrack's tracking term: it also subtracts `lr*yh`.
+    """Any rule with AdaTrack's tracking term: it also subtracts `lr*yh`.
 
     The gradient is tracked after coupled weight decay, so `Tracked(Adam())` is `AdaTrack()`.
 
@@ -134,29 +139,32 @@ class Tracked(Wrapper):
     beta: float | None = 0.9
     start: Start = "zero"
 
-    @property
-    def own_slots(self) -> tuple[str, ...]:  # type: ignore[override]
-        return () if self.beta is None and self.start == "zero" else ("e",)
-
     def check(self) -> None:
-        super().check()
         _check_start(self.start)
         if self.beta is not None:
             require("beta", self.beta, 0, 1)
+        super().check()
+
+    def wrap(self, inner: Recipe) -> Recipe:
+        if inner.estimated_at() is None:
+            raise ValueError(f"Tracked cannot wrap {inner.name}, which has no Gradient pass for its estimate")
+        slots = {} if self.beta is None and self.start == "zero" else {"e": Slot()}
+        step = inner.around(
+            [Numbers(self.scalars), Assign(partial(self.track, inner.gradient))], own(Update(self.update))
+        )
+        return inner._replace(slots={**slots, **inner.slots}, scratch=("y", *inner.scratch), step=step)
 
     def scalars(self, xp: Namespace, k: Scope) -> None:
-        super().scalars(xp, k)
         k.first = k.t == 1
         k.y_step = k.lr if self.beta is None else k.lr / bias(xp, self.beta, k.t)
 
-    def gradient(self, x: Array, g: Array) -> Array:
-        return self.rule.gradient(x, g)
+    def track(self, gradient: Any, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> None:
+        s.y = gradient(x, g)
+        if self.beta is not None:
+            s.y, s.e = _track(xp, k, s.y, s.e, self.beta, self.start)
+        elif self.start == "first":
+            s.e = xp.where(k.first, s.y, s.e)
+            s.y = s.y - s.e
 
     def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
-        y = self.gradient(x, g)
-        if self.beta is not None:
-            y, s.e = _track(xp, k, y, s.e, self.beta, self.start)
-        elif self.start == "first":
-            s.e = xp.where(k.first, y, s.e)
-            y = y - s.e
-        return self.inner_update(xp, k, x, g, s) - k.y_step * y
+        return x - k.y_step * s.y

@@ -3,14 +3,16 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
-from trackopt._options import require
+from trackopt._recipe.checks import require
+from trackopt._recipe.passes import Assign, Gradient, Numbers, Pass, Scope, Sums, Update
+from trackopt._recipe.recipe import Recipe, Slot, own
 from trackopt._rule import LearningRate, Rule
-from trackopt._scalars import Scope
-from trackopt.backends.adapter import Array, Namespace
-from trackopt.rules._parts import Moments, Wrapper
+from trackopt.backends.arrays import Array, Namespace
+from trackopt.rules._parts import Moments
 from trackopt.rules.baselines import SGD
+from trackopt.rules.wrappers import Wrapper
 
 Pair = tuple[Array, Array]
 
@@ -22,6 +24,9 @@ class Estimator(Wrapper):
     lr: LearningRate | None = None
     rule: Rule | None = None
 
+    own_slots: ClassVar[tuple[str, ...]]
+    h_from: ClassVar[Literal["previous", "snapshot", "table"]]
+
     @property
     def inner(self) -> Rule:
         return _DESCENT if self.rule is None else self.rule
@@ -31,19 +36,31 @@ class Estimator(Wrapper):
             raise ValueError(f"{type(self).__name__} needs either lr or a rule, which has an lr of its own")
         super().check()
 
-    def learning_rate(self, count: Any, size: int) -> Any:
-        return (Rule if self.rule is None else Wrapper).learning_rate(self, count, size)
+    def wrap(self, inner: Recipe) -> Recipe:
+        if inner.second_gradient or inner.restart:
+            raise ValueError(f"{type(self).__name__} cannot wrap {inner.name}: it hands on one gradient")
+        recipe = inner._replace(
+            slots={**dict.fromkeys(self.own_slots, Slot()), **inner.slots},
+            step=inner.around([Numbers(self.scalars), Gradient(self.estimate)]),
+            learning_rate=inner.learning_rate if self.rule else self.learning_rate,
+            second_gradient=self.h_from,
+            accumulates_rounding=self.h_from == "previous",
+        )
+        if self.h_from == "table":
+            return recipe._replace(carried={"n_batches": 1.0, **inner.carried}, n_batches="n_batches")
+        restart = Assign(lambda xp, k, x, g, s: self.restart(xp, x, g, s))
+        return recipe._replace(
+            begin=(*inner.begin, *own(Assign(lambda xp, k, x, g, s: self.begin(xp, x, s)))),
+            restart=() if type(self).restart is Rule.restart else own(restart),
+            at_anchor=own(Update(lambda xp, k, x, g, s: s.anchor)),
+            anchor="anchor",
+        )
 
     def begin(self, xp: Namespace, x: Array, s: Scope) -> None:
-        super().begin(xp, x, s)
-        if "anchor" in self.own_slots:
-            s.anchor = x
+        s.anchor = x
 
     @abstractmethod
-    def estimate(self, k: Scope, x: Array, g: Array, h: Array, s: Scope) -> Array: ...
-
-    def update(self, xp: Namespace, k: Scope, x: Array, g: Pair, s: Scope) -> Array:
-        return self.inner_update(xp, k, x, self.estimate(k, x, *g, s), s)
+    def estimate(self, xp: Namespace, k: Scope, x: Array, pair: Pair, s: Scope) -> Array: ...
 
 
 _DESCENT = SGD()
@@ -70,14 +87,13 @@ class SARAH(Estimator):
     """
 
     own_slots = ("v", "anchor")
-    second_gradient = "previous"
-    accumulates_rounding = True
+    h_from = "previous"
 
     def restart(self, xp: Namespace, x: Array, g: Array, s: Scope) -> None:
         s.v, s.anchor = g, x
 
-    def estimate(self, k: Scope, x: Array, g: Array, h: Array, s: Scope) -> Array:
-        return _recursion(x, g, h, s)
+    def estimate(self, xp: Namespace, k: Scope, x: Array, pair: Pair, s: Scope) -> Array:
+        return _recursion(x, *pair, s)
 
 
 @dataclass(frozen=True)
@@ -95,23 +111,28 @@ class SPIDER(Rule):
     radius: float
 
     slots = ("v", "anchor")
-    sums_over = "all"
     second_gradient = "previous"
     accumulates_rounding = True
     restart = SARAH.restart
 
+    @property
+    def passes(self) -> tuple[Pass, ...]:
+        return Gradient(self.estimate), Sums(self.sums, "all"), Numbers(self.settle), Update(self.update)
+
     def check(self) -> None:
         require("radius", self.radius, bounds="()")
 
-    def sums(self, xp: Namespace, k: Scope, x: Array, g: Pair, s: Scope) -> Mapping[str, tuple[Any, Any]]:
-        v = _recursion(x, *g, s)
+    def estimate(self, xp: Namespace, k: Scope, x: Array, pair: Pair, s: Scope) -> Array:
+        return _recursion(x, *pair, s)
+
+    def sums(self, xp: Namespace, k: Scope, x: Array, v: Array, s: Scope) -> Mapping[str, tuple[Any, Any]]:
         return {"vv": (v, v)}
 
     def settle(self, xp: Namespace, k: Scope) -> None:
         k.step = k.lr * self.radius / xp.maximum(xp.sqrt(k.vv), self.radius)
 
-    def update(self, xp: Namespace, k: Scope, x: Array, g: Pair, s: Scope) -> Array:
-        return x - k.step * _recursion(x, *g, s)
+    def update(self, xp: Namespace, k: Scope, x: Array, v: Array, s: Scope) -> Array:
+        return x - k.step * v
 
 
 @dataclass(frozen=True)
@@ -126,15 +147,13 @@ class ROOTSGD(Estimator):
     """
 
     own_slots = ("v", "anchor")
-    second_gradient = "previous"
-    accumulates_rounding = True
+    h_from = "previous"
 
     def scalars(self, xp: Namespace, k: Scope) -> None:
-        super().scalars(xp, k)
         k.fresh = 1 / k.t
 
-    def estimate(self, k: Scope, x: Array, g: Array, h: Array, s: Scope) -> Array:
-        return _recursion(x, g, h, s, k.fresh)
+    def estimate(self, xp: Namespace, k: Scope, x: Array, pair: Pair, s: Scope) -> Array:
+        return _recursion(x, *pair, s, k.fresh)
 
 
 @dataclass(frozen=True)
@@ -159,9 +178,12 @@ class STORM(Rule):
 
     slots = ("v", "anchor")
     carried = {"squares": 0.0, "a": 1.0}  # noqa: RUF012
-    sums_over = "all"
     second_gradient = "previous"
     accumulates_rounding = True
+
+    @property
+    def passes(self) -> tuple[Pass, ...]:
+        return Sums(self.sums, "all"), Numbers(self.settle), Gradient(self.estimate), Update(self.update)
 
     def check(self) -> None:
         require("k", self.k)
@@ -179,8 +201,11 @@ class STORM(Rule):
         k.step = k.lr * self.k / (self.w + k.squares) ** (1 / 3)
         k.fresh, k.a = k.a, xp.minimum(self.c * k.step**2, 1.0)
 
-    def update(self, xp: Namespace, k: Scope, x: Array, g: Pair, s: Scope) -> Array:
-        return x - k.step * _recursion(x, *g, s, k.fresh)
+    def estimate(self, xp: Namespace, k: Scope, x: Array, pair: Pair, s: Scope) -> Array:
+        return _recursion(x, *pair, s, k.fresh)
+
+    def update(self, xp: Namespace, k: Scope, x: Array, v: Array, s: Scope) -> Array:
+        return x - k.step * v
 
 
 @dataclass(frozen=True)
@@ -195,12 +220,13 @@ class SVRG(Estimator):
     """
 
     own_slots = ("full", "anchor")
-    second_gradient = "snapshot"
+    h_from = "snapshot"
 
     def restart(self, xp: Namespace, x: Array, g: Array, s: Scope) -> None:
         s.full, s.anchor = g, x
 
-    def estimate(self, k: Scope, x: Array, g: Array, h: Array, s: Scope) -> Array:
+    def estimate(self, xp: Namespace, k: Scope, x: Array, pair: Pair, s: Scope) -> Array:
+        g, h = pair
         return g - h + s.full
 
 
@@ -209,8 +235,7 @@ class TableEstimator(Estimator):
     """Keeps the mean of the caller's table, which holds each batch's last gradient and starts at 0."""
 
     own_slots = ("mean",)
-    own_carried = {"n_batches": 1.0}  # noqa: RUF012
-    second_gradient = "table"
+    h_from = "table"
 
 
 @dataclass(frozen=True)
@@ -226,7 +251,8 @@ class SAGA(TableEstimator):
         rule: Or a rule that takes `v` as its gradient.
     """
 
-    def estimate(self, k: Scope, x: Array, g: Array, h: Array, s: Scope) -> Array:
+    def estimate(self, xp: Namespace, k: Scope, x: Array, pair: Pair, s: Scope) -> Array:
+        g, h = pair
         v = g - h + s.mean
         s.mean = s.mean + (g - h) / k.n_batches
         return v
@@ -246,7 +272,8 @@ class SAG(TableEstimator):
         rule: Or a rule that takes `v` as its gradient.
     """
 
-    def estimate(self, k: Scope, x: Array, g: Array, h: Array, s: Scope) -> Array:
+    def estimate(self, xp: Namespace, k: Scope, x: Array, pair: Pair, s: Scope) -> Array:
+        g, h = pair
         s.mean = s.mean + (g - h) / k.n_batches
         return s.mean
 
@@ -275,8 +302,11 @@ class MARS(Moments):
     _: KW_ONLY
     exact: bool = False
 
-    sums_over = "tensor"
     decoupled_weight_decay = True
+
+    @property
+    def passes(self) -> tuple[Pass, ...]:
+        return Gradient(self.corrected), Sums(self.sums, "tensor"), Numbers(self.settle), Update(self.update)
 
     @property
     def slots(self) -> tuple[str, ...]:
@@ -294,7 +324,7 @@ class MARS(Moments):
         if self.exact:
             s.anchor = x
 
-    def corrected(self, x: Array, g: Any, s: Scope) -> Array:
+    def corrected(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> Array:
         if self.exact:
             (g, h), s.anchor = g, x
         else:
@@ -302,13 +332,13 @@ class MARS(Moments):
         b1 = self.betas[0]
         return g + self.gamma * b1 / (1 - b1) * (g - h)
 
-    def sums(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> Mapping[str, tuple[Any, Any]]:
-        c = self.corrected(x, g, s)
+    def sums(self, xp: Namespace, k: Scope, x: Array, c: Array, s: Scope) -> Mapping[str, tuple[Any, Any]]:
         return {"cc": (c, c)}
 
     def settle(self, xp: Namespace, k: Scope) -> None:
+        self.scalars(xp, k)
         k.clip = 1 / xp.maximum(xp.sqrt(k.cc), 1.0)
 
-    def update(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> Array:
-        self.average(k.clip * self.corrected(x, g, s), s)
+    def update(self, xp: Namespace, k: Scope, x: Array, c: Array, s: Scope) -> Array:
+        self.average(k.clip * c, s)
         return self.decayed(k, x) - k.m_step * self.normalised(xp, k, s.m, s.v)

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trackopt._convert import convert
-from trackopt._leaves import PARAMS, RESIDUAL, state_dtype
+from trackopt._data.codecs import PARAMS, RESIDUAL, arithmetic_dtype
+from trackopt._data.convert import convert
+from trackopt._data.state import is_host_key
+from trackopt._data.tree import Tree, flatten
 from trackopt._rule import Rule
-from trackopt._state import is_host_key
-from trackopt._tree import Tree, flatten
-from trackopt.backends.adapter import Array, to_float64
-from trackopt.backends.layout import HALF, ITEMSIZE, overlapping_pairs
+from trackopt.backends.arrays import Array, to_float64
+from trackopt.backends.arrays.layout import HALF, ITEMSIZE, overlapping_pairs
 from trackopt.testing._libraries import Library, installed_libraries, probe
 from trackopt.testing._problem import Problem
 
@@ -148,15 +148,15 @@ class _Run:
             kind, _, key = name.partition("/")
             if kind == "state" and is_host_key(key):
                 continue
-            dtype = state_dtype(self.dtype) if kind == "state" else self.dtype
+            dtype = arithmetic_dtype(self.dtype) if kind == "state" else self.dtype
             if not self.library.adapter.owns(array):
                 raise self.fail(name, f"is a {type(array).__name__} of another library")
             if self.library.adapter.dtype_name(array) != dtype:
                 raise self.fail(name, f"has dtype {self.library.adapter.dtype_name(array)}, not {dtype}")
         values = _values(arrays)
         for path in self.problem.start if self.dtype in HALF else ():
-            weight, residual = values[PARAMS + path], values.pop(f"state/{RESIDUAL}{path}")
-            if (abs(residual) > _EPS[self.dtype] * (abs(weight) + 2.0**-14)).any():
+            weight, residual = values[PARAMS + path], values.pop(f"state/{RESIDUAL}{path}", 0.0)
+            if (np.abs(residual) > _EPS[self.dtype] * (abs(weight) + 2.0**-14)).any():
                 raise self.fail(PARAMS + path, "has a residual larger than its rounding")
             values[PARAMS + path] = weight + residual
         return values
@@ -176,7 +176,7 @@ class _Run:
             if not wanted.size:
                 continue
             # Each step may round the value the other way; an evaluation point is also rounded to its dtype.
-            rounding = (self.step_number + 1) * _EPS[state_dtype(self.dtype)]
+            rounding = (self.step_number + 1) * _EPS[arithmetic_dtype(self.dtype)]
             rounding += _EPS[self.dtype] if name.startswith("eval_params") else 0
             scale = moved[_family(name)] + rounding / tolerance * abs(wanted).max()
             errors = abs(found[name] - wanted) / (scale or 1.0)

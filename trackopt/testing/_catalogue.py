@@ -5,12 +5,17 @@ from typing import NamedTuple
 import numpy as np
 
 import trackopt as t
-from trackopt._tree import Tree
+from trackopt._data.tree import Tree
+from trackopt.backends.arrays import Array
 
 
 class Case(NamedTuple):
     rule: t.Rule
     params: Tree = None  # for a rule that needs certain shapes
+
+
+def _by_rank(path: str, x: Array) -> str:
+    return "matrices" if x.ndim == 2 else "rest"
 
 
 def catalogue() -> dict[str, Case]:
@@ -41,6 +46,9 @@ def catalogue() -> dict[str, Case]:
         t.SAGA(0.01),
         t.SAG(0.01),
         t.MARS(),
+        t.Guarded(t.AdamW(0.01), max_norm=1),
+        t.Averaged(t.IGT(0.01)),
+        t.Routed({"matrices": t.Adam(0.01), "rest": t.SGD(0.01, 0.9)}, _by_rank),
     ]
     return {
         **{type(rule).__name__: Case(rule) for rule in rules},

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from trackopt._rule import Rule
-from trackopt.backends.adapter import Adapter, Array, adapter_for
+from trackopt.backends.arrays import Adapter, Array, adapter_for
 
 PATHS = ("step", "step_inplace", "step_reference")
 
@@ -64,7 +64,7 @@ def _torch(device: str) -> Library:
     if not torch.cuda.is_available():
         raise RuntimeError("torch sees no GPU")
     like = torch.zeros(1, device="cuda")
-    fused = adapter_for(like).obstacle([like]) is None
+    fused = adapter_for(like).why_no_kernel([like]) is None
     return Library("torch-cuda", torch.__version__, torch.cuda.get_device_name(), like, has_kernels=fused)
 
 

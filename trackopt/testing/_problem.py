@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from trackopt._driver import Paired
+from trackopt._data.state import State
+from trackopt._data.tree import Tree, flatten, rebuild
+from trackopt._functional import Paired
 from trackopt._rule import Rule
-from trackopt._state import State
-from trackopt._tree import Tree, flatten, rebuild
-from trackopt.backends.adapter import Array, to_float64
-from trackopt.backends.llvm_source import CHUNK
+from trackopt.backends.arrays import Array, to_float64
+from trackopt.backends.cpu.source import CHUNK
 from trackopt.testing._libraries import Library
 
 # Each leaf's shape, and the layouts of its parameter and its gradient.

@@ -19,10 +19,13 @@ from trackopt.torch._named import (
     AdamW,
     AdaTrack,
     AutoBayes,
+    Averaged,
     Bayes,
     GTAdam,
+    Guarded,
     RAdam,
     RMSprop,
+    Routed,
     Tracked,
 )
 from trackopt.torch._optimizer import Optimizer
@@ -45,11 +48,14 @@ __all__ = [
     "Adam",
     "AdamW",
     "AutoBayes",
+    "Averaged",
     "Bayes",
     "Functional",
     "GTAdam",
+    "Guarded",
     "Optimizer",
     "RAdam",
     "RMSprop",
+    "Routed",
     "Tracked",
 ]

@@ -2,7 +2,8 @@
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from trackopt._step.commit import Write, commit
 from trackopt.torch import _views
 
 Closure = Callable[[], Any]
@@ -83,16 +85,6 @@ def _replayable_randomness(params: Sequence[Tensor]) -> Iterator[None]:
         np.random.set_state(numpy)  # noqa: NPY002
 
 
-@contextmanager
-def _moved(params: Sequence[Tensor], anchors: Sequence[Tensor]) -> Iterator[None]:
-    homes = [param.detach().clone() for param in params]
-    try:
-        _assign(params, anchors)
-        yield
-    finally:
-        _assign(params, homes)
-
-
 @torch.no_grad()
 def _assign(params: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     for param, value in zip(params, values, strict=True):
@@ -117,51 +109,57 @@ def _gradients(closure: Closure, params: Sequence[Tensor], probe: Tensor | None 
     return loss, [param.grad for param in params]
 
 
-class Passes:
-    """The closure calls of one optimizer. After any failure, weights, buffers and gradients are as they were."""
+def _set_gradients(params: Sequence[Tensor], gradients: Gradients) -> None:
+    for param, gradient in zip(params, gradients, strict=True):
+        param.grad = gradient
+
+
+class Closures:
+    """The closure calls of one optimizer. `undo` gets the writes that put back weights, buffers and gradients."""
 
     def __init__(self, module: torch.nn.Module | None) -> None:
         self.module = module
         self.left: dict[int, tuple[int, int]] = {}  # by parameter, the gradient that the last pass left
 
-    @contextmanager
-    def undone_on_failure(self, params: Sequence[Tensor]) -> Iterator[Buffers]:
-        before, buffers = [param.grad for param in params], Buffers()
-        try:
-            yield buffers
-        except BaseException:
-            buffers.restore()
-            for param, gradient in zip(params, before, strict=True):
-                param.grad = gradient
-            raise
-        self.left = {id(p): (id(p.grad), p.grad._version) for p in params if p.grad is not None}
-
     def paired(
-        self, closure: Closure, params: Sequence[Tensor], anchors: dict[Tensor, Tensor], buffers: Buffers, guard: Any
+        self, closure: Closure, params: Sequence[Tensor], anchors: dict[Tensor, Tensor], guard: Any, undo: list[Write]
     ) -> tuple[Any, Gradients, Gradients]:
         """The loss and gradients at the parameters, and the gradients at the anchor.
 
         The anchor comes first, so that what stays in the model is from the pass at the parameters.
         """
         probe = next((param for param in params if self._has_pending_gradient(param)), None)
-        with ExitStack() as stack:
-            stack.enter_context(buffers.watching(self.module))
-            stack.enter_context(_replayable_randomness(params))
-            stack.enter_context(_moved(list(anchors), list(anchors.values())))
-            stack.enter_context(guard)
+        buffers, moved = self._begin(params, undo), list(anchors)
+        undo.append(partial(_assign, moved, [param.detach().clone() for param in moved]))
+        _assign(moved, list(anchors.values()))
+        with buffers.watching(self.module), _replayable_randomness(params), guard:
             _, at_anchor = _gradients(closure, params, probe)
+        commit(undo[-1:])
+        undo.pop()
         # Copies, since the next pass may write into the same memory, as DDP's bucket views do.
         at_anchor = [None if h is None else h.clone() for h in at_anchor]
         buffers.restore()
         loss, at_params = _gradients(closure, params)
+        self._end(params)
         return loss, at_params, at_anchor
 
-    def single(self, closure: Closure, params: Sequence[Tensor], buffers: Buffers, guard: Any) -> Any:
+    def single(self, closure: Closure, params: Sequence[Tensor], guard: Any, undo: list[Write]) -> Any:
         """The loss of a pass that leaves its gradients, and no trace in the buffers."""
+        buffers = self._begin(params, undo)
         with buffers.watching(self.module), guard:
             loss, _ = _gradients(closure, params)
         buffers.restore()
+        self._end(params)
         return loss
+
+    def _begin(self, params: Sequence[Tensor], undo: list[Write]) -> Buffers:
+        buffers = Buffers()
+        undo += [buffers.restore, partial(_set_gradients, params, [param.grad for param in params])]
+        undo.append(partial(setattr, self, "left", self.left))
+        return buffers
+
+    def _end(self, params: Sequence[Tensor]) -> None:
+        self.left = {id(p): (id(p.grad), p.grad._version) for p in params if p.grad is not None}
 
     def _has_pending_gradient(self, param: Tensor) -> bool:
         gradient = param.grad

@@ -1,18 +1,22 @@
 """Moves one parameter group between the torch front and the functional API."""
 
-from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from trackopt import _columns, _leaves, _state, _tree
-from trackopt._convert import convert
-from trackopt._leaves import PARAMS, Columns
-from trackopt._rule import Rule
-from trackopt._state import State
-from trackopt._tree import Tree
-from trackopt.backends.torch_adapter import TORCH
-from trackopt.torch import _options, _views
+from trackopt._data import state as formats
+from trackopt._data import tree as trees
+from trackopt._data.codecs import PARAMS
+from trackopt._data.convert import convert
+from trackopt._data.leaves import Columns, check, leaves_of
+from trackopt._data.state import State
+from trackopt._data.tree import Tree
+from trackopt._rule import Rule, routes_of
+from trackopt._step.commit import Write, commit
+from trackopt.backends.arrays.torch import TORCH
+from trackopt.torch import _views
 from trackopt.torch._group import Group, States
 
 
@@ -30,62 +34,58 @@ class Functional(NamedTuple):
     params: Tree
 
 
-def _params_tree(group: Group, rows: Sequence[int]) -> tuple[Tree, list[str]]:
-    """The group's real views as a tree, and each one's path in it."""
+def _as_tree(group: Group) -> tuple[Rule, Tree, list[str]]:
+    """The group's rule, its real views as a tree, and each one's path in that."""
     if any(map(_views.is_distributed, group.params)):
         raise ValueError("a group of DTensors has no functional form; gather it with torch.distributed.checkpoint")
     if not group.options.get("training", True):
         raise RuntimeError("the functional API holds the query point: call train() first")
-    views = [_views.local(group.params[row]) for row in rows]
+    if not group.params:
+        raise ValueError("the group has no parameter to train")
+    rule = group.template.build({**group.options, "lr": group.lr})
+    views = list(map(_views.local, group.params))
     if "param_names" not in group.options:
-        return views, [f"/{i}" for i in range(len(rows))]
-    paths = [group.paths[row] for row in rows]
-    if len(set(paths)) < len(paths):
+        return rule, views, [f"/{i}" for i in range(len(views))]
+    if len(set(group.paths)) < len(views):
         raise ValueError("two parameters of the group have one name")
-    return {path[1:]: view for path, view in zip(paths, views, strict=True)}, paths
+    return rule, {path[1:]: view for path, view in zip(group.paths, views, strict=True)}, group.paths
 
 
 def export(group: Group, states: States) -> Functional:
-    rows = group.with_state(states)
-    tree, paths = _params_tree(group, rows)
-    if not rows:
-        raise ValueError("the group has no parameter to train")
+    rule, tree, paths = _as_tree(group)
     if not group.options.get("refreshed", True):
         raise RuntimeError("the rule has no full gradient yet: call refresh(closure) first")
-    for key, values in group.numbers.arrays.items():
-        for row in rows:
-            if values[row].tobytes() != values[rows[0]].tobytes():
+    numbers = dict(zip(group.counts.addresses, group.counts.table, strict=True))
+    for key, values in numbers.items():
+        for row, value in enumerate(values):
+            if value.tobytes() != values[0].tobytes():
                 raise ValueError(
-                    f"the functional state has one {key!r}, but {group.label(rows[0])} has {values[rows[0]]} "
-                    f"and {group.label(row)} has {values[row]}"
+                    f"the functional state has one {key!r}, but {group.label(0)} has {values[0]:g} "
+                    f"and {group.label(row)} has {value:g}"
                 )
-    group.begin(states, rows)
+    group.begin(states)
     columns = {
         name: [array if array is None else TORCH.copy(array.detach()) for array in column]
-        for name, column in group.leaves(states, rows).columns.items()
+        for name, column in group.leaves_in(states).columns.items()
     }
-    carried = {name: float(values[0]) for name, values in group.numbers.carried_of(rows).items()}
-    state = _state.host_entries(TORCH, int(group.numbers.counts[rows[0]]), carried)
+    firsts = {key: int(values[0]) if key == "step" else float(values[0]) for key, values in numbers.items()}
+    state = formats.host_entries(TORCH, formats.header(routes_of(rule)) | firsts)
     params = dict(zip(tree, columns[PARAMS], strict=True)) if isinstance(tree, dict) else columns[PARAMS]
-    rule = _options.with_options(group.template, {**group.options, "lr": group.lr})
-    return Functional(rule, state | _state.slot_entries(paths, columns), params)
+    return Functional(rule, state | formats.slot_entries(paths, columns), params)
 
 
-def adopt(group: Group, states: States, state: State, params: Tree) -> None:
+def take(group: Group, states: States, state: State, params: Tree) -> None:
     """Check everything, and then write the state and, if they are given, the parameters."""
-    rows = group.with_state(states)
-    tree, paths = _params_tree(group, rows)
-    ours = _columns.leaves_of(tree)
-    count, carried, columns = _state.read(group.rule, convert(dict(state), like=torch.empty(0, device="cpu")), ours)
+    rule, tree, paths = _as_tree(group)
+    theirs, targets, host = leaves_of(tree), group.leaves_in(states), torch.empty(0, device="cpu")
+    numbers = formats.read(routes_of(rule), convert(dict(state), host), {"": theirs})
+    columns = {name: column for name, column in theirs.columns.items() if name != PARAMS}
     if params is not None:
-        columns[PARAMS] = _tree.match(convert(params, like=torch.empty(0, device="cpu")), PARAMS, list(ours.paths))
-    order = [ours.paths.index(path) for path in paths]
-    targets = group.leaves(states, rows)
+        columns[PARAMS] = trees.match(convert(params, host), PARAMS, theirs.paths)
+    place = {path: i for i, path in enumerate(theirs.paths)}
+    devices = {place[path]: param.device for path, param in zip(paths, group.params, strict=True)}
     incoming: Columns = {
-        name: [
-            None if column[i] is None else column[i].to(x.device)
-            for i, x in zip(order, targets.columns[PARAMS], strict=True)
-        ]
+        name: [None if column[i] is None else column[i].to(device) for i, device in devices.items()]
         for name, column in columns.items()
     }
     for row, (new, old) in enumerate(zip(incoming.get(PARAMS, ()), targets.columns[PARAMS], strict=False)):
@@ -93,10 +93,12 @@ def adopt(group: Group, states: States, state: State, params: Tree) -> None:
             raise ValueError(
                 f"{targets.label(PARAMS, row)} is {new.dtype} {tuple(new.shape)}, not {old.dtype} {tuple(old.shape)}"
             )
-    _leaves.check(group.rule, targets._replace(columns={**targets.columns, **incoming}), inplace=False)
-    targets.write(incoming)
-    group.numbers.counts[rows] = count
-    for name, value in carried.items():
-        group.numbers.carried[name][rows] = value
-    if "refreshed" in group.options:
-        group.options["refreshed"] = True
+    check(group.recipe, targets.with_columns(incoming), inplace=False)
+    writes: list[Write] = [
+        partial(TORCH.write, target, values)
+        for name, column in incoming.items()
+        for target, values in zip(targets.columns[name], column, strict=True)
+        if values is not None
+    ]
+    writes.append(partial(np.copyto, group.counts.table, np.array([[number] for number in numbers.values()], float)))
+    commit([*writes, partial(group.options.update, {"refreshed": True} if group.recipe.restart else {})])

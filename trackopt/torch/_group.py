@@ -1,141 +1,156 @@
 """One parameter group as the engine sees it."""
 
-from collections.abc import Iterable, MutableMapping, Sequence
-from operator import is_, itemgetter
+from collections.abc import Collection, MutableMapping, Sequence
+from functools import partial
+from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trackopt import _engine, _slots
-from trackopt._leaves import ANCHOR_GRADS, GRADS, PARAMS, RESIDUAL, Columns, Leaves
-from trackopt._options import checked_lr, plain
-from trackopt._rule import Rule
-from trackopt._tree import label
-from trackopt.backends.torch_adapter import TORCH
-from trackopt.torch import _entries, _options, _views
+from trackopt._data.codecs import COMPANIONS, PARAMS
+from trackopt._data.leaves import GRADIENTS, Columns, Leaves
+from trackopt._data.tree import label
+from trackopt._recipe.checks import checked_lr, plain
+from trackopt._recipe.recipe import Recipe
+from trackopt._step import engine
+from trackopt._step.commit import Write
+from trackopt._step.engine import Job
+from trackopt._step.fused import PlanCache
+from trackopt.backends.arrays.torch import TORCH
+from trackopt.torch import _entries, _views
+from trackopt.torch._counts import Counts
 from trackopt.torch._entries import Entry, Given
-from trackopt.torch._numbers import Numbers
+from trackopt.torch._template import Template
 
 Options = dict[str, Any]
 States = MutableMapping[Tensor, Entry]
 
 
 class Group:
-    """Caches about one entry of `param_groups`. Users may change anything, so each is checked before use."""
+    """Caches about one entry of `param_groups`. Users may change anything, so each is checked before use.
 
-    def __init__(self, template: Rule, number: int, given: Given = lambda param: {}) -> None:
-        self.template = self.rule = template
-        self.number, self.given = number, given
-        # Our rules read the learning rate from `k` alone, so a schedule needs no new trace. Others may not.
-        watched = [key for key in _options.options_of(template) if key != "lr" or not template._is_builtin]
-        self.read_settings = (
-            itemgetter(*watched) if len(watched) > 1 else lambda options: tuple(map(options.get, watched))
-        )
+    Attributes:
+        members: The group's parameters, each once, with their paths.
+        params: Those that have state. They are the rows of its jobs.
+        others: The rest.
+    """
+
+    recipe: Recipe
+
+    def __init__(self, template: Template, options: Options, number: int) -> None:
+        self.template, self.options, self.number = template, options, number
         self.settings: tuple[Any, ...] | None = None
         self.listed: list[Tensor] = []
+        self.members: dict[Tensor, str] = {}
         self.params: list[Tensor] = []
-        self.paths: list[str] = []
-        self.cache = _engine.PlanCache()
-        self.numbers = Numbers(template, [])
-        self.has_residual = self.needs_views = False
+        self.others: list[Tensor] = []
+        self.cache, self.is_aligned = PlanCache(), False
 
-    def follow(self, options: Options) -> None:
+    def follow(self) -> None:
         """Take up what schedulers and users have changed in the group."""
-        self.options = options
+        options = self.options
         self.lr = float(checked_lr(options["lr"]))
-        settings = self.read_settings(options)
+        settings = self.template.settings_of(options)
         if settings != self.settings:
             settings = plain(settings)  # a list or a tensor could change under us
-            if settings != self.settings:
-                rule = _options.with_options(self.template, {**options, "lr": self.lr})
-                if rule.second_gradient != self.template.second_gradient:
-                    raise ValueError("no group or checkpoint can change how many gradients the optimizer takes")
-                self.rule, self.settings, self.slots = rule, settings, rule.slots
-                if self.rule.carried.keys() != self.numbers.carried.keys():
-                    self.cache.plan = None
+            route = self.template.route(settings, {**options, "lr": self.lr})
+            if self.is_aligned and (route.recipe.slots, route.recipe.carried) != (
+                self.recipe.slots,
+                self.recipe.carried,
+            ):
+                self.is_aligned = False
+            self.route, self.recipe, self.settings = route, route.recipe, settings
         listed = options["params"]
         if len(listed) != len(self.listed) or not all(map(is_, listed, self.listed)):
             names = options.get("param_names", ())
             prefix = f"group {self.number}/" if self.number else ""
             labels = names if len(names) == len(listed) else (f"{prefix}{i}" for i in range(len(listed)))
-            unique: dict[Tensor, str] = {}
-            for param, name in zip(listed, labels, strict=True):
-                unique.setdefault(param, f"/{name}")  # a tied weight is stepped once
-            self.listed, self.params, self.paths = list(listed), list(unique), list(unique.values())
-            self.cache.plan = None
+            members: dict[Tensor, str] = {}
+            for param, name in zip(listed, labels, strict=True) if not self.template.is_frozen else ():
+                members.setdefault(param, f"/{name}")  # a tied weight is stepped once
+            self.is_aligned, self.members, self.params, self.others = False, members, [], list(members)
+            self.listed = list(listed)
 
-    def align(self, states: States, also: Iterable[int] = ()) -> None:
-        """Make the state fit the parameters as they are now. A frozen one gets none, unless it is in `also`."""
-        wanted = set(also)
-        for row, (param, path) in enumerate(zip(self.params, self.paths, strict=True)):
+    @torch.no_grad()
+    def align(self, states: States, given: Given, wanted: Collection[Tensor] = ()) -> None:
+        """Make the state fit the parameters as they are now. A frozen one gets none, unless it is `wanted`."""
+        params, others, was_aligned, self.is_aligned = [], [], self.is_aligned, False
+        for param, path in self.members.items():
             if _entries.is_usable(states.get(param), param):
-                _entries.fit(self.rule, param, path, self.given, states[param])
-            elif (param.requires_grad or row in wanted) and not torch.nn.parameter.is_lazy(param):
-                states[param] = _entries.fresh(self.rule, param, path, self.given)
-                if self.rule.refreshes:
+                _entries.fit(self.route, param, path, given, states[param])
+            elif (param.requires_grad or param in wanted) and not torch.nn.parameter.is_lazy(param):
+                if self.recipe.restart:
                     self.options["refreshed"] = False
-        self.has_residual = any(RESIDUAL in states.get(param, ()) for param in self.params)
-        self.needs_views = any(map(_views.needs_view, self.params))
-        rows, entries = self.with_state(states), [states.get(param) or {} for param in self.params]
-        fits = len(self.numbers.counts) == len(entries) and self.rule.carried.keys() == self.numbers.carried.keys()
-        if not (fits and self.numbers.serve([entries[row] for row in rows], rows)):
-            self.numbers = Numbers(self.rule, entries)
+                states[param] = _entries.fresh(self.route, param, path, given)
+            else:
+                others.append(param)
+                continue
+            params.append(param)
+        entries = [states[param] for param in params]
+        if not (was_aligned and self.counts.are_viewed_by(entries)):
+            self.counts: Counts = Counts(self.recipe, entries)
+        self.params, self.others, self.paths = params, others, [self.members[param] for param in params]
+        self.companions = [name for name in COMPANIONS if any(name in entry for entry in entries)]
+        self.needs_views = any(map(_views.needs_view, params))
+        self.shards = list(map(_views.shard_of, params)) if self.needs_views else []
+        self.is_aligned = True
 
     def label(self, row: int) -> str:
         return label(PARAMS, self.paths[row])
 
-    def with_state(self, states: States) -> list[int]:
-        return [row for row, param in enumerate(self.params) if states.get(param)]
-
-    def leaves(self, states: States, rows: Sequence[int], gradients: Sequence[list[Tensor]] = ()) -> Leaves:
-        return self._gather(states, rows, gradients)[0]
-
-    def _gather(
-        self, states: States, rows: Sequence[int], gradients: Sequence[list[Tensor]]
-    ) -> tuple[Leaves, list[Any]]:
-        params, paths = self.params, self.paths
-        if len(rows) != len(params):
-            params, paths = [params[row] for row in rows], [paths[row] for row in rows]
-        entries: list[Any] = list(map(states.get, params))
-        columns: Columns = {PARAMS: params}
-        for name in self.slots:
-            columns[name] = column = []
-            for entry in entries:  # a comprehension would cost a small step a few per cent
-                column.append(entry[name])
-        if self.has_residual:
-            columns[RESIDUAL] = [entry.get(RESIDUAL) for entry in entries]
+    def leaves(self, entries: Sequence[Any], gradients: Sequence[list[Tensor]] = ()) -> Leaves:
+        columns: Columns = {PARAMS: self.params}
+        for name in self.recipe.slots:
+            columns[name] = [entry[name] for entry in entries]
+        for name in self.companions:
+            columns[name] = [entry.get(name) for entry in entries]
         if self.needs_views:
             columns = {name: list(map(_views.local, column)) for name, column in columns.items()}
-            gradients = [list(map(_views.local_gradient, column, params)) for column in gradients]
-        if gradients:
-            columns[GRADS] = gradients[0]
-            if len(gradients) > 1:
-                columns[ANCHOR_GRADS] = gradients[1]
-        return Leaves(TORCH, paths, columns), entries
+            gradients = [list(map(_views.local_gradient, column, self.params)) for column in gradients]
+        columns.update(zip(GRADIENTS, gradients))  # noqa: B905
+        return Leaves(TORCH, self.paths, columns, self.shards)
 
-    def begin(self, states: States, rows: Sequence[int]) -> None:
+    def leaves_in(self, states: States, gradients: Sequence[list[Tensor]] = ()) -> Leaves:
+        return self.leaves([states[param] for param in self.params], gradients)
+
+    def job(self, states: States, gradients: Sequence[list[Tensor]], idle: Collection[int]) -> Job | None:
+        """The job for the last step's kernels, if nothing has changed since."""
+        entries = list(map(states.get, self.params))
+        if not (self.is_aligned and self.counts.are_viewed_by(entries)):
+            return None
+        try:
+            leaves = self.leaves(entries, gradients)
+        except (AttributeError, KeyError):  # state is missing
+            return None
+        fused = self.cache.known(leaves, True)
+        return None if fused is None else self.job_on(leaves, idle, fused)
+
+    def job_on(self, leaves: Leaves, idle: Collection[int], fused: Any = None) -> Job:
+        count, carried = self.counts.of(idle)
+        return Job(self.route, leaves, count, self.lr, carried, self.cache, idle, fused)
+
+    @torch.no_grad()
+    def computed(self, stage: str, leaves: Leaves, row: int) -> dict[str, Tensor]:
+        """What a stage other than the step makes of one parameter."""
+        count, *carried = self.counts.table[:, row].tolist()
+        columns = {name: [column[row]] for name, column in leaves.columns.items() if column[row] is not None}
+        alone = Leaves(TORCH, [self.paths[row]], columns, [leaves.shard(row)])
+        job = Job(self.route, alone, count, self.lr, dict(zip(self.counts.names, carried, strict=True)))
+        return {name: array for name, (array,) in engine.step([job], False, stage=stage)[0].columns.items()}
+
+    def writes(self, stage: str, leaves: Leaves, rows: Sequence[int]) -> list[Write]:
+        """The writes that set the slots of these rows as a stage computes them."""
+        return [
+            partial(TORCH.write, leaves.columns[name][row], array)
+            for row in rows
+            for name, array in self.computed(stage, leaves, row).items()
+        ]
+
+    def begin(self, states: States, idle: Collection[int] = ()) -> None:
         """State is made at construction, but its first values must come from the weights that are stepped."""
-        unstepped = [row for row in rows if self.numbers.counts[row] == 0]
-        if unstepped and not self.options.get("refreshed"):
-            leaves = self.leaves(states, unstepped)
-            with torch.no_grad():
-                leaves.write(_slots.begun(self.rule, leaves))
-
-    def job(self, states: States, rows: Sequence[int], gradients: Sequence[list[Tensor]]) -> _engine.Job:
-        """The step of these rows. While nothing has changed, it goes straight to the last step's kernels."""
-        runner: _engine.Runner | None = None
-        if self.cache.plan is not None and not self.rule.staged:
-            try:
-                leaves, entries = self._gather(states, rows, gradients)
-            except (AttributeError, KeyError, TypeError):  # state is missing
-                pass
-            else:
-                if self.numbers.serve(entries, rows) and 0 not in (counts := self.numbers.counts_of(rows)):
-                    runner = _engine.planned(self.rule, leaves, True, self.cache)
-        if runner is None:
-            self.align(states, also=rows)
-            self.begin(states, rows)
-            leaves, counts = self.leaves(states, rows, gradients), self.numbers.counts_of(rows)
-            runner = _engine.prepare(self.rule, leaves, True, self.cache)
-        return _engine.Job(self.rule, leaves, runner, *self.numbers.scalars(self.rule, self.lr, rows, counts))
+        if self.recipe.begin and not self.counts.steps.all() and not self.options.get("refreshed"):
+            leaves = self.leaves_in(states)
+            for row, count in enumerate(self.counts.steps):
+                for write in self.writes("begin", leaves, [row]) if count == 0 and row not in idle else ():
+                    write()

@@ -1,402 +1,116 @@
-"""A class for each rule. The signatures are spelled out for editors, and a test holds them to the rules'."""
+"""A class for each rule, with the rule's arguments after the parameters. `_named.pyi` spells them out for editors."""
 
-from collections.abc import Callable
-from inspect import cleandoc
+import inspect
 from typing import Any, ClassVar
 
 from torch import Tensor
-from torch.nn import Module
-from torch.optim.optimizer import ParamsT
 
 import trackopt
 from trackopt._rule import Rule
-from trackopt.rules.tracking import Start
 from trackopt.torch._optimizer import Optimizer
 
 
 class Named(Optimizer):
-    """An optimizer for the rule `rule_type`, whose docstring it adds to its own."""
-
     rule_type: ClassVar[type[Rule]]
 
-    def __init_subclass__(cls) -> None:
-        if "rule_type" in vars(cls):
-            cls.__doc__ = f"{cls.__doc__}\n\n{cleandoc(cls.rule_type.__doc__ or '')}"
-
-    def _from_arguments(self, arguments: dict[str, Any]) -> None:
-        options = {name: value for name, value in arguments.items() if name not in ("self", "params", "module")}
-        unset = [name for name, value in options.items() if value is None and name != "lr"]
-        self._construct(arguments["params"], self.rule_type(**options), arguments.get("module"), unset)
-        if isinstance(options.get("lr"), Tensor):  # keep the tensor itself, which its owner may change in place
-            for group in self.param_groups:
-                if group["lr"] is self.defaults["lr"]:
-                    group["lr"] = options["lr"]
-            self.defaults["lr"] = options["lr"]
-
-
-class AdaTrack(Named):
-    """`trackopt.AdaTrack` as a torch optimizer."""
-
-    rule_type = trackopt.AdaTrack
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 0.001,
-        betas: tuple[float, ...] = (0.9, 0.999),
-        eps: float = 1e-8,
-        eps_root: float = 0.0,
-        start: Start = "zero",
-        weight_decay: float = 0.0,
-        decoupled_weight_decay: bool = False,
-        *,
-        maximize: bool = False,
-    ) -> None:
-        self._from_arguments(locals())
-
-
-class RAT(Named):
-    """`trackopt.RAT` as a torch optimizer."""
-
-    rule_type = trackopt.RAT
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 0.001,
-        betas: tuple[float, ...] = (0.9, 0.999),
-        eps: float = 1e-8,
-        eps_root: float = 0.0,
-        start: Start = "zero",
-        weight_decay: float = 0.0,
-        decoupled_weight_decay: bool = False,
-        *,
-        maximize: bool = False,
-    ) -> None:
-        self._from_arguments(locals())
-
-
-class Tracked(Named):
-    """`trackopt.Tracked` as a torch optimizer."""
-
-    rule_type = trackopt.Tracked
-
-    def __init__(self, params: ParamsT, rule: Rule, beta: float | None = 0.9, start: Start = "zero") -> None:
-        self._from_arguments(locals())
-
-
-class SGD(Named):
-    """`trackopt.SGD` as a torch optimizer."""
-
-    rule_type = trackopt.SGD
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 0.001,
-        momentum: float = 0.0,
-        dampening: float = 0.0,
-        weight_decay: float = 0.0,
-        nesterov: bool = False,
-        *,
-        maximize: bool = False,
-    ) -> None:
-        self._from_arguments(locals())
-
-
-class Adagrad(Named):
-    """`trackopt.Adagrad` as a torch optimizer."""
-
-    rule_type = trackopt.Adagrad
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 0.01,
-        lr_decay: float = 0.0,
-        weight_decay: float = 0.0,
-        initial_accumulator_value: float = 0.0,
-        eps: float = 1e-10,
-        *,
-        maximize: bool = False,
-    ) -> None:
-        self._from_arguments(locals())
-
-
-class RMSprop(Named):
-    """`trackopt.RMSprop` as a torch optimizer."""
-
-    rule_type = trackopt.RMSprop
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 0.01,
-        alpha: float = 0.99,
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        momentum: float = 0.0,
-        centered: bool = False,
-        *,
-        maximize: bool = False,
-    ) -> None:
-        self._from_arguments(locals())
-
-
-class Adadelta(Named):
-    """`trackopt.Adadelta` as a torch optimizer."""
-
-    rule_type = trackopt.Adadelta
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1.0,
-        rho: float = 0.9,
-        eps: float = 1e-6,
-        weight_decay: float = 0.0,
-        *,
-        maximize: bool = False,
-    ) -> None:
-        self._from_arguments(locals())
-
-
-class Adam(Named):
-    """`trackopt.Adam` as a torch optimizer."""
-
-    rule_type = trackopt.Adam
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 0.001,
-        betas: tuple[float, ...] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-        decoupled_weight_decay: bool = False,
-    ) -> None:
-        self._from_arguments(locals())
-
-
-class AdamW(Named):
-    """`trackopt.AdamW` as a torch optimizer."""
-
-    rule_type = trackopt.AdamW
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 0.001,
-        betas: tuple[float, ...] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.01,
-        amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-        decoupled_weight_decay: bool = True,
-    ) -> None:
-        self._from_arguments(locals())
-
-
-class RAdam(Named):
-    """`trackopt.RAdam` as a torch optimizer."""
-
-    rule_type = trackopt.RAdam
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 0.001,
-        betas: tuple[float, ...] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        decoupled_weight_decay: bool = False,
-        *,
-        maximize: bool = False,
-    ) -> None:
-        self._from_arguments(locals())
-
-
-class AdaBound(Named):
-    """`trackopt.AdaBound` as a torch optimizer."""
-
-    rule_type = trackopt.AdaBound
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 0.001,
-        betas: tuple[float, ...] = (0.9, 0.999),
-        final_lr: float = 0.1,
-        gamma: float = 0.001,
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        amsbound: bool = False,
-        *,
-        base_lr: float | None = None,
-        maximize: bool = False,
-        decoupled_weight_decay: bool = False,
-    ) -> None:
-        self._from_arguments(locals())
-
-
-class Bayes(Named):
-    """`trackopt.Bayes` as a torch optimizer."""
-
-    rule_type = trackopt.Bayes
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor | None = None,
-        *,
-        smoothness: float,
-        strong_convexity: float = 0.0,
-        variance: Any = None,
-        covariance: Any = None,
-    ) -> None:
-        self._from_arguments(locals())
-
-
-class IGT(Named):
-    """`trackopt.IGT` as a torch optimizer."""
-
-    rule_type = trackopt.IGT
-
-    def __init__(self, params: ParamsT, lr: float | Tensor, momentum: float = 0.0, tail: float = 1.0) -> None:
-        self._from_arguments(locals())
-
-
-class AutoBayes(Named):
-    """`trackopt.AutoBayes` as a torch optimizer."""
-
-    rule_type = trackopt.AutoBayes
-
-    def __init__(
-        self, params: ParamsT, lr: float | Tensor, precondition: bool = False, beta2: float = 0.999, eps: float = 1e-8
-    ) -> None:
-        self._from_arguments(locals())
-
-
-class SARAH(Named):
-    """`trackopt.SARAH` as a torch optimizer."""
-
-    rule_type = trackopt.SARAH
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor | None = None,
-        rule: Rule | None = None,
-        *,
-        module: Module | None = None,
-    ) -> None:
-        self._from_arguments(locals())
-
-
-class SPIDER(Named):
-    """`trackopt.SPIDER` as a torch optimizer."""
-
-    rule_type = trackopt.SPIDER
-
-    def __init__(self, params: ParamsT, lr: float | Tensor, radius: float, *, module: Module | None = None) -> None:
-        self._from_arguments(locals())
-
-
-class ROOTSGD(Named):
-    """`trackopt.ROOTSGD` as a torch optimizer."""
-
-    rule_type = trackopt.ROOTSGD
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor | None = None,
-        rule: Rule | None = None,
-        *,
-        module: Module | None = None,
-    ) -> None:
-        self._from_arguments(locals())
-
-
-class STORM(Named):
-    """`trackopt.STORM` as a torch optimizer."""
-
-    rule_type = trackopt.STORM
-
-    def __init__(
-        self,
-        params: ParamsT,
-        k: float = 0.1,
-        w: float = 0.1,
-        c: float = 100.0,
-        lr: float | Tensor = 1.0,
-        *,
-        module: Module | None = None,
-    ) -> None:
-        self._from_arguments(locals())
-
-
-class SVRG(Named):
-    """`trackopt.SVRG` as a torch optimizer."""
-
-    rule_type = trackopt.SVRG
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor | None = None,
-        rule: Rule | None = None,
-        *,
-        module: Module | None = None,
-    ) -> None:
-        self._from_arguments(locals())
-
-
-class MARS(Named):
-    """`trackopt.MARS` as a torch optimizer."""
-
-    rule_type = trackopt.MARS
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 0.003,
-        betas: tuple[float, ...] = (0.95, 0.99),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        gamma: float = 0.025,
-        *,
-        exact: bool = False,
-        module: Module | None = None,
-    ) -> None:
-        self._from_arguments(locals())
-
-
-class DSGT(Named):
-    """`trackopt.DSGT` as a torch optimizer."""
-
-    rule_type = trackopt.DSGT
-
-    def __init__(self, params: ParamsT, lr: float | Tensor, mix: Callable[[Tensor], Tensor]) -> None:
-        self._from_arguments(locals())
-
-
-class GTAdam(Named):
-    """`trackopt.GTAdam` as a torch optimizer."""
-
-    rule_type = trackopt.GTAdam
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor,
-        mix: Callable[[Tensor], Tensor],
-        betas: tuple[float, ...] = (0.9, 0.999),
-        eps: float = 1e-8,
-        cap: float = 1000000.0,
-    ) -> None:
-        self._from_arguments(locals())
+    def __init_subclass__(cls, rule: type[Rule] | None = None, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if rule is None:
+            return
+        this, params, _, module = inspect.signature(Optimizer.__init__).parameters.values()
+        signature = inspect.Signature([this, params, *inspect.signature(rule).parameters.values(), module])
+
+        def __init__(*args: Any, **kwargs: Any) -> None:
+            try:
+                arguments = signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise TypeError(f"{cls.__name__}() {error}") from None
+            arguments.apply_defaults()
+            _construct(**arguments.arguments)
+
+        __init__.__signature__ = signature  # type: ignore[attr-defined]
+        cls.rule_type, cls.__init__ = rule, __init__  # type: ignore[method-assign]
+        cls.__doc__ = f"`trackopt.{rule.__name__}` as a torch optimizer.\n\n{inspect.cleandoc(rule.__doc__ or '')}"
+
+
+def _construct(self: Named, params: Any, module: Any, **options: Any) -> None:
+    # Each group derives an option that is None for itself. A tensor's owner may change it in place.
+    kept = {
+        name: value for name, value in options.items() if (isinstance(value, Tensor) if name == "lr" else value is None)
+    }
+    self._construct(params, self.rule_type(**options), module, kept)
+
+
+class AdaTrack(Named, rule=trackopt.AdaTrack): ...
+
+
+class RAT(Named, rule=trackopt.RAT): ...
+
+
+class Tracked(Named, rule=trackopt.Tracked): ...
+
+
+class Guarded(Named, rule=trackopt.Guarded): ...
+
+
+class Averaged(Named, rule=trackopt.Averaged): ...
+
+
+class Routed(Named, rule=trackopt.Routed): ...
+
+
+class SGD(Named, rule=trackopt.SGD): ...
+
+
+class Adagrad(Named, rule=trackopt.Adagrad): ...
+
+
+class RMSprop(Named, rule=trackopt.RMSprop): ...
+
+
+class Adadelta(Named, rule=trackopt.Adadelta): ...
+
+
+class Adam(Named, rule=trackopt.Adam): ...
+
+
+class AdamW(Named, rule=trackopt.AdamW): ...
+
+
+class RAdam(Named, rule=trackopt.RAdam): ...
+
+
+class AdaBound(Named, rule=trackopt.AdaBound): ...
+
+
+class Bayes(Named, rule=trackopt.Bayes): ...
+
+
+class IGT(Named, rule=trackopt.IGT): ...
+
+
+class AutoBayes(Named, rule=trackopt.AutoBayes): ...
+
+
+class SARAH(Named, rule=trackopt.SARAH): ...
+
+
+class SPIDER(Named, rule=trackopt.SPIDER): ...
+
+
+class ROOTSGD(Named, rule=trackopt.ROOTSGD): ...
+
+
+class STORM(Named, rule=trackopt.STORM): ...
+
+
+class SVRG(Named, rule=trackopt.SVRG): ...
+
+
+class MARS(Named, rule=trackopt.MARS): ...
+
+
+class DSGT(Named, rule=trackopt.DSGT): ...
+
+
+class GTAdam(Named, rule=trackopt.GTAdam): ...

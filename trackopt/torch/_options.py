@@ -1,22 +1,10 @@
 """A rule's hyperparameters as the entries of a parameter group, and back."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import fields, replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import fields
 from typing import Any
 
 from trackopt._rule import Rule
-
-
-def describe(rule: Rule) -> str:
-    """A name such as "SARAH(Adam)", by which a checkpoint is recognised."""
-    inner = _wrapped(rule)
-    return type(rule).__name__ + (f"({describe(inner)})" if inner else "")
-
-
-def sets_its_own_lr(rule: Rule) -> bool:
-    inner = _wrapped(rule)
-    is_ours = type(rule).learning_rate.__module__.startswith("trackopt.")
-    return not is_ours or (inner is not None and sets_its_own_lr(inner))
 
 
 def options_of(rule: Rule, taken: Collection[str] = ()) -> dict[str, Any]:
@@ -26,12 +14,17 @@ def options_of(rule: Rule, taken: Collection[str] = ()) -> dict[str, Any]:
     return {**own, **options_of(inner, [*taken, *own])} if inner else own
 
 
-def with_options(rule: Rule, options: Mapping[str, Any], taken: Collection[str] = ()) -> Rule:
-    keys, inner = _keys(rule, taken), _wrapped(rule)
-    changes = {name: options[key] for key, name in keys.items()}
-    if inner:
-        changes["rule"] = with_options(inner, options, [*taken, *keys])
-    return replace(rule, **changes)  # type: ignore[type-var]
+def builder(rule: Rule, taken: Collection[str] = ()) -> Callable[[Mapping[str, Any]], Rule]:
+    """A function that makes a new rule like this one from a group's options."""
+    keys, inner, kind = _keys(rule, taken), _wrapped(rule), type(rule)
+    others = {field.name: getattr(rule, field.name) for field in fields(rule) if field.init}  # type: ignore[arg-type]
+    build_inner = inner and builder(inner, [*taken, *keys])
+
+    def build(options: Mapping[str, Any]) -> Rule:
+        arguments = others | {name: options[key] for key, name in keys.items()}
+        return kind(**(arguments | {"rule": build_inner(options)} if build_inner else arguments))
+
+    return build
 
 
 def _wrapped(rule: Rule) -> Rule | None:

@@ -1,89 +1,156 @@
-"""Steps all parameter groups together: it checks and stages each, and only then writes."""
+"""Turns the parameter groups and their gradients into the jobs of one step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from operator import attrgetter
 from types import NoneType
 from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 
-from trackopt import _engine, _leaves
-from trackopt._leaves import PARAMS, Leaves
-from trackopt._rule import Rule
-from trackopt.backends.torch_adapter import TORCH
-from trackopt.torch import _views
-from trackopt.torch._closure import Gradients
+from trackopt._recipe.passes import Skip
+from trackopt._step import engine
+from trackopt._step.commit import Write
+from trackopt._step.engine import Job, Run
+from trackopt._step.repeat import repeat_of
+from trackopt.backends.arrays.torch import TORCH
 from trackopt.torch._group import Group, States
+from trackopt.torch._groups import Groups
 
-_grad = attrgetter("grad")
+Getter = Callable[[Tensor], Tensor | None]
+_GRAD = (attrgetter("grad"),)
 
 
-class Updater:
-    def __init__(self, rule: Rule) -> None:
-        self.rule, self.has_sums = rule, bool(rule.sums_over)
-        # Rules that couple parameters step them all together, reading a missing gradient as zero.
-        self.in_lockstep = rule.sums_over == "all" or rule.staged
-        self._unshared: list[int] = []
+def update(
+    groups: Groups,
+    states: States,
+    getters: Sequence[Getter] = _GRAD,
+    also: Callable[[dict[Group, Run]], list[Write]] | None = None,
+) -> None:
+    """Step the followed groups. `getters` give a parameter's gradients, and `also` more writes for the same commit."""
+    if groups.repeat is not None and _repeated(groups, states):
+        return
+    jobs: dict[Group, Job] = {}
+    groups.repeat, resting = None, []
+    for group in groups.all:
+        if _has_gradient(group.params, getters) or _has_gradient(group.others, getters):
+            jobs[group] = _job(groups, group, states, getters)
+        elif group.members:
+            resting.append(group)
+    if not jobs:
+        return
+    if resting:
+        jobs |= _drawn_in(groups, resting, jobs, states, getters)
+    _check_lockstep(jobs)
 
-    def update(self, groups: list[Group], states: States, gradients: list[list[Gradients]] | None = None) -> None:
-        """`gradients` has each group's columns. By default there is one, from `.grad`."""
-        work, jobs = [], []
-        for group in groups:
-            columns: list[Any] = gradients[group.number] if gradients else [list(map(_grad, group.params))]
-            rows: Sequence[int] = range(len(group.params))
-            if gradients or NoneType in map(type, columns[0]):
-                rows, columns = self._present(group, columns)
-            if rows:
-                work.append((group, rows))
-                jobs.append(group.job(states, rows, columns))
-        if len(jobs) > 1:
-            self._check_unshared(jobs)
-        if self.in_lockstep:
-            self._check_lockstep(work)
-        if self.has_sums and jobs:
-            params = [[group.params[row] for row in rows] if group.needs_views else [] for group, rows in work]
-            jobs = _engine.settle(jobs, partial(_views.sum_across_shards, params))
-        commits = []
-        for job in jobs:
-            commits.append(job.runner.stage(job.k, job.varied))
-        for i, (group, rows) in enumerate(work):
-            group.numbers.count_step(group.rule, rows, jobs[i].k)  # first: Ctrl-C is raised only after a kernel ends
-            if group.needs_views:
-                TORCH.mark_written([group.params[row] for row in rows])
-            commits[i]()
+    def record(runs: list[Run]) -> list[Write]:
+        writes = []
+        for group, run in zip(jobs, runs):  # noqa: B905
+            writes.append(group.counts.after(run))
+            if group.needs_views:  # the engine sees only the views
+                writes.append(partial(TORCH.mark_written, [group.params[row] for row in run.rows]))
+        return writes + also(dict(zip(jobs, runs, strict=True))) if also else writes
 
-    def _present(self, group: Group, columns: list[Gradients]) -> tuple[Sequence[int], list[Any]]:
-        """The rows to step, and their gradients."""
-        rows = [
-            row
-            for row, param in enumerate(group.params)
-            if any(column[row] is not None for column in columns) or (self.in_lockstep and param.requires_grad)
-        ]
-        return rows, [
-            [torch.zeros_like(group.params[row]) if column[row] is None else column[row] for row in rows]
-            for column in columns
-        ]
+    runs = engine.step(list(jobs.values()), True, record)
+    if not (resting or also or any(group.needs_views for group in jobs)) and (repeat := repeat_of(runs)):
+        groups.repeat = repeat, groups.all.copy()
 
-    def _check_unshared(self, jobs: list[_engine.Job]) -> None:
-        """Each job has checked its own arrays; this finds two groups that share memory."""
-        params = [x for job in jobs for x in job.leaves.columns[PARAMS]]
-        addresses = TORCH.addresses(params)
-        if addresses != self._unshared:
-            _leaves.check_unshared(Leaves(TORCH, [p for job in jobs for p in job.leaves.paths], {PARAMS: params}))
-            self._unshared = addresses
 
-    def _check_lockstep(self, work: list[tuple[Group, Sequence[int]]]) -> None:
-        name = type(self.rule).__name__
-        if self.rule.staged and any(_views.is_distributed(p) for group, _ in work for p in group.params):
-            raise ValueError(f"{name} works on whole tensors, so it cannot step DTensor parameters")
-        for group, rows in work:
-            first, first_row = work[0][0], work[0][1][0]
-            count, counts = first.numbers.counts[first_row], group.numbers.counts_of(rows)
-            if counts.count(count) < len(counts):
-                odd = int(np.argmax(np.not_equal(counts, count)))
-                raise RuntimeError(
-                    f"{name} has one step count for all parameters, but {first.label(first_row)} has taken {count} "
-                    f"and {group.label(rows[odd])} {counts[odd]}; none can be unfrozen after the first step"
-                )
+def _repeated(groups: Groups, states: States) -> bool:
+    """Take the step as a repeat of the last one, if the groups are as they were."""
+    (repeat, last), jobs, writes = groups.repeat, [], []  # type: ignore[misc]
+    if groups.all != last:
+        return False
+    for group in last:
+        params = group.params
+        if group.members:
+            entries: list[Any] = list(map(states.get, params))
+            if not (group.is_aligned and group.counts.are_viewed_by(entries)):
+                return False
+            if group.others and _has_gradient(group.others, _GRAD):
+                return False
+            counts = group.counts
+            arrays, steps = params.copy(), counts.steps.tolist()
+            for name in group.recipe.slots:
+                for entry in entries:  # a comprehension would cost a small step a few per cent
+                    arrays.append(entry.get(name))
+            for name in group.companions:
+                arrays += [entry[name] for entry in entries if name in entry]
+            arrays.extend(map(_GRAD[0], params))
+            if steps[0] == 0 or steps.count(steps[0]) < len(steps):
+                return False
+            jobs.append((group.recipe, arrays, steps[0], group.lr))
+            writes.append(partial(counts.steps.fill, steps[0] + 1))
+    return repeat.step(jobs, writes)  # type: ignore[arg-type]
+
+
+def _has_gradient(params: list[Tensor], getters: Sequence[Getter]) -> bool:
+    for param in params:
+        for get in getters:
+            if get(param) is not None:
+                return True
+    return False
+
+
+def _job(groups: Groups, group: Group, states: States, getters: Sequence[Getter]) -> Job:
+    job = None
+    if not (group.others and _has_gradient(group.others, getters)):
+        gradients, idle = _gradients(group, getters)
+        job = group.job(states, gradients, idle)
+    if job is None:
+        groups.align(group, states, {param for param in group.members if _has_gradient([param], getters)})
+        gradients, idle = _gradients(group, getters)
+        job = group.job_on(group.leaves_in(states, gradients), idle)
+    if group.recipe.begin:
+        group.begin(states, idle)
+    return job
+
+
+def _gradients(group: Group, getters: Sequence[Getter]) -> tuple[list[list[Any]], Collection[int]]:
+    """The columns of gradients, and the rows to leave alone. Such a row has its parameter, so that the plan fits."""
+    columns = [list(map(getters[0], group.params))]
+    if len(getters) == 1 and NoneType not in map(type, columns[0]):
+        return columns, ()
+    columns += [list(map(get, group.params)) for get in getters[1:]]
+    idle, lockstep = set(), group.recipe.lockstep
+    for row in {row for column in columns for row, gradient in enumerate(column) if gradient is None}:
+        param = group.params[row]
+        if columns[0][row] is None and columns[-1][row] is None and not (lockstep and param.requires_grad):
+            idle.add(row)
+        for column in columns:
+            if column[row] is None:
+                column[row] = param.detach() if row in idle else torch.zeros_like(param)
+    return columns, idle
+
+
+def _drawn_in(
+    groups: Groups, resting: list[Group], jobs: dict[Group, Job], states: States, getters: Sequence[Getter]
+) -> dict[Group, Job]:
+    """The jobs of groups without a gradient that share their count, or a guard's reports, with one that has any."""
+    templates, pools = {group.template for group in jobs}, {group.route.pools[0] for group in jobs}
+    drawn = {}
+    for group in resting:
+        is_guarded = group.route.pools[0] in pools and any(type(step) is Skip for _, step in group.recipe.step)
+        if is_guarded or (group.recipe.lockstep and group.template in templates):
+            if not group.params:
+                groups.align(group, states)
+            if group.params:
+                job = _job(groups, group, states, getters)
+                drawn[group] = job if group.template in templates else job._replace(idle=range(len(group.params)))
+    return drawn
+
+
+def _check_lockstep(jobs: dict[Group, Job]) -> None:
+    firsts: dict[Any, tuple[Group, int]] = {}
+    for group, job in jobs.items():
+        if group.recipe.lockstep:
+            steps, rows = group.counts.steps, [row for row in range(len(group.params)) if row not in job.idle]
+            for row in rows[:1] if type(job.count) is int else rows:
+                first, first_row = firsts.setdefault(group.template, (group, row))
+                if steps[row] != first.counts.steps[first_row]:
+                    raise RuntimeError(
+                        f"{group.template.name} has one step count for all parameters, but {first.label(first_row)} "
+                        f"has taken {first.counts.steps[first_row]:.0f} and {group.label(row)} {steps[row]:.0f}; "
+                        "none can be unfrozen after the first step"
+                    )

@@ -1,8 +1,6 @@
 """The real, local tensors behind complex and distributed ones."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -47,8 +45,6 @@ def is_half(param: Tensor) -> bool:
 
 def as_state(values: Tensor, param: Tensor) -> Tensor:
     """Local, real values as a state tensor: laid out, sharded and complex as `param` is."""
-    if values.shape != local(param).shape:
-        return values
     state = torch.empty_like(param, dtype=state_dtype(param))
     local(state).copy_(values)
     return state
@@ -67,19 +63,43 @@ def placed_like(tensor: Tensor, param: Any) -> Tensor:
     return distribute_tensor(tensor, param.device_mesh, param.placements, src_data_rank=None)
 
 
-def sum_across_shards(params: Sequence[Sequence[Any]], totals: list[dict[str, Any]]) -> None:
-    """Turn each shard's sums into its whole tensor's. A replicated axis is left alone, so it counts once."""
-    by_layout: dict[tuple[Any, tuple[int, ...]], list[tuple[int, int]]] = defaultdict(list)
-    for job, members in enumerate(params):
-        for row, param in enumerate(members):
-            if is_distributed(param):
-                axes = tuple(axis for axis, placement in enumerate(param.placements) if not placement.is_replicate())
-                by_layout[param.device_mesh, axes].append((job, row))
-    for (mesh, axes), cells in by_layout.items():
-        parts = np.array([[sums[row] for sums in totals[job].values()] for job, row in cells])
-        whole = torch.from_numpy(parts).to(mesh.device_type)
-        for axis in axes:
-            torch.distributed.all_reduce(whole, group=mesh.get_group(axis))
-        for (job, row), values in zip(cells, whole.tolist(), strict=True):
-            for sums, value in zip(totals[job].values(), values, strict=True):
-                sums[row] = value
+class Shard(NamedTuple):
+    """How a DTensor is dealt out."""
+
+    mesh: Any
+    placements: tuple[Any, ...]
+    shape: tuple[int, ...]
+
+    @property
+    def add_up(self) -> "_AllReduce":
+        """A replicated axis is left alone, so that it counts once."""
+        return _AllReduce(self.mesh, tuple(axis for axis, how in enumerate(self.placements) if not how.is_replicate()))
+
+    def whole(self, part: Tensor) -> Tensor:
+        from torch.distributed.tensor import DTensor
+
+        strides = torch.empty(self.shape, device="meta").stride()
+        dealt = DTensor.from_local(
+            part.contiguous(), self.mesh, self.placements, shape=torch.Size(self.shape), stride=strides
+        )
+        return dealt.full_tensor()
+
+    def part(self, whole: Tensor) -> Tensor:
+        from torch.distributed.tensor import distribute_tensor
+
+        return distribute_tensor(whole.contiguous(), self.mesh, self.placements, src_data_rank=None).to_local()
+
+
+class _AllReduce(NamedTuple):
+    mesh: Any
+    axes: tuple[int, ...]
+
+    def __call__(self, parts: np.ndarray) -> np.ndarray:
+        whole = torch.from_numpy(parts).to(self.mesh.device_type)
+        for axis in self.axes:
+            torch.distributed.all_reduce(whole, group=self.mesh.get_group(axis))
+        return whole.numpy(force=True)
+
+
+def shard_of(param: Any) -> Any:
+    return Shard(param.device_mesh, param.placements, real_shape(param)) if is_distributed(param) else None

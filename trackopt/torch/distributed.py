@@ -1,4 +1,4 @@
-"""What needs `torch.distributed`: neighbours for decentralised rules, and a safe ZeRO."""
+"""What needs `torch.distributed`: neighbours for decentralised rules."""
 
 import hashlib
 from collections.abc import Sequence
@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.optim
 from torch import Tensor
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from trackopt.mixing import checked_weights
-from trackopt.torch._optimizer import Optimizer
 
 __all__ = ["Neighbours", "ZeroRedundancyOptimizer"]
 
@@ -77,30 +76,3 @@ class Neighbours:
         for request in dist.batch_isend_irecv(operations) if operations else ():
             request.wait()
         return received
-
-
-class ZeroRedundancyOptimizer(torch.distributed.optim.ZeroRedundancyOptimizer):
-    """torch's ZeRO, which refuses the rules that it would silently break.
-
-    ZeRO gives each rank's optimizer a share of the parameters, with no sign that there are more. A rule with
-    global sums, an anchor, a query point or mixing would take that share for the model. Use DDP or FSDP2 for
-    those. The arguments are torch's.
-    """
-
-    def __init__(self, params: Any, optimizer_class: type[torch.optim.Optimizer], *args: Any, **kwargs: Any) -> None:
-        super().__init__(params, optimizer_class, *args, **kwargs)
-        local = getattr(self, "optim", None)
-        if isinstance(local, Optimizer):
-            rule = local.rule
-            needs = {
-                "global sums": rule.sums_over == "all",
-                "an anchor": rule.second_gradient,
-                "a query point": rule.has_query_point,
-                "whole-array stages": rule.staged,
-            }
-            for need, applies in needs.items():
-                if applies:
-                    raise ValueError(
-                        f"{type(rule).__name__} has {need}, but ZeRO shows each rank only a share of the "
-                        "parameters; use DDP or FSDP2"
-                    )

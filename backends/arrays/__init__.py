@@ -1,0 +1,53 @@
+"""One adapter for each array library, and how to find an array's."""
+
+from functools import cache
+from typing import Any
+
+import array_api_compat as compat
+import numpy as np
+
+from trackopt.backends.arrays.adapter import Adapter, Array, Namespace
+from trackopt.backends.arrays.numpy import NUMPY
+
+__all__ = ["NUMPY", "Adapter", "Array", "Namespace", "adapter_for", "is_array", "to_float64"]
+
+
+def adapter_for(array: Array) -> Adapter:
+    """The adapter of the library that made `array`. Only that library is imported."""
+    kind = type(array)
+    if kind not in _BY_TYPE:
+        _BY_TYPE[kind] = _find(array)
+    return _BY_TYPE[kind]
+
+
+def is_array(value: object) -> bool:
+    return type(value) in _BY_TYPE or compat.is_array_api_obj(value)
+
+
+def to_float64(value: Any) -> np.ndarray:
+    """Any library's array, a number or nested lists, as a NumPy array of its own."""
+    if is_array(value):
+        adapter = adapter_for(value)
+        value = adapter.to_numpy(adapter.cast(value, "float32") if adapter.is_half(value) else value)
+    if np.iscomplexobj(value):
+        raise TypeError("complex values are not supported")
+    return np.array(value, np.float64)
+
+
+_BY_TYPE: dict[type, Adapter] = {}
+_generic = cache(Adapter)
+
+
+def _find(array: Array) -> Adapter:
+    adapter: Adapter
+    if compat.is_numpy_array(array):
+        adapter = NUMPY
+    elif compat.is_torch_array(array):
+        from trackopt.backends.arrays.torch import TORCH as adapter
+    elif compat.is_cupy_array(array):
+        from trackopt.backends.arrays.cupy import CUPY as adapter
+    elif compat.is_jax_array(array):
+        from trackopt.backends.arrays.jax import JAX as adapter
+    else:
+        adapter = _generic(compat.array_namespace(array))
+    return adapter

@@ -1,0 +1,192 @@
+"""What the engine needs of an array library. The base class serves any array API library."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from operator import eq
+from typing import Any
+
+import array_api_compat as compat
+import numpy as np
+
+from trackopt.backends.arrays.layout import HALF, ITEMSIZE, Layout
+
+Array = Any
+Namespace = Any
+Reader = Callable[[list[Any]], list[int] | None]
+
+
+class Adapter:
+    """One array library. As it stands it runs the reference; subclasses add what kernels need."""
+
+    def __init__(self, xp: Namespace) -> None:
+        self.xp = xp
+        self.name: str = xp.__name__.removeprefix("array_api_compat.")
+
+    def function(self, name: str) -> Any:
+        """A member of the namespace, for a rule to use."""
+        return getattr(self.xp, name)
+
+    # Describing arrays
+
+    def owns(self, array: object) -> bool:
+        return compat.is_array_api_obj(array) and compat.array_namespace(array) is self.xp
+
+    def dtype_name(self, array: Array) -> str:
+        return str(array.dtype).rpartition(".")[2]
+
+    def is_half(self, array: Array) -> bool:
+        return self.dtype_name(array) in HALF
+
+    def dtype(self, name: str) -> Any:
+        return getattr(self.xp, name)
+
+    def dtypes(self) -> list[str]:
+        """The floating dtypes that the library has, as it is installed."""
+        names = []
+        for name in ITEMSIZE:
+            with suppress(AttributeError, ImportError):
+                self.dtype(name)
+                names.append(name)
+        return names
+
+    def device(self, array: Array) -> Any:
+        return compat.device(array)
+
+    def why_unsupported(self, array: Array) -> str | None:
+        """Why no path can step this array, to follow its name in a message."""
+        name = self.dtype_name(array)
+        return None if name in ITEMSIZE else f"has dtype {name}, not one of {', '.join(ITEMSIZE)}"
+
+    def why_read_only(self, array: Array) -> str | None:
+        """Why this array cannot be written in place."""
+        return None if compat.is_writeable_array(array) else "is read-only"
+
+    def is_traced(self, value: object) -> bool:
+        """Whether reading this value as a Python number would fail or cut a derivative."""
+        return False
+
+    def is_compiling(self) -> bool:
+        """Whether a compiler is reading our Python code, which must then stay away from caches."""
+        return False
+
+    def has_addresses(self, arrays: Sequence[Array]) -> bool:
+        """Whether `layout` and `addresses` tell the truth about these arrays."""
+        return True
+
+    def layout(self, array: Array) -> Layout:
+        host = np.from_dlpack(array)
+        return Layout(host.shape, host.strides, self.dtype_name(array))
+
+    def addresses(self, arrays: Sequence[Array]) -> list[int]:
+        return [np.from_dlpack(array).ctypes.data for array in arrays]
+
+    def traits(self, array: Array) -> tuple[Any, ...]:
+        """Cheap readings of an array, of which one changes whenever its checks or its layout would."""
+        raise NotImplementedError
+
+    def reader(self, arrays: Sequence[Array]) -> Reader:
+        """A function that gives the addresses of arrays with the traits of these, and None for any other objects."""
+        known = list(map(self.traits, arrays))
+
+        def read(others: list[Any]) -> list[int] | None:
+            try:
+                fits = len(others) == len(known) and all(map(eq, map(self.traits, others), known))
+            except (AttributeError, RuntimeError):  # not a dense array of this library
+                return None
+            return self.addresses(others) if fits else None
+
+        return read
+
+    # Making and writing arrays
+
+    def plain(self, arrays: list[Array]) -> list[Array]:
+        """The same memory, as the library's ordinary array type."""
+        return arrays
+
+    def zeros_like(self, array: Array, dtype: str) -> Array:
+        return self.xp.zeros(array.shape, dtype=self.dtype(dtype), device=self.device(array))
+
+    def empty_like(self, array: Array, dtype: str) -> Array:
+        return self.xp.empty(array.shape, dtype=self.dtype(dtype), device=self.device(array))
+
+    def copy(self, array: Array) -> Array:
+        """A copy in C order, which every saver stores rightly."""
+        return self.xp.reshape(self.xp.reshape(array, (-1,), copy=True), array.shape)
+
+    def result(self, array: Array, like: Array) -> Array:
+        """A newly computed array, fit to hand to the caller in place of `like`."""
+        return self.copy(array)
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        return self.xp.astype(array, self.dtype(dtype), copy=False)
+
+    def rounded(self, array: Array, dtype: str) -> Array:
+        """A float32 array's nearest values of a half-precision dtype, still as float32."""
+        return self.cast(self.cast(array, dtype), "float32")
+
+    def widest(self) -> str:
+        return "float64"
+
+    def scalar(self, value: Any, dtype: str, like: Array) -> Array:
+        return self.xp.asarray(value, dtype=self.dtype(dtype), device=self.device(like))
+
+    def host_scalar(self, value: Any, dtype: str) -> Array:
+        """A counter or a carried number, where a step can read it without waiting for a GPU."""
+        return self.xp.asarray(value, dtype=self.dtype(dtype))
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        return np.from_dlpack(compat.to_device(array, self.xp.empty(0).device))
+
+    def from_numpy(self, values: np.ndarray, dtype: str, like: Array) -> Array:
+        return self.xp.asarray(values, dtype=self.dtype(dtype), device=self.device(like), copy=True)
+
+    def write(self, target: Array, values: Array) -> None:
+        target[...] = values
+
+    def context(self, like: Array, inplace: bool = False) -> AbstractContextManager[object]:
+        """What array arithmetic on `like` must run under."""
+        return nullcontext()
+
+    # Kernels
+
+    def why_no_kernel(self, arrays: Sequence[Array]) -> str | None:
+        """Why no kernel can ever serve these arrays."""
+        return f"{self.name} arrays have no kernel"
+
+    def why_traced(self, arrays: Sequence[Array], inplace: bool) -> str | None:
+        """Why the library must see every operation of this call, so that no kernel can serve it."""
+        return None
+
+    def is_virtual_zero(self, array: Array) -> bool:
+        """Whether the array is all zeros and has no memory."""
+        return False
+
+    def refuse_capture(self) -> None:
+        """Raise if the step would be recorded for replay, which would freeze its scalars."""
+
+    def mark_written(self, arrays: Sequence[Array]) -> None:
+        """Tell the library of a write that it did not see."""
+
+    def thread_limit(self) -> int | None:
+        return None
+
+    def stream(self, gpu: int) -> Any:
+        """The CuPy stream on which this library is queueing work."""
+        raise NotImplementedError
+
+
+class Differentiable:
+    """A library's namespace, with a square root whose derivative at 0 is 0, where it would spread NaN."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        self._adapter = adapter
+
+    def __getattr__(self, name: str) -> Any:
+        return self._adapter.function(name)
+
+    def sqrt(self, a: Array) -> Array:
+        root, where = self._adapter.xp.sqrt, self._adapter.function("where")
+        return where(a == 0, 0.0, root(where(a == 0, 1.0, a))) if self._adapter.is_traced(a) else root(a)
+
+
+CAPTURE_REFUSAL = "a step cannot be captured in a CUDA graph: replays would reuse this step's count and lr"

@@ -1,0 +1,86 @@
+"""CuPy arrays."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import array_api_compat.cupy as xp
+import cupy
+import numpy as np
+
+from trackopt.backends.arrays.adapter import CAPTURE_REFUSAL, Adapter, Array
+from trackopt.backends.arrays.layout import Layout
+from trackopt.backends.arrays.numpy import NUMPY, numpy_dtype
+
+
+class CupyAdapter(Adapter):
+    def owns(self, array: object) -> bool:
+        return isinstance(array, cupy.ndarray)
+
+    def dtype_name(self, array: Array) -> str:
+        return NUMPY.dtype_name(array)
+
+    def dtype(self, name: str) -> Any:
+        return numpy_dtype(name)
+
+    def layout(self, array: Array) -> Layout:
+        return Layout(array.shape, array.strides, self.dtype_name(array), array.data.device_id)
+
+    def addresses(self, arrays: Sequence[Array]) -> list[int]:
+        return [array.data.ptr for array in arrays]
+
+    def traits(self, array: Array) -> tuple[Any, ...]:
+        return type(array), array.shape, array.strides, array.dtype, array.data.device_id
+
+    def zeros_like(self, array: Array, dtype: str) -> Array:
+        with array.device:
+            return cupy.zeros(array.shape, self.dtype(dtype))
+
+    def empty_like(self, array: Array, dtype: str) -> Array:
+        with array.device:
+            return cupy.empty(array.shape, self.dtype(dtype))
+
+    def copy(self, array: Array) -> Array:
+        with array.device:
+            return array.copy(order="C")
+
+    def result(self, array: Array, like: Array) -> Array:
+        return array if array.flags.c_contiguous and array.flags.owndata else self.copy(array)
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        with array.device:
+            return array.astype(self.dtype(dtype), copy=False)
+
+    def scalar(self, value: Any, dtype: str, like: Array) -> Array:
+        with like.device:
+            return cupy.full((), value, self.dtype(dtype))
+
+    def host_scalar(self, value: Any, dtype: str) -> Array:
+        return np.asarray(value, dtype)
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        return array.get()
+
+    def from_numpy(self, values: np.ndarray, dtype: str, like: Array) -> Array:
+        with like.device:
+            return cupy.array(np.array(values, self.dtype(dtype), order="C"))
+
+    def write(self, target: Array, values: Array) -> None:
+        with target.device:
+            target[...] = values
+
+    def context(self, like: Array, inplace: bool = False) -> AbstractContextManager[object]:
+        return cupy.cuda.Device(like.data.device_id)
+
+    def why_no_kernel(self, arrays: Sequence[Array]) -> str | None:
+        return None
+
+    def refuse_capture(self) -> None:
+        if cupy.cuda.get_current_stream().is_capturing():
+            raise RuntimeError(CAPTURE_REFUSAL)
+
+    def stream(self, gpu: int) -> Any:
+        return cupy.cuda.get_current_stream(gpu)
+
+
+CUPY = CupyAdapter(xp)

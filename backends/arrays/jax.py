@@ -1,0 +1,57 @@
+"""JAX arrays. They run the reference, which `jax.jit` fuses by itself."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from trackopt.backends.arrays.adapter import Adapter, Array
+
+
+class JaxAdapter(Adapter):
+    def owns(self, array: object) -> bool:
+        return isinstance(array, jax.Array)
+
+    def device(self, array: Array) -> Any:
+        return None  # JAX places and checks devices itself
+
+    def why_read_only(self, array: Array) -> str | None:
+        return "is a JAX array, which is immutable"
+
+    def is_traced(self, value: object) -> bool:
+        return isinstance(value, jax.core.Tracer)
+
+    def zeros_like(self, array: Array, dtype: str) -> Array:
+        return jnp.zeros_like(array, self.dtype(dtype))
+
+    def copy(self, array: Array) -> Array:
+        return jnp.copy(array)
+
+    def result(self, array: Array, like: Array) -> Array:
+        if self.is_traced(array) or self.is_traced(like) or array.sharding == like.sharding:
+            return array
+        return jax.device_put(array, like.sharding)
+
+    def rounded(self, array: Array, dtype: str) -> Array:
+        # XLA would drop the pair of casts as excess precision, and the residual with them.
+        return self.cast(jax.lax.optimization_barrier(self.cast(array, dtype)), "float32")
+
+    def widest(self) -> str:
+        return jax.dtypes.canonicalize_dtype(np.float64).name
+
+    def host_scalar(self, value: Any, dtype: str) -> Array:
+        return jnp.asarray(value, jax.dtypes.canonicalize_dtype(dtype))
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        return np.asarray(array)
+
+    def from_numpy(self, values: np.ndarray, dtype: str, like: Array) -> Array:
+        array = jnp.array(values, self.dtype(dtype))
+        if self.is_traced(like) or not like.committed:
+            return array
+        whole = len(like.devices()) == 1 or array.shape == like.shape
+        return jax.device_put(array, like.sharding) if whole else array
+
+
+JAX = JaxAdapter(jnp)

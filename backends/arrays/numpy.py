@@ -1,0 +1,89 @@
+"""NumPy arrays."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+import array_api_compat.numpy as xp
+import numpy as np
+
+from trackopt.backends.arrays.adapter import Adapter, Array
+from trackopt.backends.arrays.layout import Layout
+
+
+@cache
+def numpy_dtype(name: str) -> Any:
+    if name == "bfloat16":
+        from ml_dtypes import bfloat16
+
+        return np.dtype(bfloat16)
+    return np.dtype(name)
+
+
+@cache  # NumPy takes microseconds
+def _name(dtype: Any) -> str:
+    return dtype.name if dtype.isnative else f"{dtype.name} in foreign byte order"
+
+
+class NumpyAdapter(Adapter):
+    def owns(self, array: object) -> bool:
+        return isinstance(array, (np.ndarray, np.generic))
+
+    def dtype_name(self, array: Array) -> str:
+        return _name(array.dtype)
+
+    def dtype(self, name: str) -> Any:
+        return numpy_dtype(name)
+
+    def why_unsupported(self, array: Array) -> str | None:
+        return "is a masked array" if isinstance(array, np.ma.MaskedArray) else super().why_unsupported(array)
+
+    def why_read_only(self, array: Array) -> str | None:
+        if isinstance(array, np.generic):
+            return "is a NumPy scalar, not a 0-d array"
+        return None if array.flags.writeable else "is read-only"
+
+    def layout(self, array: Array) -> Layout:
+        return Layout(array.shape, array.strides, self.dtype_name(array))
+
+    def addresses(self, arrays: Sequence[Array]) -> list[int]:
+        return [array.ctypes.data for array in arrays]
+
+    def traits(self, array: Array) -> tuple[Any, ...]:
+        return type(array), array.shape, array.strides, array.dtype, array.flags.writeable
+
+    def plain(self, arrays: list[Array]) -> list[Array]:
+        # A scalar has no address, and np.matrix has another meaning for `*`.
+        return [np.asarray(a) if isinstance(a, (np.generic, np.matrix)) else a for a in arrays]
+
+    def empty_like(self, array: Array, dtype: str) -> Array:
+        return np.empty(array.shape, numpy_dtype(dtype))
+
+    def copy(self, array: Array) -> Array:
+        return np.array(array, order="C")
+
+    def result(self, array: Array, like: Array) -> Array:
+        return np.require(np.asarray(array), requirements=["C", "O"])
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        return np.asarray(array, self.dtype(dtype))
+
+    def host_scalar(self, value: Any, dtype: str) -> Array:
+        return np.array(value, dtype)
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        return np.asarray(array)
+
+    def from_numpy(self, values: np.ndarray, dtype: str, like: Array) -> Array:
+        return np.array(values, self.dtype(dtype), order="C")
+
+    def context(self, like: Array, inplace: bool = False) -> AbstractContextManager[object]:
+        # Kernels raise no floating-point warning, and neither does the branch that `where` drops.
+        return np.errstate(all="ignore")
+
+    def why_no_kernel(self, arrays: Sequence[Array]) -> str | None:
+        return None
+
+
+NUMPY = NumpyAdapter(xp)

@@ -1,0 +1,1 @@
+"""Writes, compiles and launches kernels for this processor."""

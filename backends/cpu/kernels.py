@@ -1,0 +1,100 @@
+"""Compiles and launches the LLVM kernels."""
+
+import ctypes
+import struct
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from trackopt.backends.arrays import Adapter
+from trackopt.backends.arrays.layout import Layout
+from trackopt.backends.cpu import jit, threads
+from trackopt.backends.cpu.source import CHUNK, llvm_source
+from trackopt.backends.ir.signature import Launch, Signature, cut
+
+NAME = "llvm"
+# Waking a helper costs about as much as stepping this many values.
+VALUES_PER_THREAD = 2 * CHUNK
+
+_POINTER, _Counters = ctypes.c_void_p, ctypes.c_int64 * 2
+_PROTOTYPE = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, _POINTER, ctypes.c_int64, _POINTER, _POINTER)
+
+
+def why_no_kernel(dtypes: set[str]) -> str | None:
+    if "float16" in dtypes and not jit.cpu_features().get("f16c", True):
+        return "float16 kernels need a processor with F16C"
+    return None
+
+
+@cache
+def compile_kernel(signature: Signature) -> Any:
+    return jit.compile_function(llvm_source(signature), "kernel", _PROTOTYPE)
+
+
+class Dense:
+    """One call for any number of tensors, each of which lies alike in all its arrays."""
+
+    def __init__(self, signature: Signature, adapter: Adapter, layouts: Sequence[Sequence[Layout]]) -> None:
+        self.kernel, self.adapter = compile_kernel(signature), adapter
+        self.chunks = cut([arrays[0].size for arrays in layouts], CHUNK)
+        self.n_sums = len(signature.program.sums)
+
+    def bind(self, addresses: bytes, scalars: bytes, scalar_stride: int, idle: Sequence[int]) -> Launch:
+        chunks = self.chunks.without(idle) if idle else self.chunks
+        partials = np.empty((chunks.first[-1], self.n_sums)) if self.n_sums else None
+        sums_at = None if partials is None else partials.ctypes.data
+        work: threads.Work = partial(self.kernel, chunks.table, addresses, scalars, scalar_stride, _Counters(), sums_at)
+        if chunks.values >= 2 * VALUES_PER_THREAD:
+            limit = self.adapter.thread_limit() or threads.default_limit()
+            work = threads.shared(work, min(limit, chunks.values // VALUES_PER_THREAD))
+        return work, None if partials is None else partial(chunks.totals, partials)
+
+
+class Strided:
+    """One tensor with any strides, staged through buffers of a chunk at most."""
+
+    def __init__(self, signature: Signature, adapter: Adapter, layouts: Sequence[Sequence[Layout]]) -> None:
+        self.kernel = compile_kernel(signature)
+        (self.layouts,) = layouts
+        self.n_loads, self.n_sums = len(signature.loads), len(signature.program.sums)
+
+    def bind(self, addresses: bytes, scalars: bytes, scalar_stride: int, idle: Sequence[int]) -> Launch:
+        starts = struct.unpack(f"{len(self.layouts)}P", addresses)
+        views = [layout.bits_at(start) for layout, start in zip(self.layouts, starts, strict=True)]
+        buffers = [np.empty(min(view.size, CHUNK), view.dtype) for view in views]
+        table = struct.pack(f"{len(buffers)}P", *(buffer.ctypes.data for buffer in buffers))
+        blocks = list(_blocks(self.layouts[0].shape))
+        partials = np.empty((len(blocks), self.n_sums))
+        computed = stored = 0
+
+        def run() -> None:
+            nonlocal computed, stored
+            while stored < len(blocks):
+                parts = [view[blocks[stored]] for view in views]
+                staged = [(p, b[: p.size].reshape(p.shape)) for p, b in zip(parts, buffers, strict=True)]
+                if computed == stored:  # or an interrupt came while this block's results were being stored
+                    for part, buffer in staged[: self.n_loads]:
+                        buffer[...] = part
+                    chunks = cut([parts[0].size], CHUNK).table
+                    self.kernel(chunks, table, scalars, 0, _Counters(), partials[stored].ctypes.data)
+                    computed += 1
+                for part, buffer in staged[self.n_loads :]:
+                    part[...] = buffer
+                stored += 1
+
+        return run, lambda: partials.sum(axis=0, keepdims=True)
+
+
+def _blocks(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:
+    """Indices that cover an array in C order, a chunk at most at a time."""
+    inner = prod(shape[1:])
+    if prod(shape) <= CHUNK:
+        yield (...,)
+    elif inner > CHUNK:
+        yield from ((row, *rest) for row in range(shape[0]) for rest in _blocks(shape[1:]))
+    else:
+        rows = CHUNK // inner
+        yield from ((slice(row, row + rows),) for row in range(0, shape[0], rows))

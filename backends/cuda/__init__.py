@@ -1,0 +1,1 @@
+"""Writes, compiles and launches CUDA kernels."""

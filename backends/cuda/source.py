@@ -1,0 +1,209 @@
+"""Writes a program as CUDA C++: for `cupy.ElementwiseKernel`, and as a kernel over many tensors.
+
+Half-precision values travel as their 16 bits, so that the source needs no header.
+"""
+
+from typing import NamedTuple
+
+from trackopt.backends.ir.signature import Signature
+from trackopt.backends.ir.trace import LIBM, LIBM_BINARY
+
+THREADS = 256
+WIDTH = 4  # elements in one load
+OPTIONS = ("--fmad=false",)  # a fused multiply-add rounds differently from every other path
+
+STORED_AS = {"float64": "float64", "float32": "float32", "float16": "uint16", "bfloat16": "uint16"}
+_C_TYPE = {"float64": "double", "float32": "float", "uint16": "unsigned short"}
+_EXPRESSIONS = {
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "divide": "{0} / {1}",
+    "negative": "-{0}",
+    "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+    "greater": "{0} > {1}",
+    "greater_equal": "{0} >= {1}",
+    "equal": "{0} == {1}",
+    "not_equal": "{0} != {1}",
+    "logical_and": "{0} && {1}",
+    "logical_or": "{0} || {1}",
+    "logical_xor": "{0} != {1}",
+    "where": "{0} ? {1} : {2}",
+    "round_half": "from_{half}(to_{half}({0}))",
+    "abs": "fabs{f}({0})",
+    **{name: name + "{f}({0})" for name in ("sqrt", *LIBM)},
+    **{name: name + "{f}({0}, {1})" for name in LIBM_BINARY},
+}
+
+FLOAT16 = r"""
+__device__ inline float from_float16(unsigned short bits) {
+  float value; asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits)); return value;
+}
+__device__ inline unsigned short to_float16(float value) {
+  unsigned short bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value)); return bits;
+}
+"""
+_BFLOAT16 = """
+__device__ inline float from_bfloat16(unsigned short bits) { return __uint_as_float((unsigned)bits << 16); }
+__device__ inline unsigned short to_bfloat16(float value) {
+  const unsigned bits = __float_as_uint(value);
+  return value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+"""
+
+# A thread takes the same elements whether or not a wide load is possible, so alignment changes no sum.
+_MULTI_TENSOR = """
+template <typename T> struct Pack {{ T at[{width}]; }};
+
+// Packs move as CUDA's own vector types; as structs, the compiler would store them an element at a time.
+template <int bytes> struct Word {{ using type = uint4; }};
+template <> struct Word<8> {{ using type = uint2; }};
+
+template <typename T> __device__ inline Pack<T> load(const T* from) {{
+  using W = typename Word<sizeof(Pack<T>)>::type;
+  W words[sizeof(Pack<T>) / sizeof(W)];
+  for (unsigned j = 0; j < sizeof words / sizeof(W); ++j) words[j] = __ldca((const W*)from + j);
+  Pack<T> pack;
+  memcpy(&pack, words, sizeof pack);
+  return pack;
+}}
+template <typename T> __device__ inline void store(T* to, const Pack<T>& pack) {{
+  using W = typename Word<sizeof(Pack<T>)>::type;
+  W words[sizeof(Pack<T>) / sizeof(W)];
+  memcpy(words, &pack, sizeof pack);
+  for (unsigned j = 0; j < sizeof words / sizeof(W); ++j) __stwb((W*)to + j, words[j]);
+}}
+template <typename T> __device__ inline bool is_aligned(const T* array) {{
+  return (unsigned long long)array % sizeof(typename Word<sizeof(Pack<T>)>::type) == 0;
+}}
+
+// `table` is Chunks.table, then a row of addresses for each tensor, then the rows of scalars.
+extern "C" __global__ void __launch_bounds__({threads})
+trackopt_many(const long long* table, long long scalar_stride, double* partials) {{
+  const long long tensors = table[0], chunk = blockIdx.x;
+  const long long *first = table + 1, *sizes = first + tensors + 1;
+  long long tensor = 0;
+  for (long long above = tensors; above - tensor > 1;) {{
+    const long long middle = (tensor + above) / 2;
+    if (first[middle] <= chunk) tensor = middle; else above = middle;
+  }}
+  const long long* arrays = sizes + tensors + tensor * {n_arrays};
+  const double* scalars = (const double*)(sizes + tensors + tensors * {n_arrays}) + tensor * scalar_stride;
+  const long long start = (chunk - first[tensor]) * {chunk};
+  const long long stop = sizes[tensor] < start + {chunk} ? sizes[tensor] : start + {chunk};
+  {declare}
+  long long at = start + threadIdx.x * {width};
+  if ({aligned})
+    for (; at + {width} <= stop; at += {threads} * {width}) {{
+      {load}
+      #pragma unroll
+      for (int lane = 0; lane < {width}; ++lane) element({packed});
+      {store}
+    }}
+  for (; at < stop; at += {threads} * {width})
+    for (long long one = at; one < at + {width} && one < stop; ++one) element({single});
+  {reduce}
+}}
+"""
+
+# A fixed tree, not atomics, so that every run gives the same bits.
+_REDUCE = """__shared__ double shared[{n_sums}][{threads}];
+  {share}
+  for (int half = {threads} / 2; half > 0; half /= 2) {{
+    __syncthreads();
+    if (threadIdx.x < half)
+      for (int j = 0; j < {n_sums}; ++j) shared[j][threadIdx.x] += shared[j][threadIdx.x + half];
+  }}
+  if (threadIdx.x == 0) for (int j = 0; j < {n_sums}; ++j) partials[chunk * {n_sums} + j] = shared[j][0];"""
+
+
+class ElementwiseSource(NamedTuple):
+    """The arguments of `cupy.ElementwiseKernel`."""
+
+    in_params: str
+    out_params: str
+    operation: str
+    preamble: str
+
+
+def chunk_size(signature: Signature) -> int:
+    """Values for one block. Sums take more, so that there are fewer partial sums to read back."""
+    return THREADS * WIDTH * (32 if signature.program.sums else 4)
+
+
+def elementwise_source(signature: Signature) -> ElementwiseSource:
+    real = "float64" if signature.double else "float32"
+    inputs = [(STORED_AS[dtype], f"in{i}") for i, dtype in enumerate(signature.loads)]
+    inputs += [(real, f"k{i}") for i in range(signature.program.n_scalars)]
+    outputs = [(STORED_AS[dtype], f"out{i}") for i, dtype in enumerate(signature.stores)]
+    return ElementwiseSource(
+        ", ".join(map(" ".join, inputs)),
+        ", ".join(map(" ".join, outputs)),
+        f"element({', '.join(name for _, name in (*inputs, *outputs))})",
+        _element(signature),
+    )
+
+
+def multi_tensor_source(signature: Signature) -> str:
+    real = "double" if signature.double else "float"
+    types = [_C_TYPE[STORED_AS[dtype]] for dtype in (*signature.loads, *signature.stores)]
+    every = range(len(types))
+    loads, stores = every[: len(signature.loads)], every[len(signature.loads) :]
+    scalars, sums = range(signature.program.n_scalars), range(len(signature.program.sums))
+    declare = [
+        *(f"{types[i]}* const array{i} = ({types[i]}*)arrays[{i}];" for i in every),
+        *(f"const {real} k{i} = scalars[{i}];" for i in scalars),
+        *(f"double sum{i} = 0;" for i in sums),
+    ]
+    load = [f"Pack<{types[i]}> pack{i}" + (f" = load(array{i} + at);" if i in loads else ";") for i in every]
+
+    def arguments(value: str) -> str:
+        ins, outs = ([value.format(i) for i in places] for places in (loads, stores))
+        return ", ".join([*ins, *(f"k{i}" for i in scalars), *outs, *(f"sum{i}" for i in sums)])
+
+    share = " ".join(f"shared[{i}][threadIdx.x] = sum{i};" for i in sums)
+    return _element(signature) + _MULTI_TENSOR.format(
+        width=WIDTH,
+        threads=THREADS,
+        chunk=chunk_size(signature),
+        n_arrays=len(types),
+        declare="\n  ".join(declare),
+        aligned=" && ".join(f"is_aligned(array{i})" for i in every),
+        load="\n      ".join(load),
+        packed=arguments("pack{}.at[lane]"),
+        single=arguments("array{}[one]"),
+        store="\n      ".join(f"store(array{i} + at, pack{i});" for i in stores),
+        reduce=_REDUCE.format(n_sums=len(sums), threads=THREADS, share=share) if sums else "",
+    )
+
+
+def _element(signature: Signature) -> str:
+    """The device function that both kernels call. It takes its inputs by value, so outputs may alias them."""
+    program = signature.program
+    real, suffix = ("double", "") if signature.double else ("float", "f")
+
+    def convert(direction: str, dtype: str, value: str) -> str:
+        return f"{direction}_{dtype}({value})" if STORED_AS[dtype] != dtype else value
+
+    lines = []
+    for index, (op, *operands) in enumerate(program.nodes):
+        if op == "load":
+            position = program.loads.index(operands[0])
+            value = f"({real})" + convert("from", signature.loads[position], f"in{position}")
+        elif op == "scalar":
+            value = f"k{operands[0]}"
+        else:
+            value = _EXPRESSIONS[op].format(*(f"v{i}" for i in operands), f=suffix, half=signature.params)
+        lines.append(f"const auto v{index} = {value};")
+    for i, ((_, node), dtype) in enumerate(zip(program.stores, signature.stores, strict=True)):
+        lines.append(f"out{i} = {convert('to', dtype, f'v{node}')};")
+    lines += [f"sum{i} += (double)v{a} * (double)v{b};" for i, (_, a, b) in enumerate(program.sums)]
+    parameters = [
+        *(f"{_C_TYPE[STORED_AS[dtype]]} in{i}" for i, dtype in enumerate(signature.loads)),
+        *(f"{real} k{i}" for i in range(program.n_scalars)),
+        *(f"{_C_TYPE[STORED_AS[dtype]]}& out{i}" for i, dtype in enumerate(signature.stores)),
+        *(f"double& sum{i}" for i in range(len(program.sums))),
+    ]
+    body = "\n  ".join(lines)
+    return f"{FLOAT16}{_BFLOAT16}\n__device__ inline void element({', '.join(parameters)}) {{\n  {body}\n}}\n"

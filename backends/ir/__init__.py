@@ -1,0 +1,1 @@
+"""The tracer, and the programs that it records for the emitters."""

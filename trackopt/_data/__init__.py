@@ -1,0 +1,1 @@
+"""Trees of arrays, and the state as it is stored."""

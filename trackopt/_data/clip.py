@@ -1,0 +1,47 @@
+"""Gradient clipping."""
+
+from typing import Any
+
+from trackopt._data.codecs import arithmetic_dtype
+from trackopt._data.leaves import GRADS, checked, leaves_of, tree_of
+from trackopt._data.tree import Tree
+from trackopt._recipe.checks import plain, require
+from trackopt.backends.arrays import Adapter, Array
+from trackopt.backends.arrays.adapter import Differentiable
+
+
+def clip_by_global_norm(grads: Tree, max_norm: float) -> Tree:
+    """A copy of `grads`, scaled down if its Euclidean norm over all leaves is above `max_norm`.
+
+    The norm cannot overflow, and an inf or NaN anywhere makes every leaf NaN. Leaves must be on one device.
+    """
+    max_norm = plain(max_norm)
+    require("max_norm", max_norm, bounds="(]")
+    leaves = checked(leaves_of(grads, GRADS))
+    adapter, arrays = leaves.adapter, leaves.columns[GRADS]
+    xp = adapter.xp
+    with adapter.context(arrays[0]):
+        peak, relative = _norm_factors(adapter, arrays)
+        shrink = xp.minimum(max_norm / xp.maximum(relative, 1.0) / peak, 1.0)
+        clipped = []
+        for array in arrays:
+            dtype = adapter.dtype_name(array)
+            wide = adapter.cast(array, arithmetic_dtype(dtype))
+            clipped.append(adapter.cast(wide * adapter.cast(shrink, arithmetic_dtype(dtype)), dtype))
+    return tree_of(grads, leaves, clipped)
+
+
+def global_norm(adapter: Adapter, arrays: list[Array]) -> float:
+    with adapter.context(arrays[0]):
+        peak, relative = _norm_factors(adapter, arrays)
+        return float(peak * relative)
+
+
+def _norm_factors(adapter: Adapter, arrays: list[Array]) -> tuple[Array, Array]:
+    """The largest magnitude, and the norm in units of it."""
+    xp: Any = Differentiable(adapter)
+    wide = [adapter.cast(array, adapter.widest()) for array in arrays if 0 not in array.shape]
+    peak = adapter.scalar(1e-30, adapter.widest(), arrays[0])
+    for array in wide:
+        peak = xp.maximum(peak, xp.max(xp.abs(array)))
+    return peak, xp.sqrt(sum((xp.sum(xp.square(array / peak)) for array in wide), xp.zeros_like(peak)))

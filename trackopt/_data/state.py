@@ -1,0 +1,153 @@
+"""The stored format of the functional state: a flat dict of arrays."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from trackopt._data.codecs import COMPANIONS, PARAMS, codec_for
+from trackopt._data.leaves import Columns, Leaves, checked
+from trackopt._data.tree import first_few
+from trackopt._recipe.recipe import NESTED, Route, Routes, level_of, stand_ins
+from trackopt.backends.arrays import Adapter, Array, adapter_for, is_array
+
+State = dict[str, Array]
+FORMAT = 2
+# The rule's name is in a key, because a value could not be read under jax.jit.
+SCALAR, RULE, STEP = "scalar/", "rule/", "step/"
+
+
+def is_host_key(key: str) -> bool:
+    return key in ("format", "step") or key.startswith((SCALAR, RULE, STEP))
+
+
+def count_key(label: str) -> str:
+    return STEP + label if label else "step"
+
+
+def carried_key(route: Route, name: str) -> str:
+    pool = route.pools[level_of(name)]
+    return f"{SCALAR}{name}/{pool}" if pool else SCALAR + name
+
+
+def first_numbers(routes: Routes) -> dict[str, Any]:
+    """The counts and the carried numbers of a new state, by key."""
+    numbers: dict[str, Any] = {"step": 0}
+    for label, route in routes.by_label.items():
+        numbers[count_key(label)] = 0
+        for name, first in route.recipe.carried.items():
+            numbers[carried_key(route, name)] = float(first)
+    return numbers
+
+
+def header(routes: Routes) -> dict[str, int]:
+    return {"format": FORMAT, RULE + routes.name: 0}
+
+
+def host_entries(adapter: Adapter, numbers: Mapping[str, Any]) -> State:
+    return {key: adapter.host_scalar(v, "float64" if key.startswith(SCALAR) else "int64") for key, v in numbers.items()}
+
+
+def slot_entries(paths: Sequence[str], columns: Columns) -> State:
+    return {
+        name + path: array
+        for name, column in columns.items()
+        if name != PARAMS
+        for path, array in zip(paths, column, strict=True)
+        if array is not None
+    }
+
+
+def check_format(version: Any) -> None:
+    if version not in (1, FORMAT):
+        raise ValueError(f"the state has format {version!r}, but this version of trackopt reads 1 and {FORMAT}")
+
+
+def rule_of(state: Any) -> str | None:
+    """The name of the rule that made a state. Format 1 has none."""
+    if not isinstance(state, Mapping) or "format" not in state or "step" not in state:
+        raise TypeError('state must be what init returned, a dict with the keys "format" and "step"')
+    return next((key.removeprefix(RULE) for key in state if str(key).startswith(RULE)), None)
+
+
+def read(routes: Routes, state: Any, parts: Mapping[str, Leaves]) -> dict[str, Any]:
+    """Give the leaves of each label their columns of the state, and return its counts and carried numbers."""
+    is_named = type(state) is dict and RULE + routes.name in state and "format" in state
+    if not is_named and (other := rule_of(state)) not in (None, routes.name):
+        raise ValueError(f"the state is of {other}, not of {routes.name}; rule.adopt(state) takes it over on purpose")
+    version = _number(state, "format")
+    if type(version) is int:
+        check_format(version)
+    is_named = is_named or RULE + routes.name in state or (type(version) is int and version != 1)
+    numbers, expected = first_numbers(routes), ["format", RULE + routes.name][: 1 + is_named]
+    expected += numbers
+    for label, leaves in parts.items():
+        for name, keys in _keys(routes.by_label[label], leaves).items():
+            leaves.columns[name] = leaves.adapter.plain(list(map(state.get, keys)))
+            expected += filter(None, keys)
+    if len(expected) != len(state) or not all(map(state.__contains__, expected)):
+        for leaves in parts.values():
+            checked(Leaves(leaves.adapter, leaves.paths, {PARAMS: leaves.columns[PARAMS]}))
+        problems = [f"{key!r} is missing" for key in sorted(set(expected) - set(state))]
+        problems += [f"{key!r} is not expected" for key in sorted(set(state) - set(expected), key=str)]
+        raise ValueError(f"the state does not fit this {routes.name} and these params: {first_few(problems)}")
+    for key in numbers:
+        numbers[key] = _number(state, key)
+    return numbers
+
+
+def _keys(route: Route, leaves: Leaves) -> dict[str, list[Any]]:
+    adapter, paths = leaves.adapter, leaves.paths
+    keys: dict[str, list[Any]] = {name: [name + path for path in paths] for name in route.recipe.slots}
+    for row, x in enumerate(leaves.columns[PARAMS]):
+        for name in codec_for(adapter.dtype_name(x)).companions if adapter.owns(x) else ():
+            if name not in keys:
+                keys[name] = [None] * len(paths)
+            keys[name][row] = name + paths[row]
+    return keys
+
+
+def _number(state: Mapping[str, Array], key: str) -> Any:
+    """A Python number, or the array while its library traces it."""
+    value, integer = state[key], not key.startswith(SCALAR)
+    if not is_array(value) or value.ndim:
+        raise TypeError(f"state[{key!r}] must be a 0-d array, not {value!r}")
+    adapter = adapter_for(value)
+    dtype = adapter.dtype_name(value)
+    if dtype not in (("int32", "int64") if integer else ("float32", "float64")):
+        raise TypeError(f"state[{key!r}] has dtype {dtype}, not {'int64' if integer else 'float64'}")
+    if adapter.is_traced(value):
+        return value
+    number = int(value) if integer else float(value)
+    if integer and number < 0:
+        raise ValueError(f"state[{key!r}] is negative: {number}")
+    return number
+
+
+def adopted(routes: Routes, state: Any) -> State:
+    """A copy of another rule's state for this one. Slots match by name, also where wrappers were added or removed."""
+    other = rule_of(state) or "this state"
+    check_format(_number(state, "format"))
+    slots = {name: slot for route in routes.by_label.values() for name, slot in route.recipe.slots.items()}
+    found = {key.partition("/")[0] for key in state if not is_host_key(key)} - {*COMPANIONS}
+    shift = min(map(level_of, slots)) - min(map(level_of, found)) if slots and found else 0
+
+    def shifted(name: str) -> str:
+        return NESTED * shift + name if shift > 0 else name.removeprefix(NESTED * -shift)
+
+    sources = {shifted(name): name for name in found} | {name: name for name in COMPANIONS}
+    sources = {name: sources[other] for name, other in stand_ins(slots).items() if other in sources} | sources
+    if sources.keys() - {*COMPANIONS} != slots.keys():
+        raise ValueError(f"{routes.name} has the slots {sorted(slots)}, and cannot adopt {other}'s {sorted(found)}")
+    numbers = first_numbers(routes)
+    for key in numbers:
+        if not key.startswith(SCALAR):
+            numbers[key] = _number(state, key if key in state else "step")
+    for key in state:
+        if key.startswith(SCALAR) and (own := SCALAR + shifted(key.removeprefix(SCALAR))) in numbers:
+            numbers[own] = _number(state, key)
+    arrays = {
+        name + key.removeprefix(source): adapter_for(array).copy(array)
+        for name, source in sources.items()
+        for key, array in state.items()
+        if key.partition("/")[0] == source
+    }
+    return host_entries(adapter_for(state["step"]), header(routes) | numbers) | arrays

@@ -1,0 +1,83 @@
+"""Trees of arrays: dicts, lists and tuples. A leaf is known by its path, such as "/layer/w"."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+Tree = Any
+MAX_DEPTH = 64
+
+
+class Ordered(dict[str, Any]):
+    """A dict whose own order counts, because it stands for a tree that was flattened elsewhere."""
+
+
+def flatten(tree: Tree, name: str) -> dict[str, Any]:
+    """The leaves by path, in an order that no dict's own order affects. None is an empty branch."""
+    leaves: dict[str, Any] = {}
+    _collect(tree, "", name, leaves, [])
+    return leaves
+
+
+def _collect(node: Tree, path: str, name: str, leaves: dict[str, Any], ancestors: list[Tree]) -> None:
+    children: Iterable[tuple[Any, Tree]]
+    if isinstance(node, (list, tuple)):
+        children = enumerate(node)
+    elif isinstance(node, Mapping):
+        for key in node:
+            if not isinstance(key, str | Integral):
+                raise TypeError(f"{label(name, path)} has the key {key!r}; keys must be strings or integers")
+        keys = node if type(node) is Ordered else sorted(node, key=lambda key: (isinstance(key, str), key))
+        children = [(key, node[key]) for key in keys]
+    else:
+        if node is not None:
+            if path in leaves:
+                raise ValueError(f"two leaves of {name} have the path {path[1:]!r}; rename one")
+            leaves[path] = node
+        return
+    if any(node is ancestor for ancestor in ancestors):
+        raise ValueError(f"{label(name, path)} contains itself")
+    if len(ancestors) >= MAX_DEPTH:
+        raise ValueError(f"{name} is nested more than {MAX_DEPTH} deep, at {path[1:60]!r}...")
+    ancestors.append(node)
+    for key, child in children:
+        _collect(child, f"{path}/{key}", name, leaves, ancestors)
+    ancestors.pop()
+
+
+def rebuild(like: Tree, leaves: Mapping[str, Any], path: str = "") -> Tree:
+    """A tree with the containers and key order of `like`."""
+    if isinstance(like, (list, tuple)):
+        items = [rebuild(child, leaves, f"{path}/{i}") for i, child in enumerate(like)]
+        return type(like)(*items) if hasattr(like, "_fields") else type(like)(items)
+    if isinstance(like, Mapping):
+        entries = {key: rebuild(like[key], leaves, f"{path}/{key}") for key in like}
+        if type(like) is dict or not isinstance(like, dict):
+            return entries
+        same_kind = like.copy()
+        same_kind.update(entries)
+        return same_kind
+    return None if like is None else leaves[path]
+
+
+def match(tree: Tree, name: str, paths: Sequence[str], known: Sequence[str] = ()) -> list[Any]:
+    return pick(flatten(tree, name), name, paths, known)
+
+
+def pick(leaves: dict[str, Any], name: str, paths: Sequence[str], known: Sequence[str] = ()) -> list[Any]:
+    """The leaves at the parameters' `paths`. Any others must be at the `known` paths of other parameters."""
+    if list(leaves) == paths:
+        return list(leaves.values())
+    problems = [f"{label(name, path)} is missing" for path in paths if path not in leaves]
+    problems += [f"{label(name, path)} has no parameter" for path in sorted(leaves.keys() - {*paths, *known})]
+    if problems:
+        raise ValueError(f"{name} does not match params: {first_few(problems)}")
+    return [leaves[path] for path in paths]
+
+
+def label(name: str, path: str) -> str:
+    return f"{name}[{path[1:]!r}]" if path else name
+
+
+def first_few(problems: list[str]) -> str:
+    return "; ".join(problems[:4]) + (f"; and {len(problems) - 4} more" if len(problems) > 4 else "")

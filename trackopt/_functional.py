@@ -1,0 +1,217 @@
+"""The functional API: flattens the trees into jobs, runs the engine and rebuilds them."""
+
+from collections.abc import Mapping
+from functools import lru_cache, partial
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trackopt._data import state as states
+from trackopt._data import tree as trees
+from trackopt._data.codecs import PARAMS
+from trackopt._data.leaves import ANCHOR_GRADS, GRADS, Leaves, blank_state, checked, leaves_of, matcher
+from trackopt._data.state import State
+from trackopt._data.tree import Tree
+from trackopt._recipe.checks import checked_lr, require_count
+from trackopt._recipe.recipe import Recipe, Routes
+from trackopt._step import engine, fused, traces
+from trackopt._step.commit import Write
+from trackopt._step.engine import Job, Run
+from trackopt.backends.arrays import NUMPY, adapter_for
+
+
+class Paired(NamedTuple):
+    """Two gradients of one batch, for the rules that need them.
+
+    Attributes:
+        grads: The gradient at the parameters.
+        anchor_grads: The gradient at `rule.anchor(state, params)`. For SAG and SAGA, the gradient that this
+            batch had when it was last drawn, or zeros.
+    """
+
+    grads: Tree
+    anchor_grads: Tree
+
+
+def by_label(routes: Routes, leaves: Leaves) -> dict[str, Leaves]:
+    """The parameters of each label that has any and is not frozen."""
+    if routes.label is None:
+        return {"": leaves}
+    parts = {label: Leaves(leaves.adapter, [], {PARAMS: []}) for label in routes.by_label}
+    for path, x in zip(leaves.paths, leaves.columns[PARAMS], strict=True):
+        part = parts.get(routes.label(path[1:], x))
+        if part is not None:
+            part.paths.append(path)  # type: ignore[attr-defined]
+            part.columns[PARAMS].append(x)
+    return {label: part for label, part in parts.items() if part.paths}
+
+
+def init(routes: Routes, params: Tree, full_grads: Tree, n_batches: int | None) -> State:
+    if routes.any.restart and full_grads is None:
+        raise TypeError(f"{routes.name} starts from a full gradient: call init(params, full_grads)")
+    if (n_batches is None) != (routes.any.n_batches is None):
+        raise TypeError(f"{routes.name} {'needs' if n_batches is None else 'takes no'} n_batches in init")
+    leaves, numbers = leaves_of(params), states.first_numbers(routes)
+    state: State = {}
+    for route in routes.by_label.values():
+        if route.recipe.n_batches:
+            numbers[states.carried_key(route, route.recipe.n_batches)] = require_count("n_batches", n_batches)
+        if not leaves.adapter.is_compiling():
+            traces.begin_run(route.recipe)
+    for label, part in by_label(routes, leaves).items():
+        route, shapes = routes.by_label[label], [tuple(x.shape) for x in checked(part).columns[PARAMS]]
+        given = route.recipe.initial_arrays
+        columns = blank_state(
+            route.recipe, part, given(shapes, matcher(part.paths, shapes, leaves.paths)) if given else {}
+        )
+        if route.recipe.begin:
+            columns |= engine.step([Job(route, part.with_columns(columns), 0, 0.0, {})], False, stage="begin")[
+                0
+            ].columns
+        state |= states.slot_entries(part.paths, columns)
+    state = states.host_entries(leaves.adapter, states.header(routes) | numbers) | state
+    return state if full_grads is None else refresh(routes, state, params, full_grads)
+
+
+@lru_cache(maxsize=64)
+def _plan_cache(*likely_the_same_model: object) -> fused.PlanCache:
+    return fused.PlanCache()
+
+
+def _jobs(
+    routes: Routes, state: State, leaves: Leaves, gradients: Mapping[str, Tree], inplace: bool | None = None
+) -> tuple[dict[str, Job], dict[str, Any]]:
+    """A job for each label, and the state's numbers. They run kernels only if `inplace` is given."""
+    adapter, parts, jobs = leaves.adapter, by_label(routes, leaves), {}
+    numbers = states.read(routes, state, parts)
+    for name, tree in gradients.items():
+        found = trees.flatten(tree, name)
+        for part in parts.values():
+            part.columns[name] = adapter.plain(trees.pick(found, name, part.paths, leaves.paths))
+    for label, part in parts.items():
+        route, count, lr, cache = routes.by_label[label], numbers[states.count_key(label)], 0.0, None
+        size = sum([prod(getattr(x, "shape", ())) for x in part.columns[PARAMS]])
+        if gradients:
+            lr = checked_lr(route.recipe.learning_rate(count, size))
+        if inplace is not None and not adapter.is_compiling():
+            cache = _plan_cache(adapter, inplace, size, *part.columns, *part.paths)
+        carried = {name: numbers[states.carried_key(route, name)] for name in route.recipe.carried}
+        jobs[label] = Job(route, part, count, lr, carried, cache)
+    return jobs, numbers
+
+
+def step(routes: Routes, state: State, params: Tree, grads: Tree, inplace: bool, fuse: bool) -> tuple[State, Tree]:
+    leaves = leaves_of(params)
+    jobs, numbers = _jobs(routes, state, leaves, _gradients(routes, grads), inplace if fuse else None)
+    if not jobs:
+        return state, params
+    # A traced state keeps its format, since a loop such as lax.scan needs the same keys back.
+    is_outdated = states.RULE + routes.name not in state and type(numbers["step"]) is int
+    header = states.host_entries(leaves.adapter, states.header(routes)) if is_outdated else {}
+    if inplace:
+        _check_writable(state, numbers, params, jobs)
+        engine.step(list(jobs.values()), True, partial(_record, state, header, list(jobs), numbers))
+        return state, params
+    runs = engine.step(list(jobs.values()), False)
+    new = {**state, **header, **_new_numbers(list(jobs), numbers, runs), **_new_slots(runs)}
+    return new, _new_params(params, leaves, runs)
+
+
+def _new_numbers(labels: list[str], old: Mapping[str, Any], runs: list[Run]) -> State:
+    numbers = dict(old)
+    for i, run in enumerate(runs):
+        count = numbers[states.count_key(labels[i])] = run.count()
+        if labels[i]:  # the largest count, in a form that a tracer can follow
+            numbers["step"] = numbers["step"] + (count - numbers["step"]) * (count > numbers["step"])
+        for name, value in run.carried().items():
+            numbers[states.carried_key(run.job.route, name)] = value
+    return states.host_entries(runs[0].leaves.adapter, numbers)
+
+
+def _record(state: State, header: State, labels: list[str], old: Mapping[str, Any], runs: list[Run]) -> list[Write]:
+    new = _new_numbers(labels, old, runs)
+    writes: list[Write] = [partial(adapter_for(state[key]).write, state[key], new[key]) for key in new]
+    return [*writes, partial(state.update, header)] if header else writes
+
+
+def _gradients(routes: Routes, grads: Tree) -> dict[str, Tree]:
+    second = routes.any.second_gradient
+    if isinstance(grads, Paired) and not second:
+        raise TypeError(f"{routes.name} takes one gradient, not a Paired")
+    if second and not isinstance(grads, Paired):
+        h = "the batch's last gradient" if second == "table" else "the gradient at its anchor"
+        raise TypeError(f"{routes.name} needs trackopt.Paired(grads, h), where h is {h}")
+    return {GRADS: grads.grads, ANCHOR_GRADS: grads.anchor_grads} if second else {GRADS: grads}
+
+
+def _check_writable(state: State, numbers: Mapping[str, Any], params: Tree, jobs: Mapping[str, Job]) -> None:
+    """What the engine's checks cannot see: the counters, and scalars that `plain` has turned into arrays."""
+    if not isinstance(state, dict):
+        raise TypeError(f"step_inplace needs the state as a dict, not a {type(state).__name__}: pass dict(state)")
+    named = [("state", f"/{key}", state[key]) for key in numbers]
+    for _, leaves, *_ in jobs.values():
+        for row, x in enumerate(leaves.columns[PARAMS]):
+            path = leaves.paths[row]
+            if leaves.adapter is NUMPY and getattr(x, "ndim", 1) == 0:
+                given = [("state", f"/{name}{path}", state.get(name + path)) for name in leaves.columns]
+                given.append((PARAMS, path, trees.flatten(params, PARAMS)[path]))
+                named += [entry for entry in given if isinstance(entry[2], np.generic)]
+            elif getattr(x, "grad_fn", None) is not None and leaves.adapter.is_traced(x):
+                raise ValueError(f"{leaves.label(PARAMS, row)} is part of an autograd graph; use step to extend it")
+    for name, path, array in named:
+        problem = adapter_for(array).why_read_only(array)
+        if problem:
+            raise ValueError(f"{trees.label(name, path)} {problem}; use step, which writes nothing")
+
+
+def _new_slots(runs: list[Run]) -> State:
+    return {key: a for run in runs for key, a in states.slot_entries(run.leaves.paths, run.columns).items()}
+
+
+def _new_params(like: Tree, leaves: Leaves, runs: list[Run]) -> Tree:
+    arrays = dict(zip(leaves.paths, leaves.columns[PARAMS], strict=True))
+    for run in runs:
+        arrays.update(zip(run.leaves.paths, run.columns[PARAMS], strict=True))
+    return trees.rebuild(like, arrays)
+
+
+def _stage(stage: str, jobs: Mapping[str, Job]) -> list[Run]:
+    return engine.step(list(jobs.values()), False, stage=stage) if jobs else []
+
+
+def refresh(routes: Routes, state: State, params: Tree, full_grads: Tree) -> State:
+    if not routes.any.restart:
+        raise TypeError(f"{routes.name} takes no full gradient")
+    new = _new_slots(_stage("restart", _jobs(routes, state, leaves_of(params), {GRADS: full_grads})[0]))
+    # Every array is new, so that stepping the result in place leaves the old state whole.
+    return {key: new[key] if key in new else adapter_for(old).copy(old) for key, old in state.items()}
+
+
+def anchor(routes: Routes, state: State, params: Tree) -> Tree:
+    if routes.any.anchor is None:
+        raise TypeError(f"{routes.name} has no anchor")
+    leaves = leaves_of(params)
+    return _new_params(params, leaves, _stage("at_anchor", _jobs(routes, state, leaves, {})[0]))
+
+
+def eval_params(routes: Routes, state: State, params: Tree) -> Tree:
+    leaves = leaves_of(params)
+    jobs = _jobs(routes, state, leaves, {})[0]
+    moved = {label: job for label, job in jobs.items() if job.route.recipe.point}
+    return _new_params(params, leaves, _stage("point", moved)) if moved else params
+
+
+def backend(routes: Routes, params: Tree) -> str:
+    parts = by_label(routes, leaves_of(params))
+    arrays = [x for part in parts.values() for x in checked(part).columns[PARAMS]]
+    return path_taken([routes.by_label[label].recipe for label in parts], arrays)
+
+
+def path_taken(recipes: list[Recipe], params: list[Any]) -> str:
+    if not params:
+        return "reference: every parameter is frozen"
+    adapter = adapter_for(params[0])
+    reason = adapter.why_traced(params, False) or fused.why_no_kernel(adapter, params)
+    reason = reason or next((found for found in map(traces.rehearsal, recipes) if isinstance(found, str)), None)
+    return f"reference: {reason}" if reason else fused.kernel_name(adapter, params)

@@ -1,0 +1,1 @@
+"""A rule as plain data: its slots, its passes and the checks of its numbers."""

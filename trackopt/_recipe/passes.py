@@ -1,0 +1,94 @@
+"""The passes that a step is made of. Each holds a function, most often a method of the rule."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+
+Scope = Any  # named values: a step's numbers `k`, or a parameter's slots `s`
+Each = list[Any]  # an argument of a pass over all tensors
+Function = Callable[..., Any]
+Over = Literal["tensor", "all"]
+
+
+class Numbers(NamedTuple):
+    """Derives numbers in `k`, in float64.
+
+    Attributes:
+        function: `function(xp, k)`.
+    """
+
+    function: Function
+
+
+class Sums(NamedTuple):
+    """Takes inner products, which later passes find in `k`. What it assigns to `s` is dropped.
+
+    Attributes:
+        function: `function(xp, k, x, g, s)`, which names pairs of factors, as in `{"gg": (g, g)}`.
+        over: Whether they run over each `"tensor"` by itself, or over `"all"`.
+    """
+
+    function: Function
+    over: Over
+
+
+class Update(NamedTuple):
+    """Maths on one element. Neighbouring passes of this kind share one kernel.
+
+    Attributes:
+        function: `function(xp, k, x, g, s)`, which may assign to `s`, and returns the new `x`.
+    """
+
+    function: Function
+
+
+class Gradient(NamedTuple):
+    """As `Update`, but its result is the `g` of all later passes.
+
+    Where it turns a pair `(g, h)` into one estimate, that is what `Guarded` clips and `Tracked` tracks.
+
+    Attributes:
+        function: `function(xp, k, x, g, s)`, which may assign to `s`, and returns the new `g`.
+    """
+
+    function: Function
+
+
+class Whole(NamedTuple):
+    """Any array API code, on whole tensors: shards are gathered for it.
+
+    Attributes:
+        function: `function(xp, k, x, g, s)`, which may assign to `s`, and returns the new `x`.
+        over: With `"tensor"` it is called for each parameter. With `"all"` it is called once, on the first
+            group's rule: `k`, `x`, `g`, `s` and the result are then lists, with an entry for each parameter.
+        copy: Whether it gets copies. False is faster, and is your promise that it writes into no argument.
+    """
+
+    function: Function
+    over: Over = "tensor"
+    copy: bool = True
+
+
+class Assign(NamedTuple):
+    """As `Update`, but it only assigns to `s`."""
+
+    function: Function
+
+
+class Skip(NamedTuple):
+    """Abandons the step if `k.skip` is true. Only the numbers that its own rule carries are kept."""
+
+    function: None = None
+
+
+Pass = Numbers | Sums | Update | Gradient | Whole | Assign | Skip
+
+
+class _Named:
+    """Unlike a SimpleNamespace, torch.compile can follow it."""
+
+
+def scope(values: Mapping[str, Any]) -> Scope:
+    named = _Named()
+    for name, value in values.items():
+        setattr(named, name, value)
+    return named

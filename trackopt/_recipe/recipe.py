@@ -1,0 +1,129 @@
+"""All that the engine knows of a rule, and how a wrapper builds on it."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trackopt._recipe.passes import Gradient, Pass
+
+Shape = tuple[int, ...]
+# A pass and its level: 0 for the rule's own, 1 for those of the rule that it wraps, and so on. A pass sees the
+# numbers and slots of its level alone.
+Passes = tuple[tuple[int, Pass], ...]
+Match = Callable[[Any, str], list[np.ndarray]]
+NESTED = "rule."  # stands before a name once for each level
+
+
+class Slot(NamedTuple):
+    """An array that each parameter keeps.
+
+    Attributes:
+        shape: Gives its shape from the parameter's. By default it has the same.
+        optional: Whether an option may add it in the middle of a run, when it starts at 0.
+        stand_in: Another slot, whose values it starts from when it takes over a state that lacks it.
+        is_average: Whether it is an average of the parameters, which an edit in eval mode moves too.
+    """
+
+    shape: Callable[[Shape], Sequence[int]] | None = None
+    optional: bool = False
+    stand_in: str | None = None
+    is_average: bool = False
+
+
+class Source(NamedTuple):
+    """The hyperparameters behind a recipe. Recipes of one form differ in `numbers` alone, and share traces."""
+
+    form: Hashable
+    numbers: Sequence[float]
+    remake: Callable[[Sequence[Any]], "Recipe"]  # with other numbers; fields that can change refuse all use
+    traces: dict[Hashable, Any]  # the engine's, for these numbers
+
+
+class Recipe(NamedTuple):
+    name: str
+    slots: Mapping[str, Slot]
+    scratch: tuple[str, ...]
+    carried: Mapping[str, float]
+    # The stages, each a list of passes
+    step: Passes
+    begin: Passes
+    restart: Passes
+    point: Passes
+    at_anchor: Passes
+    learning_rate: Callable[[Any, int], Any]
+    gradient: Callable[[Any, Any], Any]
+    initial_arrays: Callable[[list[Shape], Match], Mapping[str, list[np.ndarray]]] | None
+    has_shaped_slots: bool
+    lockstep: bool
+    accumulates_rounding: bool
+    second_gradient: str | None
+    anchor: str | None  # the slot at which the second gradient is taken
+    n_batches: str | None  # the carried number that counts the caller's table
+    source: Any = None  # a Source, on the outermost recipe
+
+    def nested(self) -> "Recipe":
+        """The same recipe one level down, for a wrapper to extend."""
+
+        def lowered(passes: Passes) -> Passes:
+            return tuple((level + 1, step) for level, step in passes)
+
+        given = self.initial_arrays
+        return self._replace(
+            slots=_prefixed(self.slots),
+            scratch=tuple(NESTED + name for name in self.scratch),
+            carried=_prefixed(self.carried),
+            step=lowered(self.step),
+            begin=lowered(self.begin),
+            restart=lowered(self.restart),
+            point=lowered(self.point),
+            at_anchor=lowered(self.at_anchor),
+            initial_arrays=None if given is None else lambda shapes, match: _prefixed(given(shapes, match)),
+            anchor=self.anchor and NESTED + self.anchor,
+            n_batches=self.n_batches and NESTED + self.n_batches,
+        )
+
+    def estimated_at(self) -> int | None:
+        """The first pass of a step that sees one gradient. None if they all see a pair."""
+        if not self.second_gradient:
+            return 0
+        return next((at + 1 for at, (_, step) in enumerate(self.step) if type(step) is Gradient), None)
+
+    def around(self, before: Iterable[Pass], after: Passes = ()) -> Passes:
+        """The passes of a step, with a wrapper's where the gradient has been estimated, and at the end."""
+        at = self.estimated_at() or 0
+        return (*self.step[:at], *own(*before), *self.step[at:], *after)
+
+
+def own(*passes: Pass) -> Passes:
+    return tuple([(0, step) for step in passes])
+
+
+def level_of(name: str) -> int:
+    return name.count(".")
+
+
+def stand_ins(slots: Mapping[str, Slot]) -> dict[str, str]:
+    return {name: NESTED * level_of(name) + slot.stand_in for name, slot in slots.items() if slot.stand_in}
+
+
+def _prefixed(named: Mapping[str, Any]) -> dict[str, Any]:
+    return {NESTED + name: value for name, value in named.items()}
+
+
+class Route(NamedTuple):
+    """The recipe of the parameters that have one label."""
+
+    recipe: Recipe
+    # For each level, the labels that lead to it. Routes with the same ones there share that rule, its sums over
+    # all parameters and its carried numbers.
+    pools: tuple[Any, ...]
+
+
+class Routes(NamedTuple):
+    """A rule as a whole. Without `Routed` it has one route, with the label ""."""
+
+    name: str
+    by_label: Mapping[str, Route]  # frozen labels have none
+    label: Callable[[str, Any], str] | None  # from a path and its parameter
+    any: Recipe  # they all take their gradients in the same way

@@ -1,0 +1,1 @@
+"""Runs recipes, fused or as they are written."""

@@ -1,0 +1,107 @@
+"""Calls passes on one leaf's values, which are arrays for the reference and symbols for a kernel."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from trackopt._data.codecs import PARAMS, Codec, Values
+from trackopt._data.leaves import ANCHOR_GRADS, GRADS
+from trackopt._recipe.passes import Assign, Gradient, Pass, Scope, Sums, scope
+from trackopt._recipe.recipe import NESTED, Passes, Recipe, level_of
+from trackopt._step.numbers import Frame
+from trackopt.backends.arrays import Array, Namespace
+
+NEW = "new "  # stands before the name of a column that holds a value from earlier in the step
+
+
+class Segment(NamedTuple):
+    """Passes that run together on each element. They end in sums, a whole-tensor pass or the end of the stage."""
+
+    stage: str
+    places: tuple[int, ...]  # in the stage
+    is_last: bool
+
+    def passes(self, recipe: Recipe) -> Passes:
+        every = getattr(recipe, self.stage)
+        return tuple([every[place] for place in self.places])
+
+
+class Element(ABC):
+    """One leaf on its way through passes."""
+
+    xp: Namespace
+    lends_copies = False
+
+    def __init__(self, recipe: Recipe, codec: Codec, columns: Values) -> None:
+        self.recipe, self.codec = recipe, codec
+        newer = {name.removeprefix(NEW): value for name, value in columns.items() if name.startswith(NEW)}
+        stored = {name: value for name, value in columns.items() if not name.startswith(NEW)}
+        self.values = {**codec.decode(self.xp, stored, self.round_half), **newer}
+        if GRADS in newer:
+            self.values.pop(ANCHOR_GRADS, None)
+        self.changed: Values = {}
+        self._lent: Values = {}
+
+    @abstractmethod
+    def round_half(self, array: Array) -> Array: ...
+
+    @abstractmethod
+    def numbers(self, place: int, frame: Frame) -> Scope:
+        """The `k` of the segment's pass at `place`."""
+
+    @abstractmethod
+    def lend(self, name: str) -> Array:
+        """A value, for a pass to read."""
+
+    @abstractmethod
+    def fitted(self, name: str, value: Any) -> Array:
+        """What a pass has computed, as a float array of the right shape."""
+
+    def run(self, segment: Segment, frames: Sequence[Frame]) -> Mapping[str, tuple[Any, Any]]:
+        """The factors of the sums, if the segment ends in any."""
+        for place, (level, step) in enumerate(segment.passes(self.recipe)):
+            x, g, s = self.arguments(level)
+            result = step.function(self.xp, self.numbers(place, frames[place]), x, g, s)  # type: ignore[misc]
+            if isinstance(step, Sums):
+                return result
+            self.take(level, step, result, s)
+        return {}
+
+    def arguments(self, level: int) -> tuple[Array, Any, Scope]:
+        own = [name for name in self._names(level) if name in self.values]
+        given = [name for name in (PARAMS, GRADS, ANCHOR_GRADS) if name in self.values]
+        lent = self._lent = {name: self.lend(name) for name in given + own}
+        g = (lent[GRADS], lent[ANCHOR_GRADS]) if ANCHOR_GRADS in lent else lent.get(GRADS)
+        return lent[PARAMS], g, scope({name.rpartition(".")[2]: lent[name] for name in own})
+
+    def take(self, level: int, step: Pass, result: Any, s: Scope) -> None:
+        """Take in what a pass has assigned and returned."""
+        assigned, own = {NESTED * level + name: value for name, value in vars(s).items()}, self._names(level)
+        for name in assigned:
+            if name not in own:
+                name, own = name.rpartition(".")[2], [other.rpartition(".")[2] for other in own]
+                raise AttributeError(f"{self.recipe.name} sets s.{name}, but its slots are {tuple(own)}")
+        if not isinstance(step, Assign):
+            if result is None:
+                wanted = "gradient" if isinstance(step, Gradient) else "parameters"
+                function = getattr(step.function, "__name__", "a pass")
+                raise TypeError(f"in {self.recipe.name}, {function} must return the new {wanted}")
+            assigned[GRADS if isinstance(step, Gradient) else PARAMS] = result
+        for name, value in assigned.items():
+            # A copy that was not replaced may have been written into.
+            if value is not self._lent.get(name) or self.lends_copies or name == GRADS:
+                self.values[name] = self.changed[name] = self.fitted(name, value)
+        if GRADS in assigned:
+            self.values.pop(ANCHOR_GRADS, None)
+
+    def results(self, segment: Segment) -> Values:
+        """By column: what later passes need, or at the end what is to be stored."""
+        if not segment.is_last:
+            return {NEW + name: value for name, value in self.changed.items()}
+        values = {name: value for name, value in self.changed.items() if name in self.recipe.slots}
+        if segment.stage not in ("begin", "restart"):
+            values = {PARAMS: self.values[PARAMS], **values}
+        return self.codec.encode(values, self.round_half)
+
+    def _names(self, level: int) -> list[str]:
+        return [name for name in (*self.recipe.slots, *self.recipe.scratch) if level_of(name) == level]

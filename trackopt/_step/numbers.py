@@ -1,0 +1,51 @@
+"""The numbers `k` of a step. They are NumPy's float64, unless the arrays' library is tracing one of them."""
+
+from collections.abc import Mapping
+from contextvars import copy_context
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from trackopt._recipe.passes import Function, scope
+from trackopt.backends.arrays import Adapter
+from trackopt.backends.arrays.adapter import Differentiable
+
+# The numbers of one level, each a scalar or a vector with an entry for each leaf. A frame is replaced and never
+# changed, so a pass that runs late still sees the numbers of its own place in the step.
+Frame = dict[str, Any]
+
+# The branch that a `where` drops may overflow. Entering this context is much cheaper than np.errstate.
+with np.errstate(all="ignore"):
+    _QUIET = copy_context()
+
+
+def is_flag(value: Any) -> bool:
+    return isinstance(value, bool) or str(getattr(value, "dtype", "")).endswith("bool")
+
+
+def first_frames(levels: int, count: Any, lr: Any, carried: Mapping[str, Any], on_host: bool) -> list[Frame]:
+    frames = [{"t": np.float64(count + 1), "lr": np.float64(lr)} if on_host else {"t": count + 1, "lr": lr}] * levels
+    for name, value in carried.items():
+        *outer, own = name.split(".")
+        frames[len(outer)] = {**frames[len(outer)], own: np.float64(value) if on_host else value}
+    return frames
+
+
+def derived_on_host(function: Function, frame: Frame) -> Frame:
+    k = SimpleNamespace(**frame)
+    _QUIET.copy().run(function, np, k)
+    return k.__dict__
+
+
+def derived_in_library(adapter: Adapter, function: Function, frame: Frame) -> Frame:
+    widest = adapter.widest()
+    k = scope({n: adapter.copy(adapter.host_scalar(v, "bool" if is_flag(v) else widest)) for n, v in frame.items()})
+    function(Differentiable(adapter), k)
+    return dict(vars(k))
+
+
+def vector(adapter: Adapter, parts: list[Any]) -> Any:
+    if any(map(adapter.is_traced, parts)):
+        return adapter.xp.stack([adapter.host_scalar(part, adapter.widest()) for part in parts])
+    return np.array([float(part) for part in parts])

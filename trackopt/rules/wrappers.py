@@ -1,0 +1,240 @@
+"""Rules that are made of other rules."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trackopt._recipe.checks import require, require_count
+from trackopt._recipe.passes import Assign, Gradient, Numbers, Pass, Scope, Skip, Sums, Update
+from trackopt._recipe.recipe import Recipe, Slot, own
+from trackopt._recipe.source import copy_of
+from trackopt._rule import Branch, Rule, layers, routes_of
+from trackopt.backends.arrays import Array, Namespace
+from trackopt.rules.decentralised import Decentralised
+
+
+class Composite(Rule):
+    """It has no `lr` and no hooks of its own to ask: what it needs and stores is read from its recipes."""
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return tuple({name: 0 for route in routes_of(self).by_label.values() for name in route.recipe.slots})
+
+    @property
+    def carried(self) -> Mapping[str, float]:
+        return {n: first for route in routes_of(self).by_label.values() for n, first in route.recipe.carried.items()}
+
+    @property
+    def second_gradient(self) -> Any:
+        return routes_of(self).any.second_gradient
+
+    @property
+    def lockstep(self) -> bool:
+        return any(route.recipe.lockstep for route in routes_of(self).by_label.values())
+
+    @property
+    def accumulates_rounding(self) -> bool:
+        return any(route.recipe.accumulates_rounding for route in routes_of(self).by_label.values())
+
+
+class Wrapper(Composite, ABC):
+    """Maps the recipe of its field `rule` to a new one. That rule's slots and numbers get the prefix "rule."."""
+
+    @abstractmethod
+    def wrap(self, inner: Recipe) -> Recipe:
+        """Extend the inner rule's recipe, which is one level down."""
+
+    @property
+    def inner(self) -> Rule:
+        return self.rule  # type: ignore[attr-defined]
+
+    def check(self) -> None:
+        _require_rule("rule", self.inner)
+        routes_of(self)  # so that `wrap` refuses now what makes no sense
+
+    def _recipe(self) -> Recipe:
+        return self.wrap(self.inner._recipe().nested())._replace(name=self._name())
+
+    def _branches(self) -> dict[str, Branch]:
+        branches = {}
+        for label, (inner, pools) in self.inner._branches().items():
+            rule = self
+            if inner is not self.inner:
+                rule = copy_of(self)
+                object.__setattr__(rule, "rule", inner)
+            branches[label] = Branch(inner and rule, ("", *pools))
+        return branches
+
+    def _label(self, path: str, x: Array) -> str:
+        return self.inner._label(path, x)
+
+
+def _require_rule(name: str, rule: Any) -> None:
+    if not isinstance(rule, Rule):
+        raise TypeError(f"{name} must be a rule such as trackopt.Adam(), not {rule!r}")
+
+
+@dataclass(frozen=True)
+class Guarded(Wrapper):
+    """Any rule, with clipping, and without the steps whose gradient is not finite.
+
+        norm = |g|        (over all leaves, in float64; with two gradients, of the rule's estimate)
+        g *= min(1, max_norm/norm),  or if norm is not finite, nothing changes
+
+    It carries `last_norm`, and `skipped`, the number of steps skipped so far.
+
+    Args:
+        rule: The rule to run, with its `lr`.
+        max_norm: The longest gradient that is not clipped. None clips nothing.
+        patience: More skips in a row raise an error. Under a tracer, which cannot raise, the step goes through.
+    """
+
+    rule: Rule
+    max_norm: float | None = None
+    patience: int = 100
+
+    def check(self) -> None:
+        if self.max_norm is not None:
+            require("max_norm", self.max_norm, bounds="(]")
+        require_count("patience", self.patience, least=0)
+        super().check()
+        for layer in layers(self.rule):
+            if isinstance(layer, Decentralised):
+                raise ValueError(
+                    f"Guarded cannot wrap {type(layer).__name__}: neighbours would wait for a skipped step"
+                )
+
+    def wrap(self, inner: Recipe) -> Recipe:
+        guard: list[Pass] = [Sums(self.sums, "all"), Numbers(self.settle), Skip()]
+        if self.max_norm is not None:
+            if inner.estimated_at() is None:
+                raise ValueError(f"Guarded cannot clip for {inner.name}, which has no Gradient pass for its estimate")
+            guard.append(Gradient(self.clipped))
+        carried = {"last_norm": 0.0, "skipped": 0.0, "skipped_in_a_row": 0.0}
+        return inner._replace(carried={**carried, **inner.carried}, step=inner.around(guard))
+
+    def sums(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> Mapping[str, tuple[Any, Any]]:
+        return {"gg": (g[0], g[0]), "hh": (g[1], g[1])} if type(g) is tuple else {"gg": (g, g)}
+
+    def settle(self, xp: Namespace, k: Scope) -> None:
+        k.last_norm = xp.sqrt(k.gg)
+        is_bad = ~xp.isfinite(k.gg + getattr(k, "hh", 0.0))
+        k.skipped_in_a_row = xp.where(is_bad, k.skipped_in_a_row + 1, 0.0)[()]
+        k.skip = is_bad & (k.skipped_in_a_row <= self.patience)
+        k.skipped = xp.where(k.skip, k.skipped + 1, k.skipped)[()]
+        if xp is np and np.any(is_bad & ~k.skip):
+            raise RuntimeError(f"the gradient is not finite, and patience={self.patience} steps in a row were skipped")
+        if self.max_norm is not None:
+            k.shrink = 1 / xp.maximum(k.last_norm / self.max_norm, 1.0)
+
+    def clipped(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
+        return k.shrink * g
+
+
+@dataclass(frozen=True)
+class Averaged(Wrapper):
+    """Any rule, whose `eval_params` is a running average of its iterates. Training is not changed.
+
+        a += c*(x - a),  c = (power+1)/(t+power),  or with decay  c = max(1 - decay, 1/t)
+
+    Args:
+        rule: The rule to run, with its `lr`. If it has a query point, `x` is its `eval_params`.
+        power: Step `t` weighs about `t**power` (Shamir and Zhang, 2013). 0 gives the plain mean.
+        decay: Or the share of the average that each step keeps.
+    """
+
+    rule: Rule
+    power: float = 8
+    decay: float | None = None
+
+    def check(self) -> None:
+        require("power", self.power)
+        if self.decay is not None:
+            require("decay", self.decay, 0, 1, "[]")
+        super().check()
+
+    def wrap(self, inner: Recipe) -> Recipe:
+        after = (*own(Numbers(self.scalars), Assign(self.hold)), *inner.point, *own(Update(self.update)))
+        return inner._replace(
+            slots={"average": Slot(is_average=True), **inner.slots},
+            scratch=("held", *inner.scratch),
+            step=(*inner.step, *after),
+            begin=(*inner.begin, *own(Assign(self.start))),
+            point=own(Update(lambda xp, k, x, g, s: s.average)),
+        )
+
+    def start(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> None:
+        s.average = x
+
+    def scalars(self, xp: Namespace, k: Scope) -> None:
+        k.c = (self.power + 1) / (k.t + self.power) if self.decay is None else xp.maximum(1 / k.t, 1 - self.decay)
+
+    def hold(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> None:
+        s.held = x
+
+    def update(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> Array:
+        s.average = s.average + k.c * (x - s.average)
+        return s.held
+
+
+@dataclass(frozen=True)
+class Routed(Composite):
+    """A rule for each parameter: other learning rates, decay on some only, or frozen ones.
+
+    Each label's rule runs as if its parameters were all there are. A wrapper round `Routed` sees them all,
+    but for the frozen ones, whose gradients are never read and may be None.
+
+    Args:
+        rules: For each label a rule, or None to freeze its parameters.
+        by: `by(path, x)` gives a parameter's label, from its path, such as "layer/w", or in torch its name.
+            It may look at the shape and dtype of `x`.
+    """
+
+    rules: Mapping[Any, Rule | None]
+    by: Callable[[str, Array], Hashable]
+
+    def check(self) -> None:
+        if not isinstance(self.rules, Mapping) or not callable(self.by):
+            raise TypeError("Routed takes a dict of rules by label, and a function by(path, x) that gives a label")
+        object.__setattr__(self, "rules", dict(self.rules))
+        names = list(map(str, self.rules))
+        if len(set(names)) < len(names) or not all(name and "/" not in name for name in names):
+            raise ValueError(f'labels must differ as strings, and not be empty or hold a "/", as in {names}')
+        stepping = {label: rule for label, rule in self.rules.items() if rule is not None}
+        for label, rule in stepping.items():
+            _require_rule(f"rules[{label!r}]", rule)
+        if not stepping:
+            raise ValueError("Routed needs a rule for at least one label")
+        if len({(rule.second_gradient, rule.refreshes) for rule in stepping.values()}) > 1:
+            raise ValueError(
+                "the rules of Routed must all take their gradients in the same way: "
+                "put the estimator outside, as in SVRG(rule=Routed(...))"
+            )
+
+    def __hash__(self) -> int:
+        return hash((frozenset(self.rules.items()), self.by))
+
+    def _name(self) -> str:
+        names = sorted(f"{label}={rule and rule._name()}" for label, rule in self.rules.items())
+        return f"Routed({','.join(names)})"
+
+    def _branches(self) -> dict[str, Branch]:
+        return {
+            _joined(label, inner): Branch(branch.rule, tuple(_joined(label, pool) for pool in branch.pools))
+            for label, rule in self.rules.items()
+            for inner, branch in (rule._branches() if rule else {"": Branch(None, ())}).items()
+        }
+
+    def _label(self, path: str, x: Array) -> str:
+        label = self.by(path, x)
+        if label not in self.rules:
+            raise ValueError(f"by gave {path!r} the label {label!r}, which is not among {list(self.rules)}")
+        rule, own_key = self.rules[label], next(key for key in self.rules if key == label)
+        return _joined(own_key, rule._label(path, x) if rule else "")
+
+
+def _joined(label: Hashable, inner: str) -> str:
+    return f"{label}/{inner}" if inner else str(label)

@@ -1,0 +1,72 @@
+"""The step counts and carried numbers of a group's parameters."""
+
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trackopt._data.state import SCALAR
+from trackopt._recipe.recipe import Recipe
+from trackopt._step.commit import Write
+from trackopt._step.engine import Run
+
+_data_ptr = Tensor.data_ptr
+
+
+def first_values(recipe: Recipe) -> dict[str, float]:
+    return {"step": 0.0, **{SCALAR + name: float(value) for name, value in recipe.carried.items()}}
+
+
+class Counts:
+    """One table for all parameters, so that a step updates them at once.
+
+    It has a row for the count and for each carried number. The tensors in `optimizer.state` are views of it,
+    until a user replaces one.
+    """
+
+    def __init__(self, recipe: Recipe, entries: Sequence[dict[str, Any]]) -> None:
+        firsts = first_values(recipe)
+        self.names = list(recipe.carried)
+        self.table = np.array([[float(entry.get(key, first)) for entry in entries] for key, first in firsts.items()])
+        self.steps, self.addresses = self.table[0], {}
+        for key, values in zip(firsts, self.table, strict=True):
+            for place, entry in enumerate(entries):
+                entry[key] = torch.from_numpy(values[place, ...])
+            self.addresses[key] = [_data_ptr(entry[key]) for entry in entries]
+
+    def are_viewed_by(self, entries: Sequence[Any]) -> bool:
+        try:
+            for key, addresses in self.addresses.items():
+                for entry, address in zip(entries, addresses, strict=True):
+                    if _data_ptr(entry[key]) != address:
+                        return False
+        except (KeyError, TypeError, ValueError):
+            return False
+        return True
+
+    def of(self, idle: Collection[int]) -> tuple[Any, dict[str, Any]]:
+        """The count and the carried numbers: scalars if all rows but the idle ones agree, and else vectors."""
+        firsts = []
+        for values in self.table.tolist():
+            if idle:
+                values = [value for row, value in enumerate(values) if row not in idle] or values
+            if values.count(values[0]) < len(values) and not np.isnan(values).all():
+                steps, *carried = self.table.copy()
+                return steps, dict(zip(self.names, carried, strict=True))
+            firsts.append(values[0])
+        return int(firsts[0]), dict(zip(self.names, firsts[1:], strict=True)) if self.names else {}
+
+    def after(self, run: Run) -> Write:
+        """The write that counts a step. What a guard reports goes to the idle parameters too."""
+        count, idle = run.count(), list(run.job.idle)
+        if type(count) is int and not (idle or self.names):
+            return partial(self.steps.fill, count)
+        table, carried = self.table.copy(), run.carried()
+        for row, (name, value) in enumerate({"": count, **carried}.items()):
+            table[row] = value
+            if idle and name not in run.reports:
+                table[row, idle] = self.table[row, idle]
+        return partial(np.copyto, self.table, table)

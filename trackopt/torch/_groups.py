@@ -1,0 +1,152 @@
+"""An optimizer's parameter groups together: which rule each has, and how a new one is admitted."""
+
+from collections.abc import Collection
+from math import prod
+from types import NoneType, SimpleNamespace
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from trackopt._rule import Rule
+from trackopt._step.repeat import Repeat
+from trackopt.torch import _callers, _checkpoint, _options, _views
+from trackopt.torch._given import given_arrays
+from trackopt.torch._group import Group, Options, States
+from trackopt.torch._template import Template
+
+CHOICE, ROUTE = _checkpoint.CHOICE_KEY, _checkpoint.ROUTE_KEY
+
+
+class _Unnamed:
+    def _refuse(self, *arguments: Any) -> NoReturn:
+        raise ValueError("Routed's function reads a parameter's name: give the optimizer model.named_parameters()")
+
+    __eq__ = __hash__ = __contains__ = __getattr__ = __getitem__ = __str__ = __len__ = _refuse
+
+
+class Groups:
+    """Kept beside `param_groups`, which stay plain data: a group names its rule by its place in `rules`."""
+
+    def __init__(self, rules: list[Rule]) -> None:
+        self.rules: list[Rule] = []
+        self.templates: list[dict[str, Template]] = []  # for each rule, by label
+        self.all: list[Group] = []
+        self.repeat: tuple[Repeat, list[Group]] | None = None  # of the last step, and the groups that it had
+        self._taken: set[int] = set()
+        self._given: dict[Tensor, Any] = {}
+        for rule in rules:
+            self._choose(rule)
+
+    def _choose(self, rule: Any) -> int:
+        for choice in reversed(range(len(self.rules))):
+            if self.rules[choice] is rule:
+                return choice
+        if not isinstance(rule, Rule):
+            raise TypeError(f"rule must be a rule such as trackopt.AdaTrack(), not {rule!r}")
+        choice, branches = len(self.rules), rule._branches().items()
+        templates = {label: Template(own, tuple((choice, pool) for pool in pools)) for label, (own, pools) in branches}
+        if self.rules and rule.second_gradient != self.rules[0].second_gradient:
+            raise ValueError("no group or checkpoint can change how many gradients the optimizer takes")
+        self.templates[choice:], self.rules[choice:] = [templates], [rule]
+        return choice
+
+    def template_of(self, options: Options) -> Template:
+        templates = self.templates[options.get(CHOICE, 0)]
+        return templates[""] if "" in templates else templates[options[ROUTE]]
+
+    def followed(self, param_groups: list[Options]) -> list[Group]:
+        groups = self.all
+        del groups[len(param_groups) :]
+        for number, options in enumerate(param_groups):
+            if number == len(groups) or groups[number].options is not options:
+                groups[number : number + 1] = [Group(self.template_of(options), options, number)]
+            if "rule" in options and options["rule"] is not self.rules[options.get(CHOICE, 0)]:
+                raise ValueError("a group's rule is chosen when the group is added, and cannot be changed")
+            groups[number].follow()
+        return groups
+
+    def aligned(self, param_groups: list[Options], states: States) -> list[Group]:
+        for group in self.followed(param_groups):
+            self.align(group, states)
+        return self.all
+
+    def align(self, group: Group, states: States, wanted: Collection[Tensor] = ()) -> None:
+        def given(param: Tensor) -> Any:
+            if group.recipe.initial_arrays and param not in self._given:  # they are computed for all at once
+                members = [
+                    item for other in self.all if other.template is group.template for item in other.members.items()
+                ]
+                self._given |= given_arrays(
+                    group.recipe, {p: at for p, at in members if p.requires_grad and not is_lazy(p)}
+                )
+            return self._given.pop(param, {})
+
+        self.repeat = None
+        group.align(states, given, wanted)
+
+    def made_of(self, given: Options, defaults: Options, param_groups: list[Options]) -> list[Options]:
+        """The groups that a user's group stands for: one for each label of its rule."""
+        normal = SimpleNamespace(defaults={}, param_groups=param_groups[:1])  # torch would compare it with all groups
+        torch.optim.Optimizer.add_param_group(normal, dict(given) if isinstance(given, dict) else given)  # type: ignore[arg-type]
+        options = normal.param_groups[-1]
+        params, names = options["params"], options.get("param_names")
+        if not self._taken.isdisjoint(map(id, params)) and {*params} & {p for g in param_groups for p in g["params"]}:
+            raise ValueError("some parameters appear in more than one parameter group")
+        self._taken.update(map(id, params))
+        choice = self._choose(options.pop("rule", self.rules[0]))
+        rule, templates = self.rules[choice], self.templates[choice]
+        # Schedulers that cycle the momentum look for it in every group.
+        common: Options = {key: defaults[key] for key in ("betas", "momentum") if key in defaults}
+        options |= {CHOICE: choice} if choice else {}
+        if "" in templates:
+            own = {**common, **templates[""].defaults} if choice else defaults
+            return [{**options, **{key: value for key, value in own.items() if key not in options}}]
+        labels = [rule._label(name, p) for name, p in zip(names or [_Unnamed()] * len(params), params, strict=True)]
+        groups = []
+        for label, template in templates.items():
+            rows = [row for row, own in enumerate(labels) if own == label]
+            lists = {key: [options[key][row] for row in rows] for key in ("params", "param_names") if key in options}
+            groups += [{**common, **template.defaults, **options, **lists, ROUTE: label}] if rows else []
+        return groups
+
+    def admit(self, param_groups: list[Options], first: int, states: States) -> None:
+        """Complete the groups from `first` on, and make their state."""
+        if len(self.all) < first:
+            self.followed(param_groups[:first])
+        new = [Group(self.template_of(options), options, first + i) for i, options in enumerate(param_groups[first:])]
+        for template in dict.fromkeys(group.template for group in new):
+            peers = (group for group in self.all[:first] if group.template is template)
+            entries = (states.get(param) for group in peers for param in group.options["params"])
+            if template.recipe.lockstep and next(filter(None, entries), {}).get("step", 0):
+                raise RuntimeError(
+                    f"{template.name} couples all parameters, so it takes no new group after its first step"
+                )
+            if template.defaults["lr"] is None:
+                _set_default_lr(template, [g.options for g in (*self.all[:first], *new) if g.template is template])
+        self.all[first:] = new
+        for group in new:
+            for key, value in _checkpoint.bookkeeping(group.template).items():
+                group.options.setdefault(key, value)
+            if NoneType in map(type, group.options.values()):  # such as AdaBound's base_lr, which each group derives
+                derived = _options.options_of(group.template.build(group.options))
+                group.options |= {key: value for key, value in derived.items() if group.options[key] is None}
+            group.follow()
+        _callers.check(new)
+        # Now and not at the first step, or torch.distributed.checkpoint would take a step to make the state.
+        for group in new:
+            self.align(group, states)
+        self._given.clear()
+
+
+def _set_default_lr(template: Template, groups: list[Options]) -> None:
+    trainable = {param for options in groups for param in options["params"] if param.requires_grad}
+    if any(map(is_lazy, trainable)):
+        raise ValueError(
+            f"the default lr of {template.name} needs the size of every parameter: run the model once first"
+        )
+    lr = template.recipe.learning_rate(0, sum(prod(_views.real_shape(param)) for param in trainable))
+    for options in groups:
+        if options["lr"] is None or options["lr"] == options.get("default_lr"):
+            options["lr"] = options["default_lr"] = lr

@@ -1,0 +1,113 @@
+# Written by `python -m tests.torch_front.stub`, for editors and type checkers.
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, ClassVar, Literal
+
+from torch import Tensor
+from torch.nn import Module
+from torch.optim.optimizer import ParamsT
+
+from trackopt import Rule
+from trackopt.torch._optimizer import Optimizer
+
+class Named(Optimizer):
+    rule_type: ClassVar[type[Rule]]
+
+class AdaTrack(Named):
+    """Adam plus a moving average of the change in the gradient (Jiang et al., Algorithm 1)."""
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float, ...] = (0.9, 0.999), eps: float = 1e-08, eps_root: float = 0.0, start: Literal['zero', 'first'] = 'zero', weight_decay: float = 0.0, decoupled_weight_decay: bool = False, *, maximize: bool = False, module: Module | None = None) -> None: ...
+
+class RAT(Named):
+    """Rectified AdaTrack (Jiang et al., Algorithm 2)."""
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float, ...] = (0.9, 0.999), eps: float = 1e-08, eps_root: float = 0.0, start: Literal['zero', 'first'] = 'zero', weight_decay: float = 0.0, decoupled_weight_decay: bool = False, *, maximize: bool = False, module: Module | None = None) -> None: ...
+
+class Tracked(Named):
+    """Any rule with AdaTrack's tracking term: it also subtracts `lr*yh`."""
+    def __init__(self, params: ParamsT, rule: Rule, beta: float | None = 0.9, start: Literal['zero', 'first'] = 'zero', *, module: Module | None = None) -> None: ...
+
+class Guarded(Named):
+    """Any rule, with clipping, and without the steps whose gradient is not finite."""
+    def __init__(self, params: ParamsT, rule: Rule, max_norm: float | None = None, patience: int = 100, *, module: Module | None = None) -> None: ...
+
+class Averaged(Named):
+    """Any rule, whose `eval_params` is a running average of its iterates. Training is not changed."""
+    def __init__(self, params: ParamsT, rule: Rule, power: float = 8, decay: float | None = None, *, module: Module | None = None) -> None: ...
+
+class Routed(Named):
+    """A rule for each parameter: other learning rates, decay on some only, or frozen ones."""
+    def __init__(self, params: ParamsT, rules: Mapping[Any, Rule | None], by: Callable[[str, Any], Hashable], *, module: Module | None = None) -> None: ...
+
+class SGD(Named):
+    """Stochastic gradient descent, with heavy-ball or Nesterov momentum."""
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, momentum: float = 0.0, dampening: float = 0.0, weight_decay: float = 0.0, nesterov: bool = False, *, maximize: bool = False, module: Module | None = None) -> None: ...
+
+class Adagrad(Named):
+    """Adagrad (Duchi, Hazan and Singer, 2011)."""
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, lr_decay: float = 0.0, weight_decay: float = 0.0, initial_accumulator_value: float = 0.0, eps: float = 1e-10, *, maximize: bool = False, module: Module | None = None) -> None: ...
+
+class RMSprop(Named):
+    """RMSprop (Tieleman and Hinton, 2012)."""
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, alpha: float = 0.99, eps: float = 1e-08, weight_decay: float = 0.0, momentum: float = 0.0, centered: bool = False, *, maximize: bool = False, module: Module | None = None) -> None: ...
+
+class Adadelta(Named):
+    """Adadelta (Zeiler, 2012)."""
+    def __init__(self, params: ParamsT, lr: float | Tensor = 1.0, rho: float = 0.9, eps: float = 1e-06, weight_decay: float = 0.0, *, maximize: bool = False, module: Module | None = None) -> None: ...
+
+class Adam(Named):
+    """Adam (Kingma and Ba, 2014)."""
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float, ...] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float = 0.0, amsgrad: bool = False, *, maximize: bool = False, decoupled_weight_decay: bool = False, module: Module | None = None) -> None: ...
+
+class AdamW(Named):
+    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019)."""
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float, ...] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float = 0.01, amsgrad: bool = False, *, maximize: bool = False, decoupled_weight_decay: bool = True, module: Module | None = None) -> None: ...
+
+class RAdam(Named):
+    """Rectified Adam (Liu et al., 2019), in torch's form."""
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float, ...] = (0.9, 0.999), eps: float = 1e-08, weight_decay: float = 0.0, decoupled_weight_decay: bool = False, *, maximize: bool = False, module: Module | None = None) -> None: ...
+
+class AdaBound(Named):
+    """Adam with bounds on each step size that close in on SGD's (Luo et al., 2019)."""
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float, ...] = (0.9, 0.999), final_lr: float = 0.1, gamma: float = 0.001, eps: float = 1e-08, weight_decay: float = 0.0, amsbound: bool = False, *, base_lr: float | None = None, maximize: bool = False, decoupled_weight_decay: bool = False, module: Module | None = None) -> None: ...
+
+class Bayes(Named):
+    """A Kalman filter on the gradient (Le Roux, Babanezhad and Manzagol, 'Online Variance-Reducing Optimization')."""
+    def __init__(self, params: ParamsT, lr: float | Tensor | None = None, *, smoothness: float, strong_convexity: float = 0.0, variance: Any = None, covariance: Any = None, module: Module | None = None) -> None: ...
+
+class IGT(Named):
+    """Implicit gradient transport (Arnold et al., 2019)."""
+    def __init__(self, params: ParamsT, lr: float | Tensor, momentum: float = 0.0, tail: float = 1.0, *, module: Module | None = None) -> None: ...
+
+class AutoBayes(Named):
+    """The Bayes filter without its constants. This project's own rule: unpublished and unproved."""
+    def __init__(self, params: ParamsT, lr: float | Tensor, precondition: bool = False, beta2: float = 0.999, eps: float = 1e-08, *, module: Module | None = None) -> None: ...
+
+class SARAH(Named):
+    """SARAH (Nguyen et al., 2017)."""
+    def __init__(self, params: ParamsT, lr: float | Tensor | None = None, rule: Rule | None = None, *, module: Module | None = None) -> None: ...
+
+class SPIDER(Named):
+    """SPIDER (Fang et al., 2018): SARAH's estimate with a clipped step, which is the paper's option II."""
+    def __init__(self, params: ParamsT, lr: float | Tensor, radius: float, *, module: Module | None = None) -> None: ...
+
+class ROOTSGD(Named):
+    """ROOT-SGD (Li et al., 2020)."""
+    def __init__(self, params: ParamsT, lr: float | Tensor | None = None, rule: Rule | None = None, *, module: Module | None = None) -> None: ...
+
+class STORM(Named):
+    """STORM (Cutkosky and Orabona, 2019)."""
+    def __init__(self, params: ParamsT, k: float = 0.1, w: float = 0.1, c: float = 100.0, lr: float | Tensor = 1.0, *, module: Module | None = None) -> None: ...
+
+class SVRG(Named):
+    """SVRG (Johnson and Zhang, 2013)."""
+    def __init__(self, params: ParamsT, lr: float | Tensor | None = None, rule: Rule | None = None, *, module: Module | None = None) -> None: ...
+
+class MARS(Named):
+    """MARS (Yuan et al., 2024): AdamW on a corrected gradient."""
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.003, betas: tuple[float, ...] = (0.95, 0.99), eps: float = 1e-08, weight_decay: float = 0.0, gamma: float = 0.025, *, exact: bool = False, module: Module | None = None) -> None: ...
+
+class DSGT(Named):
+    """Distributed stochastic gradient tracking (Pu and Nedic, 2020)."""
+    def __init__(self, params: ParamsT, lr: float | Tensor, mix: Callable[[Any], Any], *, module: Module | None = None) -> None: ...
+
+class GTAdam(Named):
+    """Gradient tracking with adaptive momentum (Carnevale et al., 2020). It has no bias correction."""
+    def __init__(self, params: ParamsT, lr: float | Tensor, mix: Callable[[Any], Any], betas: tuple[float, ...] = (0.9, 0.999), eps: float = 1e-08, cap: float = 1000000.0, *, module: Module | None = None) -> None: ...
