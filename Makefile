@@ -2,13 +2,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs bench bench-full
+.PHONY: demo test test-lowest lint docs bench bench-full
 
 demo: .venv/.examples
 	$(BIN)/python docs/examples/digits.py
 
 test: lint docs
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --dist=loadgroup --quiet
+
+# The tests, with every ">=" of pyproject.toml's dependencies read as "==". pip's resolver gets lost in that.
+test-lowest:
+	$(PYTHON) -m venv --upgrade-deps .venv-lowest
+	sed -n '/^dependencies/,/^\[tool/p' pyproject.toml | grep -oE '[a-z0-9_-]+>=[0-9.]+' | sed 's/>=/==/' > .venv-lowest/lowest.txt
+	.venv-lowest/bin/python -m pip install --quiet uv
+	.venv-lowest/bin/uv pip install --quiet --python .venv-lowest --constraint .venv-lowest/lowest.txt --editable ".[test]"
+	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest --numprocesses=auto --dist=loadgroup --quiet $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -11,7 +11,7 @@ nav:
       - Choosing a rule: choosing.md
       - Functional API: functional.md
       - torch: torch.md
-      - Trainer, Lightning and optax: trainers.md
+      - Trainers and optax: trainers.md
       - Wrappers: wrappers.md
       - Two gradients and minimize: two-gradients.md
       - Many processes: distributed.md

@@ -5,14 +5,16 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
 import trackopt as to
 from tests import oracles, problem, user_rules
+from tests.backend import Backend, assert_same_change
 from trackopt.backends.cpu import kernels as cpu
 from trackopt.backends.cpu import source as llvm_source
-from trackopt.testing import assert_backends_agree, installed_libraries
+from trackopt.testing import Library, assert_backends_agree, installed_libraries
 from trackopt.testing._catalogue import catalogue
 from trackopt.testing._check import check
 from trackopt.testing._libraries import probe
@@ -140,3 +142,11 @@ def test_the_self_check_command_names_what_is_missing(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     assert "All agree." in done.stdout
     assert "`pip install torch`" in done.stdout
+
+
+@pytest.mark.parametrize("name", ["AdaTrack", "Guarded", "AutoBayes", "SVRG"])
+def test_mlx_runs_the_reference(name):
+    rule, ones = CASES[name][0], mx.ones(1)
+    found = problem.trajectory(rule, Backend(Library("mlx", "", "cpu", ones), "step"))
+    assert_same_change(found, problem.trajectory(rule, Backend(NUMPY[0], "step")), problem.X0, 1e-5)
+    assert rule.backend(ones) == "reference: mlx.core arrays have no kernel"

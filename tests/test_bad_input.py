@@ -59,8 +59,8 @@ def test_state_must_be_sound(xp):
         refused(xp, rule, {**state, "step": np.array(-1)}, params, grads, ValueError, "is negative")
 
 
-@pytest.mark.parametrize("dtype", ["int32", "complex64", "bool"])
-def test_only_real_floats_are_stepped(xp, dtype):
+@pytest.mark.parametrize("dtype", ["int32", "bool"])
+def test_only_floats_are_stepped(xp, dtype):
     rule, state, params, grads = started(xp)
     wrong = xp.library.adapter.cast(grads["layer"]["w"], dtype)
     refused(

@@ -116,6 +116,13 @@ def test_a_skipped_step_stays_out_of_the_table(rule):
     assert result.success and abs(result.x - SOLUTION).max() < 1e-5
 
 
+@pytest.mark.parametrize("frozen_gradient", [None, np.ones(1)])
+def test_a_frozen_leaf_has_no_say_in_success(frozen_gradient):
+    rule = to.SVRG(rule=to.Routed({"w": to.SGD(0.2), "f": None}, lambda path, x: path))
+    result = run(rule, lambda x, i: {"w": grad(x["w"], i), "f": frozen_gradient}, {"w": np.zeros(4), "f": np.ones(1)})
+    assert result.success and result.x["f"] == 1
+
+
 def test_it_returns_the_eval_point_and_leaves_x0_and_the_buffer_alone():
     x0, buffer = np.zeros(4), np.zeros(4)
     result = run(to.IGT(0.1), lambda x, indices: np.ones(4), x0, epochs=1, batch_size=25)

@@ -65,7 +65,7 @@ def test_eval_params_finds_a_nested_rule():
     *_, (state, params) = run(optax.MultiSteps(inner, 2), 6)
     point = jax.jit(lambda *args: eval_params(rule, *args))(state, params)
     own = state.inner_opt_state.inner_states["x"].inner_state[0].state
-    np.testing.assert_allclose(point["a"], params["a"] - 3 * own["w/a"], rtol=1e-14)
+    np.testing.assert_allclose(point["a"], params["a"] - 3 * own["w"]["a"], rtol=1e-14)
     assert (point["b"] == params["b"]).all()
     with pytest.raises(ValueError, match="no state of this AutoBayes"):
         eval_params(to.AutoBayes(0.1), state, params)
@@ -101,7 +101,7 @@ def test_bfloat16_and_registered_classes(wrap):
 def test_refusals():
     with pytest.raises(TypeError, match="SARAH needs two gradients"):
         transform(to.SARAH(0.1))
-    optimizer, x = transform(to.AdaTrack()), jnp.ones(2)
+    optimizer, x = transform(to.AdamW()), jnp.ones(2)
     with pytest.raises(ValueError, match="needs the parameters"):
         optimizer.update(x, optimizer.init(x))
 

@@ -189,6 +189,25 @@ def test_adams_run_is_handed_over(first, heir):
     assert moved == pytest.approx(0.7980524138 - 0.9471366693, abs=1e-9)  # AdaTrack's own third step
 
 
+class Accumulating(to.SGD):
+    carried = {"total": 0.0}  # noqa: RUF012
+
+    def scalars(self, xp, k):
+        k.lr = k.total = k.total + 1
+
+
+@pytest.mark.parametrize("rule", [to.IGT(0.1), to.AutoBayes(0.1), Accumulating()], ids=lambda rule: rule._name())
+@pytest.mark.parametrize("outer", [lambda rule: rule, to.Averaged], ids=["", "Averaged"])
+@pytest.mark.parametrize("wrap", [to.Guarded, lambda rule: to.Routed({1: rule, 2: None}, oracles.by_rank)])
+def test_wrappers_without_slots_come_and_go_and_nothing_is_lost(rule, outer, wrap):
+    plain, wrapped, x = outer(rule), outer(wrap(rule)), np.ones(2)
+    state = plain.init(x)
+    for _ in range(3):
+        state, x = plain.step(state, x, x)
+    adopted, y = wrapped.step(wrapped.adopt(state), x, x)
+    assert bits([plain.adopt(adopted), y]) == bits(plain.step(state, x, x))
+
+
 def test_slots_that_do_not_fit_are_not_adopted():
     with pytest.raises(ValueError, match=r"SGD has the slots \['momentum'\], and cannot adopt Adam's \['m', 'v'\]"):
         to.SGD(momentum=0.9).adopt(to.Adam().init(np.ones(1)))

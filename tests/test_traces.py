@@ -4,6 +4,7 @@ import gc
 import math
 import weakref
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from random import Random
 
 import numpy as np
@@ -169,6 +170,42 @@ def test_a_field_that_changes_is_seen(make):
     rule.step_inplace(state, x, np.ones(1))
     Configured(config=make()).step_inplace(state, x, np.ones(1))
     assert (x, rule.backend(x)) == (-12, "llvm")
+
+
+class Mode(Enum):
+    PLAIN, SIGN = range(2)
+
+
+def by_pattern(field, g):
+    match field:
+        case {"scale": scale}:
+            return scale * g
+    return g
+
+
+@pytest.mark.parametrize(
+    ("move", "first", "second"),
+    [
+        (lambda field, g: g / abs(g) if field is Mode.SIGN else g, Mode.PLAIN, Mode.SIGN),
+        (lambda field, g: field(g) if callable(field) else g, lambda g: g, lambda g: -g),
+        (lambda field, g: 2 * g if field is math.inf else field * g, 1.0, math.inf),
+        (lambda field, g: field * g if type(field) is float and field > 0 else g, 0.0, 2.0),
+        (lambda field, g: 2 * g if str(field) == "1.0" else g, 0.5, 1.0),
+        (by_pattern, {}, {"scale": 3.0}),
+    ],
+)
+def test_no_rule_runs_the_kernel_of_another(move, first, second):
+    @dataclass(frozen=True)
+    class Choosy(to.Rule):
+        field: object
+        lr: float = 1.0
+
+        def update(self, xp, k, x, g, s):
+            return x - move(self.field, g)
+
+    x, g = np.zeros(1), np.full(1, 5.0)
+    state, _ = Choosy(first).step(Choosy(first).init(x), x, g)
+    assert Choosy(second).step(state, x, g)[1] == -move(second, g) != -move(first, g)
 
 
 def test_a_new_run_sees_a_changed_global():

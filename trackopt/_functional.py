@@ -10,7 +10,17 @@ import numpy as np
 from trackopt._data import state as states
 from trackopt._data import tree as trees
 from trackopt._data.codecs import PARAMS
-from trackopt._data.leaves import ANCHOR_GRADS, GRADS, Leaves, blank_state, checked, leaves_of, matcher
+from trackopt._data.leaves import (
+    ANCHOR_GRADS,
+    GRADS,
+    Leaves,
+    blank_state,
+    checked,
+    complex_rows,
+    leaves_of,
+    matcher,
+    view_as_real,
+)
 from trackopt._data.state import State
 from trackopt._data.tree import Tree
 from trackopt._recipe.checks import checked_lr, require_count
@@ -35,9 +45,18 @@ class Paired(NamedTuple):
 
 
 def by_label(routes: Routes, leaves: Leaves) -> dict[str, Leaves]:
-    """The parameters of each label that has any and is not frozen."""
-    if routes.label is None:
-        return {"": leaves}
+    """The parameters of each label that has any and is not frozen, as real arrays."""
+    parts = (
+        {"": leaves.with_columns({PARAMS: leaves.columns[PARAMS].copy()})}
+        if routes.label is None
+        else _routed(routes, leaves)
+    )
+    for part in parts.values():
+        view_as_real(leaves.adapter, part.columns[PARAMS], complex_rows(leaves.adapter, part.columns[PARAMS]))
+    return parts
+
+
+def _routed(routes: Any, leaves: Leaves) -> dict[str, Leaves]:
     parts = {label: Leaves(leaves.adapter, [], {PARAMS: []}) for label in routes.by_label}
     for path, x in zip(leaves.paths, leaves.columns[PARAMS], strict=True):
         part = parts.get(routes.label(path[1:], x))
@@ -85,8 +104,10 @@ def _jobs(
     """A job for each label, and the state's numbers. They run kernels only if `inplace` is given."""
     adapter, parts, jobs = leaves.adapter, by_label(routes, leaves), {}
     numbers = states.read(routes, state, parts)
+    complex_paths = [leaves.paths[row] for row in complex_rows(adapter, leaves.columns[PARAMS])]
     for name, tree in gradients.items():
         found = trees.flatten(tree, name)
+        found |= {path: adapter.as_real(g) for path in complex_paths if adapter.is_complex(g := found.get(path))}
         for part in parts.values():
             part.columns[name] = adapter.plain(trees.pick(found, name, part.paths, leaves.paths))
     for label, part in parts.items():
@@ -110,7 +131,7 @@ def step(routes: Routes, state: State, params: Tree, grads: Tree, inplace: bool,
     is_outdated = states.RULE + routes.name not in state and type(numbers["step"]) is int
     header = states.host_entries(leaves.adapter, states.header(routes)) if is_outdated else {}
     if inplace:
-        _check_writable(state, numbers, params, jobs)
+        _check_writable(state, numbers, params, leaves, jobs)
         engine.step(list(jobs.values()), True, partial(_record, state, header, list(jobs), numbers))
         return state, params
     runs = engine.step(list(jobs.values()), False)
@@ -145,18 +166,30 @@ def _gradients(routes: Routes, grads: Tree) -> dict[str, Tree]:
     return {GRADS: grads.grads, ANCHOR_GRADS: grads.anchor_grads} if second else {GRADS: grads}
 
 
-def _check_writable(state: State, numbers: Mapping[str, Any], params: Tree, jobs: Mapping[str, Job]) -> None:
+def _check_writable(
+    state: State, numbers: Mapping[str, Any], params: Tree, given: Leaves, jobs: Mapping[str, Job]
+) -> None:
     """What the engine's checks cannot see: the counters, and scalars that `plain` has turned into arrays."""
     if not isinstance(state, dict):
         raise TypeError(f"step_inplace needs the state as a dict, not a {type(state).__name__}: pass dict(state)")
     named = [("state", f"/{key}", state[key]) for key in numbers]
+    for row in complex_rows(given.adapter, given.columns[PARAMS]):
+        named.append(
+            (
+                PARAMS,
+                given.paths[row],
+                trees.flatten(params, PARAMS)[given.paths[row]]
+                if given.columns[PARAMS][row].ndim == 0
+                else given.columns[PARAMS][row],
+            )
+        )
     for _, leaves, *_ in jobs.values():
         for row, x in enumerate(leaves.columns[PARAMS]):
             path = leaves.paths[row]
             if leaves.adapter is NUMPY and getattr(x, "ndim", 1) == 0:
-                given = [("state", f"/{name}{path}", state.get(name + path)) for name in leaves.columns]
-                given.append((PARAMS, path, trees.flatten(params, PARAMS)[path]))
-                named += [entry for entry in given if isinstance(entry[2], np.generic)]
+                own = [("state", f"/{name}{path}", state.get(name + path)) for name in leaves.columns]
+                own.append((PARAMS, path, trees.flatten(params, PARAMS)[path]))
+                named += [entry for entry in own if isinstance(entry[2], np.generic)]
             elif getattr(x, "grad_fn", None) is not None and leaves.adapter.is_traced(x):
                 raise ValueError(f"{leaves.label(PARAMS, row)} is part of an autograd graph; use step to extend it")
     for name, path, array in named:
@@ -171,9 +204,11 @@ def _new_slots(runs: list[Run]) -> State:
 
 def _new_params(like: Tree, leaves: Leaves, runs: list[Run]) -> Tree:
     arrays = dict(zip(leaves.paths, leaves.columns[PARAMS], strict=True))
-    for run in runs:
-        arrays.update(zip(run.leaves.paths, run.columns[PARAMS], strict=True))
-    return trees.rebuild(like, arrays)
+    new = {path: x for run in runs for path, x in zip(run.leaves.paths, run.columns[PARAMS], strict=True)}
+    for row in complex_rows(leaves.adapter, leaves.columns[PARAMS]):
+        if leaves.paths[row] in new:
+            new[leaves.paths[row]] = leaves.adapter.as_complex(new[leaves.paths[row]])
+    return trees.rebuild(like, arrays | new)
 
 
 def _stage(stage: str, jobs: Mapping[str, Job]) -> list[Run]:

@@ -10,15 +10,16 @@ from trackopt._data.codecs import COMPANIONS, PARAMS
 from trackopt._data.leaves import GRADIENTS
 from trackopt._data.state import State, adopted
 from trackopt._data.tree import Tree
-from trackopt._recipe.checks import checked_lr, plain
+from trackopt._recipe.checks import checked_lr, holds_scalar_arrays, is_traced, plain
 from trackopt._recipe.passes import Assign, Gradient, Numbers, Pass, Scope, Sums, Update, Whole
 from trackopt._recipe.recipe import Recipe, Route, Routes, Slot, Source, own
-from trackopt._recipe.source import CACHED, Settings, copy_of, fields_of, form_of, with_numbers
+from trackopt._recipe.source import CACHED, Given, Settings, copy_of, fields_of, form_of, watched
 from trackopt.backends.arrays import Array, Namespace
 
 LearningRate = float | Callable[[Any], Any]
 _RESERVED = (PARAMS, *COMPANIONS, *GRADIENTS, "format", "step", "scalar", "rule", "query")
 _SAME_SHAPE = Slot()
+_GIVEN = "_given_arrays"
 
 
 class Branch(NamedTuple):
@@ -43,7 +44,7 @@ class Rule(Settings):
         """The state before the first step.
 
         Args:
-            params: An array, or dicts, lists and tuples of arrays.
+            params: An array, or dicts, lists, tuples and JAX pytrees of arrays.
             full_grads: The full gradient at `params`, for SARAH, SPIDER and SVRG.
             n_batches: The number of batches in the data, for SAG and SAGA.
         """
@@ -190,6 +191,10 @@ class Rule(Settings):
         """Whether the rule needs full gradients."""
         return bool(routes_of(self).any.restart)
 
+    def is_on(self, name: str) -> bool:
+        """Whether a numeric field is not 0, or is an array that may not stay so. Branch on this, not on the field."""
+        return name in given_arrays(self) or bool(getattr(self, name))
+
     def __post_init__(self) -> None:
         for field in fields_of(type(self)):  # type: ignore[arg-type]
             given = getattr(self, field.name)
@@ -200,6 +205,8 @@ class Rule(Settings):
                 value = checked_lr(value)
             if value is not given:
                 object.__setattr__(self, field.name, value)
+            if type(given) is not float and holds_scalar_arrays(given):
+                self.__dict__[_GIVEN] = Given({**given_arrays(self), field.name: given})
         self.check()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -268,10 +275,19 @@ def _check_definition(rule: Rule, slots: Mapping[str, Slot], passes: Sequence[Pa
             raise ValueError(f'a pass of {name} must run over "all" or "tensor", not {step.over!r}')  # type: ignore[union-attr]
 
 
+def given_arrays(rule: Rule) -> Mapping[str, Any]:
+    """The numeric fields that were given as torch's or JAX's arrays, which may change or be traced, in that form."""
+    return rule.__dict__.get(_GIVEN, {})
+
+
 def recipe_of(rule: Rule) -> Recipe:
     """The recipe of a rule without `Routed`. It refers to the rule."""
     numbers: list[float] = []
-    source = Source(form_of(rule, numbers), numbers, lambda others: with_numbers(rule, iter(others))._recipe(), {})
+    given = [value for layer in layers(rule) for name, value in given_arrays(layer).items() if name != "lr"]
+    form = form_of(rule, numbers)
+    source = Source(
+        form, numbers, is_traced(given), lambda others, on_read: watched(rule, iter(others), on_read)._recipe(), {}
+    )
     return rule._recipe()._replace(source=source)
 
 

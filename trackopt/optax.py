@@ -7,55 +7,84 @@ import jax.numpy as jnp
 import optax
 
 from trackopt._data import state as states
+from trackopt._data import tree as trees
 from trackopt._data.codecs import COMPANIONS
-from trackopt._data.tree import Ordered
 from trackopt._rule import Rule, routes_of
+from trackopt._step.traces import only_adds_to_params
+from trackopt.backends.arrays.jax import JAX
 
 __all__ = ["TrackoptState", "eval_params", "transform"]
+
+HALF, MISSED = "half", "missed"
+Flat = dict[str, Any]  # by path
 
 
 class TrackoptState(NamedTuple):
     """The optax state of a rule.
 
     Attributes:
-        state: The rule's functional state. Its paths are the parameters' JAX key paths, joined by "/".
+        state: The counts and carried numbers, under their keys in the functional state; each slot, as a tree like the
+            parameters; and under "half" what half-precision parameters need.
     """
 
-    state: states.State
+    state: dict[str, Any]
 
 
-def transform(rule: Rule) -> optax.GradientTransformation:
+def transform(rule: Rule) -> optax.GradientTransformationExtraArgs:
     """A rule as a whole optimizer, like `optax.adam`: its updates include the learning rate and the sign.
 
-    `update` needs `params`. Put it last in a chain, and give a schedule as the rule's `lr`.
+    Give a schedule as the rule's `lr`. `update` needs `params` if the rule reads them, as weight decay does, and in
+    half precision.
     """
     if not isinstance(rule, Rule):
         raise TypeError(f"rule must be a rule such as trackopt.AdaTrack(), not {rule!r}")
     if rule.second_gradient:
-        raise TypeError(f"{type(rule).__name__} needs two gradients, which optax cannot give it; call its step")
+        raise TypeError(f"{rule._name()} needs two gradients, which optax cannot give it; call its step")
+    routes = routes_of(rule)
 
     def init(params: Any) -> TrackoptState:
-        leaves = _by_path(params)
-        return TrackoptState(rule.init(leaves) if leaves else {})
+        given = {
+            p: jnp.zeros_like(x) if isinstance(x, jax.ShapeDtypeStruct) else x for p, x in _by_path(params).items()
+        }
+        leaves = _floating(given)
+        if (
+            not leaves
+        ):  # an unused label, or tree_map_params, which takes each leaf here for what is not like the params
+            numbers = states.host_entries(JAX, states.header(routes) | states.first_numbers(routes))
+            return TrackoptState(_nested(rule, numbers, params) | {HALF: jnp.zeros(())})
+        flat = rule.init(leaves)
+        flat |= {f"{MISSED}/{path}": jnp.zeros_like(leaves[path]) for path in _paths_with(flat, COMPANIONS)}
+        return TrackoptState(_nested(rule, flat, params))
 
-    def update(updates: Any, state: TrackoptState, params: Any = None) -> tuple[Any, TrackoptState]:
-        if params is None:
-            raise ValueError("a trackopt rule needs the parameters: call update(grads, state, params)")
-        leaves = _by_path(params)
-        if not leaves:  # an unused label of multi_transform
+    def update(updates: Any, state: TrackoptState, params: Any = None, **extra_args: Any) -> tuple[Any, TrackoptState]:
+        flat, grads = _flat(state.state), _floating(_by_path(updates))
+        if not grads:
             return updates, state
-        grads = _by_path(updates)
-        stepped, moved = rule.step(state.state, leaves, grads)
-        # In half precision the difference of neighbouring values is exact, so apply_updates lands on `moved`.
-        dtypes = {path: jnp.promote_types(x.dtype, grads.get(path, x).dtype) for path, x in leaves.items()}
-        changes = {path: moved[path].astype(dtypes[path]) - x for path, x in leaves.items()}
-        return _replaced(params, changes), TrackoptState(stepped)
+        if params is not None:
+            given = _by_path(params)
+            leaves = _floating(dict(zip(grads, trees.pick(given, "params", list(grads), list(given)), strict=True)))
+        elif all(only_adds_to_params(route.recipe) for route in routes.by_label.values()) and not state.state.get(HALF):
+            leaves = trees.Ordered((path, jnp.zeros_like(g)) for path, g in grads.items())
+        else:
+            raise ValueError(f"this {routes.name} needs the parameters: call update(grads, state, params)")
+        stepped, moved = rule.step(_state_of(flat, leaves), _as_stepped(flat, leaves), grads)
+        changes = {}
+        for path, x in leaves.items():
+            changes[path] = moved[path].astype(jnp.promote_types(x.dtype, grads[path].dtype)) - x
+            if f"{MISSED}/{path}" in flat:  # near zero, a half-precision update is coarser than its weight
+                changes[path] = jax.lax.optimization_barrier(changes[path])
+                landed = jax.lax.optimization_barrier((x + changes[path]).astype(x.dtype))
+                stepped[f"{MISSED}/{path}"] = jnp.where(jnp.isfinite(landed), moved[path] - landed, 0)
+        if states.rule_of(flat):
+            return _replaced(updates, changes), TrackoptState(_refilled(state.state, stepped))
+        # Format 1 keeps its keys, which wrappers such as MultiSteps need back.
+        return _replaced(updates, changes), TrackoptState(flat | {k: stepped[k] for k in flat.keys() - {"format"}})
 
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def eval_params(rule: Rule, state: Any, params: Any) -> Any:
-    """The point to evaluate or export. With IGT and AutoBayes, `params` is only where gradients are taken.
+    """The point to evaluate or export. With IGT, AutoBayes and `Averaged`, it is not `params`.
 
     Args:
         rule: The rule that was given to `transform`.
@@ -63,39 +92,113 @@ def eval_params(rule: Rule, state: Any, params: Any) -> Any:
         params: All parameters. Those that the rule does not step are returned as they are.
     """
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, TrackoptState))
-    found = [node.state for node in nodes if isinstance(node, TrackoptState) and _is_state_of(rule, node.state)]
+    flats = [_flat(node.state) for node in nodes if isinstance(node, TrackoptState)]
+    found = [flat for flat in flats if _is_state_of(rule, flat)]
     if not found:
-        raise ValueError(f"the state holds no state of this {type(rule).__name__}")
+        raise ValueError(f"the state holds no state of this {rule._name()}")
     if not rule.has_query_point:
         return params
+    found = [flat for flat in found if _paths_with(flat, rule.slots)] or found
     if len(found) > 1:
-        raise ValueError(f"the state holds {len(found)} states of {type(rule).__name__}: pass each label's in turn")
-    leaves, stepped = _by_path(params), {key.partition("/")[2] for key in found[0] if not states.is_host_key(key)}
-    return _replaced(
-        params, leaves | rule.eval_params(found[0], {path: x for path, x in leaves.items() if path in stepped})
-    )
+        raise ValueError(f"the state holds {len(found)} states of {rule._name()}: pass each label's in turn")
+    paths = _paths_with(found[0], (*rule.slots, *COMPANIONS))
+    leaves = _floating({path: x for path, x in _by_path(params).items() if path in paths})
+    return _replaced(params, rule.eval_params(_state_of(found[0], leaves), _as_stepped(found[0], leaves)))
 
 
-def _is_state_of(rule: Rule, state: states.State) -> bool:
-    if not state or states.rule_of(state):
-        return states.RULE + routes_of(rule).name in state
-    names = {key if states.is_host_key(key) else key.partition("/")[0] for key in state}  # format 1 names no rule
+def _is_state_of(rule: Rule, flat: Flat) -> bool:
+    if not flat or states.rule_of(flat):
+        return states.RULE + routes_of(rule).name in flat
+    names = {key if states.is_host_key(key) else key.partition("/")[0] for key in flat}  # format 1 names no rule
     return names - {"format", *COMPANIONS} == {*rule.slots, *states.first_numbers(routes_of(rule))}
+
+
+def _by_path(tree: Any) -> Flat:
+    """Any pytree, with its registered classes and masked nodes, in JAX's order."""
+    leaves = trees.Ordered()
+    for keys, leaf in jax.tree.leaves_with_path(tree, is_leaf=trees.is_box):
+        if _path(keys) in leaves:
+            raise ValueError(f"two leaves have the path {_path(keys)!r}; rename one")
+        for own in jax.tree.leaves(leaf):
+            leaves[_path(keys)] = own
+    return leaves
 
 
 def _path(keys: tuple[Any, ...]) -> str:
     return jax.tree_util.keystr(keys, simple=True, separator="/")
 
 
-def _by_path(tree: Any) -> dict[str, jax.Array]:
-    """Any pytree, with its registered classes and masked nodes, as a flat dict."""
-    leaves = Ordered()
-    for keys, leaf in jax.tree.leaves_with_path(tree):
+def _replaced(tree: Any, leaves: Flat, keep_others: bool = True) -> Any:
+    def new(keys: tuple[Any, ...], leaf: Any) -> Any:
         if _path(keys) in leaves:
-            raise ValueError(f"two leaves have the path {_path(keys)!r}; rename one")
-        leaves[_path(keys)] = jnp.asarray(leaf)
-    return leaves
+            return jax.tree.map(lambda _: leaves[_path(keys)], leaf)
+        return leaf if keep_others else None
+
+    return jax.tree.map_with_path(new, tree, is_leaf=trees.is_box)
 
 
-def _replaced(tree: Any, leaves: dict[str, jax.Array]) -> Any:
-    return jax.tree.map_with_path(lambda keys, _: leaves[_path(keys)], tree)
+def _floating(leaves: Flat) -> Flat:
+    """The leaves that can be trained, as JAX arrays."""
+    numeric = [(path, x) for path, x in leaves.items() if hasattr(x, "dtype") or isinstance(x, float | complex)]
+    return trees.Ordered(
+        (path, jnp.asarray(x)) for path, x in numeric if jnp.issubdtype(getattr(x, "dtype", type(x)), jnp.inexact)
+    )
+
+
+def _paths_with(flat: Flat, names: Any) -> set[str]:
+    return {key.partition("/")[2] for key in flat if key.partition("/")[0] in names}
+
+
+def _nested(rule: Rule, flat: Flat, params: Any) -> dict[str, Any]:
+    def tree(name: str) -> Any:
+        return _replaced(
+            params, {path: flat[f"{name}/{path}"] for path in _paths_with(flat, [name])}, keep_others=False
+        )
+
+    half = {name: tree(name) for name in (*COMPANIONS, MISSED) if _paths_with(flat, [name])}
+    return (
+        {key: flat[key] for key in flat if states.is_host_key(key)}
+        | {name: tree(name) for name in rule.slots}
+        | {HALF: half}
+    )
+
+
+def _trees_in(nested: dict[str, Any]) -> dict[str, Any]:
+    half = nested[HALF] if isinstance(nested.get(HALF), dict) else {}
+    return {name: tree for name, tree in nested.items() if name != HALF and not states.is_host_key(name)} | half
+
+
+def _flat(nested: dict[str, Any]) -> Flat:
+    """The functional state. Format 1 was stored in that form."""
+    if nested and states.rule_of(nested):
+        slots = {f"{name}/{path}": a for name, tree in _trees_in(nested).items() for path, a in _by_path(tree).items()}
+        nested = {key: value for key, value in nested.items() if states.is_host_key(key)} | slots
+    return {key: jnp.asarray(jax.tree.leaves(value)[0]) for key, value in nested.items()}
+
+
+def _refilled(nested: dict[str, Any], flat: Flat) -> dict[str, Any]:
+    def refill(name: str, tree: Any) -> Any:
+        if name == HALF:
+            return {own: refill(own, part) for own, part in tree.items()}
+        if states.is_host_key(name):
+            return jax.tree.map(lambda _: flat[name], tree)
+        return _replaced(tree, {path: flat[f"{name}/{path}"] for path in _paths_with(flat, [name])})
+
+    return {name: refill(name, tree) for name, tree in nested.items()}
+
+
+def _state_of(flat: Flat, leaves: Flat) -> Flat:
+    """Without the state of leaves that have no gradient."""
+    names = {key: key.partition("/") for key in flat}
+    return {
+        key: flat[key]
+        for key, (name, _, path) in names.items()
+        if states.is_host_key(key) or (name != MISSED and path in leaves)
+    }
+
+
+def _as_stepped(flat: Flat, leaves: Flat) -> Flat:
+    """The parameters where the rule left them, if `apply_updates` could not land there."""
+    return trees.Ordered(
+        (path, x + flat[f"{MISSED}/{path}"] if f"{MISSED}/{path}" in flat else x) for path, x in leaves.items()
+    )

@@ -9,19 +9,19 @@ import numpy as np
 from trackopt.backends.arrays.adapter import Adapter, Array, Namespace
 from trackopt.backends.arrays.numpy import NUMPY
 
-__all__ = ["NUMPY", "Adapter", "Array", "Namespace", "adapter_for", "is_array", "to_float64"]
+__all__ = ["ARRAY_TYPES", "NUMPY", "Adapter", "Array", "Namespace", "adapter_for", "is_array", "to_float64"]
 
 
 def adapter_for(array: Array) -> Adapter:
     """The adapter of the library that made `array`. Only that library is imported."""
     kind = type(array)
-    if kind not in _BY_TYPE:
-        _BY_TYPE[kind] = _find(array)
-    return _BY_TYPE[kind]
+    if kind not in ARRAY_TYPES:
+        ARRAY_TYPES[kind] = _find(array)
+    return ARRAY_TYPES[kind]
 
 
 def is_array(value: object) -> bool:
-    return type(value) in _BY_TYPE or compat.is_array_api_obj(value)
+    return type(value) in ARRAY_TYPES or compat.is_array_api_obj(value)
 
 
 def to_float64(value: Any) -> np.ndarray:
@@ -34,7 +34,7 @@ def to_float64(value: Any) -> np.ndarray:
     return np.array(value, np.float64)
 
 
-_BY_TYPE: dict[type, Adapter] = {}
+ARRAY_TYPES: dict[type, Adapter] = {}  # those that have been met
 _generic = cache(Adapter)
 
 
@@ -48,6 +48,8 @@ def _find(array: Array) -> Adapter:
         from trackopt.backends.arrays.cupy import CUPY as adapter
     elif compat.is_jax_array(array):
         from trackopt.backends.arrays.jax import JAX as adapter
+    elif type(array).__module__ == "mlx.core":
+        from trackopt.backends.arrays.mlx import MLX as adapter
     else:
         adapter = _generic(compat.array_namespace(array))
     return adapter

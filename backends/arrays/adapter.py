@@ -37,6 +37,9 @@ class Adapter:
     def is_half(self, array: Array) -> bool:
         return self.dtype_name(array) in HALF
 
+    def is_complex(self, array: Array) -> bool:
+        return self.owns(array) and self.dtype_name(array) in ("complex64", "complex128")
+
     def dtype(self, name: str) -> Any:
         return getattr(self.xp, name)
 
@@ -59,6 +62,8 @@ class Adapter:
 
     def why_read_only(self, array: Array) -> str | None:
         """Why this array cannot be written in place."""
+        if self.is_complex(array):
+            return f"is complex, and {self.name} has no real view of it"
         return None if compat.is_writeable_array(array) else "is read-only"
 
     def is_traced(self, value: object) -> bool:
@@ -102,6 +107,14 @@ class Adapter:
     def plain(self, arrays: list[Array]) -> list[Array]:
         """The same memory, as the library's ordinary array type."""
         return arrays
+
+    def as_real(self, array: Array) -> Array:
+        """A complex array with its two parts on a last axis. It is a view, if the array can be written."""
+        return self.xp.stack([self.xp.real(array), self.xp.imag(array)], axis=-1)
+
+    def as_complex(self, parts: Array) -> Array:
+        real, imaginary = [self.cast(parts[..., i], complex_dtype(self.dtype_name(parts))) for i in (0, 1)]
+        return real + 1j * imaginary
 
     def zeros_like(self, array: Array, dtype: str) -> Array:
         return self.xp.zeros(array.shape, dtype=self.dtype(dtype), device=self.device(array))
@@ -173,6 +186,10 @@ class Adapter:
     def stream(self, gpu: int) -> Any:
         """The CuPy stream on which this library is queueing work."""
         raise NotImplementedError
+
+
+def complex_dtype(real: str) -> str:
+    return "complex128" if real == "float64" else "complex64"
 
 
 class Differentiable:

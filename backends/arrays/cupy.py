@@ -8,7 +8,7 @@ import array_api_compat.cupy as xp
 import cupy
 import numpy as np
 
-from trackopt.backends.arrays.adapter import CAPTURE_REFUSAL, Adapter, Array
+from trackopt.backends.arrays.adapter import CAPTURE_REFUSAL, Adapter, Array, complex_dtype
 from trackopt.backends.arrays.layout import Layout
 from trackopt.backends.arrays.numpy import NUMPY, numpy_dtype
 
@@ -22,6 +22,9 @@ class CupyAdapter(Adapter):
 
     def dtype(self, name: str) -> Any:
         return numpy_dtype(name)
+
+    def why_read_only(self, array: Array) -> str | None:
+        return None
 
     def layout(self, array: Array) -> Layout:
         return Layout(array.shape, array.strides, self.dtype_name(array), array.data.device_id)
@@ -39,6 +42,12 @@ class CupyAdapter(Adapter):
     def empty_like(self, array: Array, dtype: str) -> Array:
         with array.device:
             return cupy.empty(array.shape, self.dtype(dtype))
+
+    def as_real(self, array: Array) -> Array:
+        return array[..., None].view(array.real.dtype)
+
+    def as_complex(self, parts: Array) -> Array:
+        return self.copy(parts).view(complex_dtype(self.dtype_name(parts)))[..., 0]
 
     def copy(self, array: Array) -> Array:
         with array.device:

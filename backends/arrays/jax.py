@@ -25,6 +25,9 @@ class JaxAdapter(Adapter):
     def zeros_like(self, array: Array, dtype: str) -> Array:
         return jnp.zeros_like(array, self.dtype(dtype))
 
+    def as_complex(self, parts: Array) -> Array:
+        return jax.lax.complex(parts[..., 0], parts[..., 1])
+
     def copy(self, array: Array) -> Array:
         return jnp.copy(array)
 

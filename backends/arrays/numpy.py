@@ -8,7 +8,7 @@ from typing import Any
 import array_api_compat.numpy as xp
 import numpy as np
 
-from trackopt.backends.arrays.adapter import Adapter, Array
+from trackopt.backends.arrays.adapter import Adapter, Array, complex_dtype
 from trackopt.backends.arrays.layout import Layout
 
 
@@ -59,6 +59,12 @@ class NumpyAdapter(Adapter):
 
     def empty_like(self, array: Array, dtype: str) -> Array:
         return np.empty(array.shape, numpy_dtype(dtype))
+
+    def as_real(self, array: Array) -> Array:
+        return array[..., None].view(array.real.dtype)
+
+    def as_complex(self, parts: Array) -> Array:
+        return self.copy(parts).view(complex_dtype(self.dtype_name(parts)))[..., 0]
 
     def copy(self, array: Array) -> Array:
         return np.array(array, order="C")

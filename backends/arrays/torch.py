@@ -65,7 +65,7 @@ class TorchAdapter(Adapter):
         return super().why_unsupported(array)
 
     def why_read_only(self, array: Array) -> str | None:
-        return None
+        return "is a lazily conjugated view" if array.is_complex() and array.is_conj() else None
 
     def is_traced(self, value: object) -> bool:
         if not isinstance(value, Tensor):
@@ -97,6 +97,12 @@ class TorchAdapter(Adapter):
 
     def empty_like(self, array: Array, dtype: str) -> Array:
         return torch.empty_like(array, dtype=self.dtype(dtype), memory_format=torch.contiguous_format)
+
+    def as_real(self, array: Array) -> Array:
+        return torch.view_as_real(array.resolve_conj())
+
+    def as_complex(self, parts: Array) -> Array:
+        return torch.view_as_complex(parts.contiguous())
 
     def copy(self, array: Array) -> Array:
         return array.clone(memory_format=torch.contiguous_format)

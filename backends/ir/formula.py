@@ -1,7 +1,7 @@
 """Stands in for a hyperparameter while a rule is traced, so that one trace serves all its values."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 Compute = Callable[[Sequence[float]], Any]
@@ -37,6 +37,9 @@ class Formula:
     def __neg__(self) -> Any:
         return self * -1
 
+    def __repr__(self) -> str:
+        raise TypeError("a formula has no text")
+
     def __bool__(self) -> bool:
         outcome = bool(self.compute(self.numbers))
         self.branches.append((self.compute, outcome))
@@ -49,6 +52,19 @@ class Formula:
 
 def computation(number: Any) -> Compute:
     return number.compute if type(number) is Formula else lambda numbers: number
+
+
+def inputs_of(computations: Iterable[Compute], numbers: Sequence[float]) -> set[int]:
+    """The places of the numbers that they depend on."""
+    unread = dict(enumerate(numbers))
+
+    class Taking:
+        def __getitem__(self, place: int) -> float:
+            return unread.pop(place, numbers[place])
+
+    for compute in computations:
+        compute(Taking())  # type: ignore[arg-type]
+    return set(range(len(numbers))) - unread.keys()
 
 
 def formulas(numbers: Sequence[float], branches: Branches) -> list[Formula]:

@@ -22,6 +22,8 @@ parser.add_argument("--lr", type=float, default=1e-4)
 parser.add_argument("--block", type=int, default=64, help="tokens in a sample")
 parser.add_argument("--out", type=Path, default=Path("results/finetuned"), help="folder for the tuned model")
 args = parser.parse_args()
+if args.block < 2:
+    parser.error("--block must be at least 2, so that there is a token to predict")
 
 try:
     text = args.text.read_text(encoding="utf-8-sig")

@@ -50,6 +50,11 @@ def test_the_torch_front_follows_a_model_to_the_gpu_and_refuses_capture():
         model.to(device)(torch.ones(3, device=device)).backward()
         optimizer.step()
     state = optimizer.state[model.weight]
-    assert (optimizer.backend(), state["m"].is_cuda, state["step"].is_cpu, state["step"]) == ("cuda", True, True, 2)
+    assert (optimizer.backend(), state["exp_avg"].is_cuda, state["step"].is_cpu, state["step"]) == (
+        "cuda",
+        True,
+        True,
+        2,
+    )
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="CUDA graph"):
         optimizer.step()

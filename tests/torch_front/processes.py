@@ -86,6 +86,39 @@ def sharded_model(size):
     return fully_shard(model, mesh=mesh)
 
 
+def sharded_by_accelerate(rank, size):
+    """Its FSDP2 needs a GPU, so these are the same moves with its own helper."""
+    from accelerate.utils.fsdp_utils import fsdp2_switch_optimizer_parameters
+
+    for times in (range(SAVED_AT), range(SAVED_AT, STEPS)):
+        model = new_model()
+        optimizer = front.Optimizer(model.parameters(), RULES["AdaTrack"])
+        optimizer.load_state_dict(optimizer.state_dict())
+        for place in range(4):
+            optimizer.param_groups[0]["params"][place] = stand_in = torch.empty(1)
+            stand_in.data_ptr = place
+        fully_shard(model, mesh=init_device_mesh("cpu", (size,)))
+        fsdp2_switch_optimizer_parameters(optimizer, dict(enumerate(model.parameters())))
+        if times[0]:
+            set_state_dict(model, optimizer, model_state_dict=saved[0], optim_state_dict=saved[1])  # noqa: F821
+        weights = train(model, optimizer, times, rank, size)
+        saved = get_state_dict(model, optimizer)  # noqa: F841
+        assert set(optimizer.state) == set(model.parameters())
+    return weights
+
+
+def validated(model, rank=0, size=1):
+    """A pass without a backward leaves the root of FSDP2 unsharded."""
+    optimizer, losses = front.Averaged(model.parameters(), to.ROOTSGD(0.05)), []
+    for t in range(4):
+        step(optimizer, lambda t=t: loss_of(model, t, rank, size))
+        for switch in (optimizer.train, optimizer.eval, optimizer.train):
+            switch()
+            with torch.no_grad():
+                losses.append(loss_of(model, 9))
+    return torch.stack(losses)
+
+
 def mixed_parameters(distribute):
     """AutoBayes on a sharded, a replicated and a plain parameter."""
     start = torch.arange(10, dtype=torch.float64).reshape(2, 5)
@@ -119,9 +152,10 @@ def engines(rank, size, folder):
         results["FSDP2", name] = train(model, optimizer, range(SAVED_AT, STEPS), rank, size)
         assert all(group.cache.plans for group in optimizer._groups.all)
         assert all(
-            optimizer.state[p][slot].placements == p.placements
+            a.placements == p.placements
             for p in model.parameters()
-            for slot in {"m", "v"} & {*rule.slots}
+            for key, a in optimizer.state[p].items()
+            if key in ("exp_avg", "m")
         )
     for name, rule in GUARDED.items():
         model = sharded_model(size)
@@ -132,6 +166,10 @@ def engines(rank, size, folder):
             results["FSDP1", name] = train(model, front.Optimizer(model.parameters(), RULES[name]), [0], rank, size)
         except ValueError as error:
             results["FSDP1", name] = str(error)
+    results |= {
+        "accelerate": sharded_by_accelerate(rank, size),
+        "validated": validated(sharded_model(size), rank, size),
+    }
     mesh = init_device_mesh("cpu", (size,))
     results["mixed"] = mixed_parameters(lambda x, placement: distribute_tensor(x, mesh, [placement]))
     return results | agents(rank, size)

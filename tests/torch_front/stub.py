@@ -31,7 +31,15 @@ def spelled(field):
 
 
 def class_of(kind):
-    types = {"params": "ParamsT", "module": "Module | None", **{f.name: spelled(f) for f in fields(kind.rule_type)}}
+    types = {
+        "params": "ParamsT",
+        "module": "Module | None",
+        "foreach": "bool | None",
+        "fused": "bool | None",
+        "capturable": "bool",
+        "differentiable": "bool",
+        **{f.name: spelled(f) for f in fields(kind.rule_type)},
+    }
     arguments = ["self"]
     for name, parameter in inspect.signature(kind).parameters.items():
         arguments += ["*"] * (parameter.kind is parameter.KEYWORD_ONLY and "*" not in arguments)

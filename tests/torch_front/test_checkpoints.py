@@ -61,12 +61,12 @@ def test_a_checkpoint_of_format_1_opens_whole(name):
 
 
 DAMAGE = {
-    "has 'v' of shape": lambda c: c["state"][3].update(v=torch.zeros(1)),
-    "has no 'v'": lambda c: c["state"][3].pop("v"),
+    "has 'exp_avg_sq' of shape": lambda c: c["state"][3].update(exp_avg_sq=torch.zeros(1)),
+    "has no 'exp_avg_sq'": lambda c: c["state"][3].pop("exp_avg_sq"),
     r"params\['2.bias'\] is missing": lambda c: c["state"].pop(3),
-    "dtype torch.bfloat16": lambda c: c["state"][3].update(v=c["state"][3]["v"].bfloat16()),
-    "dtype torch.int64": lambda c: c["state"][3].update(v=c["state"][3]["v"].long()),
-    "no dense tensor": lambda c: c["state"][3].update(v="text"),
+    "dtype torch.bfloat16": lambda c: c["state"][3].update(exp_avg_sq=c["state"][3]["exp_avg_sq"].bfloat16()),
+    "dtype torch.int64": lambda c: c["state"][3].update(exp_avg_sq=c["state"][3]["exp_avg_sq"].long()),
+    "no dense tensor": lambda c: c["state"][3].update(exp_avg_sq="text"),
     "step count": lambda c: c["state"][3].update(step=torch.tensor(-1)),
     "has no 'residual'": lambda c: c["param_groups"][0].update(trackopt_half=[3]),
     "'2.bias' in the place of '0.weight'": lambda c: c["param_groups"][0].update(param_names=["2.bias", "a", "b", "c"]),
@@ -143,7 +143,7 @@ def test_half_precision_adam_state_is_widened_and_other_optimizers_are_refused()
     model = small_model(torch.bfloat16)
     ours = front.AdaTrack(model.parameters())
     for theirs, message in (
-        (torch.optim.RAdam(model.parameters()), "is of another optimizer"),
+        (torch.optim.RAdam(model.parameters()), "is of RAdam"),
         (torch.optim.Adam(model.parameters(), amsgrad=True), "amsgrad"),
     ):
         with pytest.raises(ValueError, match=message):
@@ -152,7 +152,7 @@ def test_half_precision_adam_state_is_widened_and_other_optimizers_are_refused()
     train(model, theirs, range(2))
     ours.load_state_dict(theirs.state_dict())
     train(model, ours, [2])
-    assert (ours.state[model[0].weight]["v"].dtype, ours.state[model[0].weight]["step"]) == (torch.float32, 3)
+    assert (ours.state[model[0].weight]["exp_avg_sq"].dtype, ours.state[model[0].weight]["step"]) == (torch.float32, 3)
 
 
 @rules_that(lambda rule: not isinstance(rule, to.DSGT))

@@ -1,6 +1,7 @@
 """The two passes of a rule with two gradients differ in the weights and in nothing else."""
 
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -135,6 +136,30 @@ def test_gradients_accumulated_outside_the_closure_are_not_dropped_silently():
     assert torch.equal(model[0].weight.grad, pending)
     # A closure that clears them says that they are not wanted.
     assert torch.equal(flat(train(model, optimizer, [3])), flat(started(to.STORM(), steps=4)[0]))
+
+
+def test_an_outside_gradient_is_refused_also_where_the_last_one_was():
+    param = nn.Parameter(torch.ones(1))
+    optimizer = front.STORM([param])
+    for _ in range(50):
+        step(optimizer, param.sum)
+        optimizer.zero_grad()
+        param.sum().backward()
+        with pytest.raises(RuntimeError, match="accumulated outside the closure"):
+            optimizer.step(lambda: param.sum().backward())
+
+
+def test_the_model_of_another_thread_is_left_alone():
+    (model, optimizer), other = started(to.STORM()), nn.BatchNorm1d(1)
+
+    def loss():
+        thread = threading.Thread(target=other, args=(torch.randn(4, 1),))
+        thread.start()
+        thread.join()
+        return loss_of(model, 0)
+
+    step(optimizer, loss)
+    assert other.num_batches_tracked == 2
 
 
 def test_svrgs_snapshot_stays_with_its_full_gradient():

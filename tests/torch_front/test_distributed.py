@@ -71,6 +71,12 @@ def test_a_guard_clips_and_skips_across_shards(ran, name):
         assert_same_change(results["guarded", name], expected, START, 1e-9)
 
 
+def test_fsdp2_takes_an_older_optimizer_and_never_uses_stale_weights(ran):
+    for results in ran(2)[1]:
+        assert_same_change(results["accelerate"], alone("AdaTrack"), START, 1e-9)
+        torch.testing.assert_close(results["validated"], processes.validated(new_model()), rtol=1e-9, atol=0)
+
+
 def test_fsdp1_takes_elementwise_rules_only(ran):
     for results in ran(2)[1]:
         assert isinstance(results["FSDP1", "AdaTrack"], torch.Tensor)

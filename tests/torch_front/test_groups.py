@@ -153,6 +153,11 @@ def test_every_parameter_has_the_guards_reports():
         step(optimizer, loss)
     found = [[float(optimizer.state[p][key]) for p in params] for key in ("step", "scalar/skipped")]
     assert found == [[0, 1, 0], [3, 3, 3]]
+    optimizer.add_param_group({"params": (late := nn.Parameter(torch.ones(1)))})
+    step(optimizer, late.sum)
+    assert optimizer.state[late]["scalar/skipped"] == 3
+    for _ in range(2):
+        step(optimizer, lambda: a * torch.nan)
     with pytest.raises(RuntimeError, match="patience=2"):
         step(optimizer, lambda: a * torch.nan)
 

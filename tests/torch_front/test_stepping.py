@@ -35,6 +35,7 @@ from tests.torch_front.common import (
 from trackopt._step import fused as _fused
 from trackopt.testing._catalogue import catalogue
 from trackopt.torch._named import Named
+from trackopt.torch._optimizer import SWITCHES
 from trackopt.torch._options import options_of
 
 one_gradient = rules_that(lambda rule: not rule.second_gradient)
@@ -84,7 +85,7 @@ def test_it_equals_the_oracle(name, grouped):
 def test_named_classes_mirror_their_rules(kind):
     def described(function):
         parameters = inspect.signature(function).parameters.values()
-        return [(p.name, p.default, p.kind) for p in parameters if p.name not in ("params", "module")]
+        return [(p.name, p.default, p.kind) for p in parameters if p.name not in ("params", "module", *SWITCHES)]
 
     assert described(kind) == described(kind.rule_type)
     assert "Args:" in kind.__doc__
@@ -116,7 +117,12 @@ SCHEDULERS = {
     "Polynomial": lambda o: schedulers.PolynomialLR(o, 6),
     "Cosine": lambda o: schedulers.CosineAnnealingLR(o, 5),
     "Restarts": lambda o: schedulers.CosineAnnealingWarmRestarts(o, 3),
-    "OneCycle": lambda o: schedulers.OneCycleLR(o, 0.1, total_steps=9),
+    "OneCycle": lambda o: schedulers.OneCycleLR(o, 0.1, total_steps=8),
+    "OneCycle, linear": lambda o: schedulers.OneCycleLR(o, 0.1, total_steps=8, anneal_strategy="linear"),
+    "OneCycle, three phases": lambda o: schedulers.OneCycleLR(
+        o, 0.1, total_steps=8, three_phase=True, anneal_strategy="linear"
+    ),
+    "Linear, to 0": lambda o: schedulers.LinearLR(o, 1.0, 0.0, 7),
     "Cyclic": lambda o: schedulers.CyclicLR(o, 0.01, 0.1, 3),
     "Sequential": lambda o: schedulers.SequentialLR(o, [schedulers.LinearLR(o), schedulers.ConstantLR(o)], [3]),
     "Chained": lambda o: schedulers.ChainedScheduler([schedulers.LinearLR(o), schedulers.StepLR(o, 3)]),
@@ -132,6 +138,8 @@ def scheduled(make, scheduler):
     for t in range(8):
         train(model, optimizer, [t])
         schedule.step(*[1.0] * (scheduler == "Plateau"))
+        if t in (3, 7):  # after the last step, lr may be below 0
+            optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
     return model
 
 
@@ -317,7 +325,7 @@ def test_a_model_that_leaves_the_meta_device_or_is_lazy():
     optimizer = front.AdaTrack(model.parameters())
     model(torch.ones(3)).sum().backward()
     optimizer.step()
-    assert optimizer.state[model[0].weight]["m"].shape == (2, 3)
+    assert optimizer.state[model[0].weight]["exp_avg"].shape == (2, 3)
     param = nn.Parameter(torch.ones(3, device="meta"))
     optimizer = front.SGD([param], 1.0, momentum=0.5)
     torch.utils.swap_tensors(param, nn.Parameter(torch.ones(3)))
@@ -411,7 +419,7 @@ def test_a_refusal_in_the_last_group_writes_nothing(rule, fault):
     if fault == "state shape":
         if not rule.slots:
             pytest.skip("the rule has no state")
-        optimizer.state[weight][next(iter(optimizer._groups.all[-1].recipe.slots))] = torch.zeros(
+        optimizer.state[weight][next(iter(optimizer._groups.all[-1].slot_keys.values()))] = torch.zeros(
             5, dtype=torch.float64
         )
     if fault == "lr":
@@ -488,7 +496,9 @@ def test_half_precision_follows_float32(rule, dtype):
         for t in range(20):
             step(optimizer, lambda param=param, t=t: param.sum() * (1 if t % 2 else 2.0**-10))
         assert param.dtype == kind
-        assert all(optimizer.state[param][slot].dtype == torch.float32 for slot in rule.slots)
+        assert all(
+            optimizer.state[param][key].dtype == torch.float32 for key in optimizer._groups.all[0].slot_keys.values()
+        )
         ends.append(param.float() + optimizer.state[param].get("residual", 0))
     assert torch.equal(*ends)
     assert (ends[0] < 1).all() or isinstance(rule, to.Adadelta)

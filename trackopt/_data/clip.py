@@ -3,7 +3,7 @@
 from typing import Any
 
 from trackopt._data.codecs import arithmetic_dtype
-from trackopt._data.leaves import GRADS, checked, leaves_of, tree_of
+from trackopt._data.leaves import GRADS, checked, complex_rows, leaves_of, tree_of, view_as_real
 from trackopt._data.tree import Tree
 from trackopt._recipe.checks import plain, require
 from trackopt.backends.arrays import Adapter, Array
@@ -17,8 +17,10 @@ def clip_by_global_norm(grads: Tree, max_norm: float) -> Tree:
     """
     max_norm = plain(max_norm)
     require("max_norm", max_norm, bounds="(]")
-    leaves = checked(leaves_of(grads, GRADS))
+    leaves = leaves_of(grads, GRADS)
     adapter, arrays = leaves.adapter, leaves.columns[GRADS]
+    view_as_real(adapter, arrays, pairs := complex_rows(adapter, arrays))
+    checked(leaves)
     xp = adapter.xp
     with adapter.context(arrays[0]):
         peak, relative = _norm_factors(adapter, arrays)
@@ -28,7 +30,7 @@ def clip_by_global_norm(grads: Tree, max_norm: float) -> Tree:
             dtype = adapter.dtype_name(array)
             wide = adapter.cast(array, arithmetic_dtype(dtype))
             clipped.append(adapter.cast(wide * adapter.cast(shrink, arithmetic_dtype(dtype)), dtype))
-    return tree_of(grads, leaves, clipped)
+    return tree_of(grads, leaves, [adapter.as_complex(a) if row in pairs else a for row, a in enumerate(clipped)])
 
 
 def global_norm(adapter: Adapter, arrays: list[Array]) -> float:

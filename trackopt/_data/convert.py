@@ -31,6 +31,8 @@ def convert(tree: Tree, like: Array) -> Tree:
             is_integer = "int" in source.dtype_name(array)
             converted[path] = target.host_scalar(*((int(array), "int64") if is_integer else (float(array), "float64")))
             continue
+        is_complex = source.is_complex(array)
+        array = source.as_real(array) if is_complex else array
         check_array(source, array, name)
         dtype = source.dtype_name(array)
         if dtype == "float64" and target.widest() != "float64":
@@ -39,4 +41,5 @@ def convert(tree: Tree, like: Array) -> Tree:
             raise TypeError(f"{name} is {dtype}, which {target.name} does not have")
         # float32 holds every half-precision value, and every library can hand it over.
         converted[path] = target.from_numpy(source.to_numpy(source.cast(array, arithmetic_dtype(dtype))), dtype, like)
+        converted[path] = target.as_complex(converted[path]) if is_complex else converted[path]
     return trees.rebuild(tree, converted)

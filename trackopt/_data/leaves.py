@@ -81,6 +81,19 @@ def leaves_of(tree: Tree, name: str = PARAMS) -> Leaves:
     return Leaves(adapter, list(found), {name: adapter.plain(arrays)})
 
 
+def complex_rows(adapter: Adapter, column: list[Array]) -> list[int]:
+    dtypes = {getattr(array, "dtype", None): array for array in column}
+    if not any(map(adapter.is_complex, dtypes.values())):
+        return []
+    return [row for row, array in enumerate(column) if adapter.is_complex(array)]
+
+
+def view_as_real(adapter: Adapter, column: list[Array], rows: Sequence[int]) -> None:
+    """A complex parameter is stepped as pairs of reals, as in torch."""
+    for row in rows:
+        column[row] = adapter.as_real(column[row]) if adapter.is_complex(column[row]) else column[row]
+
+
 def checked(leaves: Leaves) -> Leaves:
     """Leaves that have no state, if each is an array that can be stepped."""
     for column, row in leaves.cells():

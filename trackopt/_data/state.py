@@ -6,7 +6,7 @@ from typing import Any
 from trackopt._data.codecs import COMPANIONS, PARAMS, codec_for
 from trackopt._data.leaves import Columns, Leaves, checked
 from trackopt._data.tree import first_few
-from trackopt._recipe.recipe import NESTED, Route, Routes, level_of, stand_ins
+from trackopt._recipe.recipe import NESTED, Recipe, Route, Routes, level_of
 from trackopt.backends.arrays import Adapter, Array, adapter_for, is_array
 
 State = dict[str, Array]
@@ -123,31 +123,60 @@ def _number(state: Mapping[str, Array], key: str) -> Any:
 
 
 def adopted(routes: Routes, state: Any) -> State:
-    """A copy of another rule's state for this one. Slots match by name, also where wrappers were added or removed."""
+    """A copy of another rule's state for this one. Names must match, but wrappers without slots may come or go."""
     other = rule_of(state) or "this state"
     check_format(_number(state, "format"))
-    slots = {name: slot for route in routes.by_label.values() for name, slot in route.recipe.slots.items()}
-    found = {key.partition("/")[0] for key in state if not is_host_key(key)} - {*COMPANIONS}
-    shift = min(map(level_of, slots)) - min(map(level_of, found)) if slots and found else 0
-
-    def shifted(name: str) -> str:
-        return NESTED * shift + name if shift > 0 else name.removeprefix(NESTED * -shift)
-
-    sources = {shifted(name): name for name in found} | {name: name for name in COMPANIONS}
-    sources = {name: sources[other] for name, other in stand_ins(slots).items() if other in sources} | sources
-    if sources.keys() - {*COMPANIONS} != slots.keys():
-        raise ValueError(f"{routes.name} has the slots {sorted(slots)}, and cannot adopt {other}'s {sorted(found)}")
-    numbers = first_numbers(routes)
-    for key in numbers:
-        if not key.startswith(SCALAR):
-            numbers[key] = _number(state, key if key in state else "step")
+    slots = {key.partition("/")[0] for key in state if not is_host_key(key)} - {*COMPANIONS}
+    carried: dict[str, list[str]] = {}  # a name has a key for each label
     for key in state:
-        if key.startswith(SCALAR) and (own := SCALAR + shifted(key.removeprefix(SCALAR))) in numbers:
-            numbers[own] = _number(state, key)
+        if key.startswith(SCALAR):
+            carried.setdefault(key.split("/")[1], []).append(key)
+    numbers, sources = first_numbers(routes), {name: name for name in COMPANIONS}
+    for label, route in routes.by_label.items():
+        counts = {_number(state, key) for key in state if key.startswith(STEP)} - {0}
+        if count_key(label) not in state and len(counts) > 1:
+            raise ValueError(f"the labels of {other} have different counts, so {routes.name} cannot adopt it")
+        numbers[count_key(label)] = _number(state, count_key(label) if count_key(label) in state else "step")
+        found = _counterparts(route.recipe, slots, set(carried))
+        sources |= {name: found.get(name, "") for name in route.recipe.slots}
+        for name in found.keys() & route.recipe.carried.keys():
+            own = carried_key(route, name)
+            keys = [key for key in carried[found[name]] if key.split("/")[2:] == own.split("/")[2:]] or carried[
+                found[name]
+            ]
+            if len(keys) > 1:
+                raise ValueError(f"{other} has {found[name]!r} for several labels, so {routes.name} cannot adopt it")
+            numbers[own] = _number(state, keys[0])
+    if {*sources.values()} - {*COMPANIONS} != slots:
+        wanted = sorted(sources.keys() - {*COMPANIONS})
+        raise ValueError(f"{routes.name} has the slots {wanted}, and cannot adopt {other}'s {sorted(slots)}")
     arrays = {
         name + key.removeprefix(source): adapter_for(array).copy(array)
         for name, source in sources.items()
         for key, array in state.items()
         if key.partition("/")[0] == source
     }
+    numbers["step"] = _number(state, "step")
     return host_entries(adapter_for(state["step"]), header(routes) | numbers) | arrays
+
+
+def _counterparts(recipe: Recipe, slots: set[str], carried: set[str]) -> dict[str, str]:
+    """The other rule's name for ours. From the inside out, each of our levels takes the next one that fits it."""
+    found: dict[str, str] = {}
+    free = max(map(level_of, slots | carried), default=-1)
+    for level in sorted({*map(level_of, (*recipe.slots, *recipe.carried))}, reverse=True):
+        own_slots, own_numbers = (
+            [n for n in names if level_of(n) == level] for names in (recipe.slots, recipe.carried)
+        )
+        for theirs in range(free, -1, -1):
+            moved = {name: NESTED * theirs + name.rpartition(".")[2] for name in (*own_slots, *own_numbers)}
+            for name in own_slots:
+                if moved[name] not in slots and (stand_in := recipe.slots[name].stand_in):
+                    moved[name] = NESTED * theirs + stand_in
+            if {moved[name] for name in own_slots or own_numbers} <= (slots if own_slots else carried):
+                found |= {
+                    name: other for name, other in moved.items() if other in (slots if name in own_slots else carried)
+                }
+                free = theirs - 1
+                break
+    return found

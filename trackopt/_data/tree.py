@@ -1,8 +1,11 @@
-"""Trees of arrays: dicts, lists and tuples. A leaf is known by its path, such as "/layer/w"."""
+"""Trees of arrays: dicts, lists, tuples and the classes that JAX knows. A leaf has a path, such as "/layer/w"."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
+
+from trackopt.backends.arrays import ARRAY_TYPES
 
 Tree = Any
 MAX_DEPTH = 64
@@ -10,6 +13,30 @@ MAX_DEPTH = 64
 
 class Ordered(dict[str, Any]):
     """A dict whose own order counts, because it stands for a tree that was flattened elsewhere."""
+
+
+def is_box(node: Any) -> bool:
+    """Flax's variables. They add nothing to a path, since Flax passes the same tree with and without them."""
+    return isinstance(node, getattr(sys.modules.get("flax.nnx"), "Variable", ()))
+
+
+def _registered(node: Any) -> tuple[list[tuple[str | None, Any]], Any] | None:
+    """The keys and children of a pytree node that is no plain container, and the definition that rebuilds it."""
+    jax = sys.modules.get("jax")
+    if jax is None or type(node) in (dict, list, tuple, Ordered) or jax.tree_util.all_leaves([node]):
+        return None
+    if isinstance(node, (dict, list, tuple)) and (hasattr(node, "_fields") or type(node).__module__ == "collections"):
+        return None
+    found, definition = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+    if [keys for keys, _ in found] == [()]:
+        return None
+    return [
+        (None if is_box(node) else jax.tree_util.keystr(keys, simple=True), child) for keys, child in found
+    ], definition
+
+
+def _below(path: str, key: Any) -> str:
+    return path if key is None else f"{path}/{key}"
 
 
 def flatten(tree: Tree, name: str) -> dict[str, Any]:
@@ -21,7 +48,9 @@ def flatten(tree: Tree, name: str) -> dict[str, Any]:
 
 def _collect(node: Tree, path: str, name: str, leaves: dict[str, Any], ancestors: list[Tree]) -> None:
     children: Iterable[tuple[Any, Tree]]
-    if isinstance(node, (list, tuple)):
+    if type(node) not in ARRAY_TYPES and node is not None and (registered := _registered(node)):
+        children = registered[0]
+    elif isinstance(node, (list, tuple)):
         children = enumerate(node)
     elif isinstance(node, Mapping):
         for key in node:
@@ -41,12 +70,16 @@ def _collect(node: Tree, path: str, name: str, leaves: dict[str, Any], ancestors
         raise ValueError(f"{name} is nested more than {MAX_DEPTH} deep, at {path[1:60]!r}...")
     ancestors.append(node)
     for key, child in children:
-        _collect(child, f"{path}/{key}", name, leaves, ancestors)
+        _collect(child, _below(path, key), name, leaves, ancestors)
     ancestors.pop()
 
 
 def rebuild(like: Tree, leaves: Mapping[str, Any], path: str = "") -> Tree:
     """A tree with the containers and key order of `like`."""
+    if type(like) in ARRAY_TYPES:
+        return leaves[path]
+    if like is not None and (registered := _registered(like)):
+        return registered[1].unflatten([rebuild(child, leaves, _below(path, key)) for key, child in registered[0]])
     if isinstance(like, (list, tuple)):
         items = [rebuild(child, leaves, f"{path}/{i}") for i, child in enumerate(like)]
         return type(like)(*items) if hasattr(like, "_fields") else type(like)(items)

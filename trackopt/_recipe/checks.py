@@ -1,7 +1,10 @@
 """Checks of hyperparameters."""
 
-from math import inf
+from collections.abc import Sequence
+from math import inf, prod
 from typing import Any
+
+import numpy as np
 
 from trackopt.backends.arrays import adapter_for, is_array
 
@@ -10,15 +13,44 @@ def plain(value: Any) -> Any:
     """NumPy scalars and 0-d arrays as Python numbers, so that they promote nothing; lists as tuples."""
     if type(value) in (float, int, bool, str):
         return value
-    if type(value) in (list, tuple):
+    if type(value) in (list, tuple) or _is_config_list(value):
         return tuple(map(plain, value))
-    if is_array(value) and value.ndim == 0 and not adapter_for(value).is_traced(value):
+    if _is_scalar_array(value) and not is_traced(value):
         return value.item() if hasattr(value, "item") else float(value)
     return value
 
 
+def _is_config_list(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, (list, tuple, str, bytes))
+
+
+def _is_scalar_array(value: Any) -> bool:
+    """torch.optim takes a tensor with one element, of any rank, for a number."""
+    return is_array(value) and (value.ndim == 0 or (adapter_for(value).name == "torch" and prod(value.shape) == 1))
+
+
+def holds_scalar_arrays(value: Any) -> bool:
+    """Whether a number, or one of a few, is an array of a library other than NumPy."""
+    if type(value) in (tuple, list):
+        return len(value) < 9 and any(type(item) is not float and holds_scalar_arrays(item) for item in value)
+    return (
+        type(value) not in (bool, int, str)
+        and _is_scalar_array(value)
+        and not isinstance(value, (np.ndarray, np.generic))
+    )
+
+
+def is_traced(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return any(map(is_traced, value))
+    return type(value) not in (float, int) and is_array(value) and adapter_for(value).is_traced(value)
+
+
 def require(name: str, value: Any, low: float = 0, high: float = inf, bounds: str = "[)") -> None:
-    """Refuse all but a number in the interval. NaN is in none."""
+    """Refuse all but a number in the interval. NaN is in none. What is being traced cannot be checked."""
+    if type(value) is not float and is_traced(value):
+        return
+    high = inf if is_traced(high) else high
     if isinstance(value, bool) or not isinstance(value, (int, float)):
         raise TypeError(f"{name} must be a number, not {value!r}")
     above = value >= low if bounds[0] == "[" else value > low
@@ -29,7 +61,7 @@ def require(name: str, value: Any, low: float = 0, high: float = inf, bounds: st
 
 def require_count(name: str, value: Any, least: int = 1) -> int:
     value = plain(value)
-    if isinstance(value, bool) or not isinstance(value, int):
+    if isinstance(value, bool) or not (isinstance(value, int) or is_traced(value)):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     require(name, value, least)
     return value
@@ -49,9 +81,11 @@ def checked_lr(lr: Any, name: str = "lr") -> Any:
     """The learning rate as a number, or as it is while a library traces it."""
     if type(lr) is float and 0 <= lr < inf:
         return lr
-    if is_array(lr) and tuple(lr.shape) in ((), (1,)):
-        lr = plain(lr[0] if lr.ndim else lr)
+    if is_array(lr) and prod(lr.shape) == 1:
+        lr = plain(lr[(0,) * lr.ndim])
         if is_array(lr):
             return lr
+    if is_array(lr):
+        raise ValueError(f"{name} must be one number, not an array of shape {tuple(lr.shape)}")
     require(name, lr)
     return lr

@@ -36,7 +36,8 @@ class Source(NamedTuple):
 
     form: Hashable
     numbers: Sequence[float]
-    remake: Callable[[Sequence[Any]], "Recipe"]  # with other numbers; fields that can change refuse all use
+    is_traced: bool  # whether an array library is tracing a hyperparameter other than lr
+    remake: Callable[..., "Recipe"]  # with other numbers, and a function that sees each field that is read
     traces: dict[Hashable, Any]  # the engine's, for these numbers
 
 

@@ -90,7 +90,14 @@ class FiniteSum:
         """New arrays, so that `grad` may reuse its buffer."""
         adapter, paths = self.leaves.adapter, list(self.leaves.paths)
         self.calls += 1
-        found = adapter.plain(trees.match(self.grad(x, indices.copy()), "grad's result", paths))
+        trained = [path for part in self.parts.values() for path in part.paths]
+        given = dict(
+            zip(trained, trees.match(self.grad(x, indices.copy()), "grad's result", trained, paths), strict=True)
+        )
+        starts = zip(
+            paths, self.leaves.columns[PARAMS], self.dtypes, strict=True
+        )  # a frozen leaf has no say in success
+        found = adapter.plain([given[at] if at in given else adapter.zeros_like(x0, dtype) for at, x0, dtype in starts])
         for path, g, like in zip(paths, found, self.leaves.columns[PARAMS], strict=True):
             name = trees.label("grad's result", path)
             check_array(adapter, g, name)

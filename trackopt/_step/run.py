@@ -54,7 +54,8 @@ class Run:
         self.stage, self.inplace, self.leaves, adapter = stage, inplace, leaves, leaves.adapter
         self.passes = getattr(route.recipe, stage)
         self.pending: dict[int, Frame] = {}  # the place and the numbers of each elementwise pass that waits
-        self.on_host = fused is not None or not any(map(adapter.is_traced, (count, lr, *carried.values())))
+        given = (count, lr, *carried.values())
+        self.on_host = fused is not None or not (route.recipe.source.is_traced or any(map(adapter.is_traced, given)))
         self.varied = type(count) is np.ndarray
         self.k = numbers.first_frames(len(route.pools), count, lr, carried, self.on_host)
         if fused is None and cache is not None and self.on_host:

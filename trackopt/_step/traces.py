@@ -7,6 +7,7 @@ takes the same branches. It is kept only if it equals the trace of the real ones
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import chain
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -16,10 +17,11 @@ from trackopt._data.codecs import EXACT, PARAMS, Codec
 from trackopt._data.leaves import GRADIENTS, GRADS
 from trackopt._recipe.passes import Numbers, Scope, Skip, Sums, Whole, scope
 from trackopt._recipe.recipe import Recipe
+from trackopt._recipe.source import OPAQUE
 from trackopt._step.element import NEW, Element, Segment
 from trackopt._step.numbers import Frame, derived_on_host, first_frames, is_flag
 from trackopt.backends.arrays import Array, is_array
-from trackopt.backends.ir.formula import Branches, computation, formulas
+from trackopt.backends.ir.formula import Branches, computation, formulas, inputs_of
 from trackopt.backends.ir.trace import InPlaceWrite, Program, Tracer, Untraceable
 
 
@@ -95,6 +97,23 @@ def traced(
 
 
 _EVERY_STEP: Any = object()
+_MOST_VARIANTS = 16
+
+
+class Reads:
+    """Notes the fields that a rule reads."""
+
+    def __init__(self) -> None:
+        self.seen: set[int] = set()
+
+    def __call__(self, value: Any) -> None:
+        self.seen.add(id(value))
+        for item in value if type(value) is tuple else ():
+            self(item)
+
+    @property
+    def saw_opaque(self) -> bool:
+        return id(OPAQUE) in self.seen
 
 
 @lru_cache(maxsize=256)
@@ -112,17 +131,23 @@ def _found(recipe: Recipe, key: Hashable, request: _Request) -> Trace | str:
     real, branches = _real(recipe, request), []
     if isinstance(real, str):
         return real
+    stand_ins, reads = formulas(source.numbers, branches), Reads()
     with suppress(Exception):  # it needs a hyperparameter's value, as math.log does
-        general = request.trace(source.remake(formulas(source.numbers, branches)))
+        general = request.trace(source.remake(stand_ins, reads))
         general = general._replace(constants=tuple([list(map(computation, own)) for own in general.constants]))
-        if _are_equal(_evaluated(general, source.numbers), real):
-            variants.append((branches, general))
+        if not reads.saw_opaque and _are_equal(_evaluated(general, source.numbers), real):
+            # What was read and yet not computed with was looked at in a way that we cannot follow, such as `is`.
+            used = inputs_of([*chain(*general.constants), *dict(branches)], source.numbers)
+            for place, stand_in in enumerate(stand_ins):
+                if id(stand_in) in reads.seen and place not in used:
+                    branches.append(((stand_in == source.numbers[place]).compute, True))
+            variants[:] = [*variants[-_MOST_VARIANTS:], (branches, general)]
             return real
-    with suppress(Exception):  # it reads a field that can change, such as a dict
-        if _are_equal(request.trace(source.remake(source.numbers)), real):
+    with suppress(Exception):
+        if _are_equal(request.trace(source.remake(source.numbers, reads)), real) and not reads.saw_opaque:
             return real
     if _are_equal(_real(recipe, request), real):
-        return _EVERY_STEP
+        return _EVERY_STEP  # it reads a field that can change, such as a dict
     return f"{recipe.name} cannot be traced: its numbers change from call to call, and a kernel would freeze them"
 
 
@@ -147,6 +172,8 @@ def _are_equal(one: Trace | str, other: Trace) -> bool:
 
 def rehearsal(recipe: Recipe, stage: str = "step", codec: Codec = EXACT) -> list[Trace] | str:
     """The traces of a stage on made-up numbers, or why one of its elementwise passes has none."""
+    if recipe.source.is_traced:
+        return "a hyperparameter is being traced"
     passes, traces = getattr(recipe, stage), []
     levels = 1 + max([level for level, _ in recipe.step])
     k = first_frames(levels, 0, 1.0, recipe.carried, on_host=True)
@@ -170,6 +197,24 @@ def rehearsal(recipe: Recipe, stage: str = "step", codec: Codec = EXACT) -> list
         elif not isinstance(step, Skip):
             pending[place] = k[level]
     return traces
+
+
+def only_adds_to_params(recipe: Recipe) -> bool:
+    """Whether a step is `x + change`, where neither the change nor the state depends on `x`."""
+    traces = rehearsal(recipe)
+    if isinstance(traces, str) or any(isinstance(step, Whole) for _, step in recipe.step):
+        return False
+    *earlier, last = [trace.programs[0] for trace in traces]
+    reads = [False] * len(last.nodes)
+    is_shifted = reads.copy()
+    for index, (op, *operands) in enumerate(last.nodes):
+        if op in ("load", "scalar"):
+            reads[index] = is_shifted[index] = operands == [PARAMS]
+        else:
+            reads[index] = any(reads[i] for i in operands)
+            is_shifted[index] = op in ("add", "subtract") and is_shifted[operands[0]] and not reads[operands[1]]
+    stores_are_free = all(is_shifted[node] if name == PARAMS else not reads[node] for name, node in last.stores)
+    return stores_are_free and not any(PARAMS in program.loads for program in earlier)
 
 
 def begin_run(recipe: Recipe) -> None:

@@ -1,24 +1,33 @@
 """Maths that several rules share."""
 
 from math import log
+from typing import Any
 
-from trackopt._recipe.checks import require, require_betas
+from trackopt._recipe.checks import is_traced, require, require_betas
 from trackopt._recipe.passes import Scope
 from trackopt._rule import Rule
 from trackopt.backends.arrays import Array, Namespace
 
+_TINY = 1e-30  # stands for a beta of 0, whose logarithm would not be finite
+
 
 def bias(xp: Namespace, beta: float, t: Array) -> Array:
     """`1 - beta**t`, in a form that keeps its digits in float32, which is all that JAX may have."""
-    return -xp.expm1(t * log(beta)) if beta else xp.ones_like(t)
+    return -xp.expm1(t * _log(xp, beta))
+
+
+def _log(xp: Namespace, beta: Any) -> Any:
+    if type(beta) is not float and is_traced(beta):
+        return xp.log(xp.maximum(beta, _TINY))
+    return log(beta or _TINY)
 
 
 def rectification(xp: Namespace, beta: float, t: Array, threshold: float) -> tuple[Array, Array]:
     """Whether RAdam's `rho` is past the threshold, and its factor `r`, which is 0 until then."""
     top = 2 / (1 - beta) - 1
-    if top <= threshold:
+    if not is_traced(top) and top <= threshold:
         return t < 0, xp.zeros_like(t)
-    decay = -log(beta)
+    decay = -_log(xp, beta)
     z = decay * t
     # For small z the two large terms of rho cancel, so they are cancelled by hand.
     early = t + 2 * _remainder(decay) - 2 * t * _remainder(xp.minimum(z, 0.25))
@@ -46,10 +55,10 @@ class Decayed(Rule):
 
     def gradient(self, x: Array, g: Array) -> Array:
         g = -g if self.maximize else g
-        return g + self.weight_decay * x if self.weight_decay and not self.decoupled_weight_decay else g
+        return g + self.weight_decay * x if self.is_on("weight_decay") and not self.decoupled_weight_decay else g
 
     def decayed(self, k: Scope, x: Array) -> Array:
-        return x - k.lr * self.weight_decay * x if self.weight_decay and self.decoupled_weight_decay else x
+        return x - k.lr * self.weight_decay * x if self.is_on("weight_decay") and self.decoupled_weight_decay else x
 
 
 class Moments(Decayed):

@@ -2,7 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass
 
-from trackopt._recipe.checks import require
+from trackopt._recipe.checks import is_traced, require
 from trackopt._recipe.passes import Scope
 from trackopt._recipe.recipe import Slot
 from trackopt._rule import LearningRate
@@ -38,13 +38,13 @@ class SGD(Decayed):
 
     @property
     def slots(self) -> dict[str, Slot]:
-        return {"momentum": _MOMENTUM} if self.momentum else {}
+        return {"momentum": _MOMENTUM} if self.is_on("momentum") else {}
 
     def check(self) -> None:
         super().check()
         require("momentum", self.momentum, 0, 1, "[]")
         require("dampening", self.dampening, 0, 1, "[]")
-        if self.nesterov and (self.dampening or not self.momentum):
+        if self.nesterov and not is_traced((self.dampening, self.momentum)) and (self.dampening or not self.momentum):
             raise ValueError("nesterov needs a momentum above 0 and a dampening of 0")
 
     def scalars(self, xp: Namespace, k: Scope) -> None:
@@ -52,8 +52,8 @@ class SGD(Decayed):
 
     def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
         g = self.gradient(x, g)
-        if self.momentum:
-            damped = xp.where(k.first, g, (1 - self.dampening) * g) if self.dampening else g
+        if self.is_on("momentum"):
+            damped = xp.where(k.first, g, (1 - self.dampening) * g) if self.is_on("dampening") else g
             s.momentum = self.momentum * s.momentum + damped
             g = g + self.momentum * s.momentum if self.nesterov else s.momentum
         return x - k.lr * g
@@ -91,7 +91,7 @@ class Adagrad(Decayed):
             require(name, getattr(self, name))
 
     def begin(self, xp: Namespace, x: Array, s: Scope) -> None:
-        if self.initial_accumulator_value:
+        if self.is_on("initial_accumulator_value"):
             s.v = xp.full_like(x, self.initial_accumulator_value)
 
     def scalars(self, xp: Namespace, k: Scope) -> None:
@@ -133,7 +133,7 @@ class RMSprop(Decayed):
     @property
     def slots(self) -> dict[str, Slot]:
         averages = dict.fromkeys(("v", "m") if self.centered else ("v",), Slot())
-        return averages | ({"momentum": _MOMENTUM} if self.momentum else {})
+        return averages | ({"momentum": _MOMENTUM} if self.is_on("momentum") else {})
 
     def check(self) -> None:
         super().check()
@@ -148,7 +148,7 @@ class RMSprop(Decayed):
             s.m = self.alpha * s.m + (1 - self.alpha) * g
             spread = xp.maximum(s.v - s.m * s.m, 0.0)  # rounding can take it below 0
         direction = g / (xp.sqrt(spread) + self.eps)
-        if self.momentum:
+        if self.is_on("momentum"):
             s.momentum = direction = self.momentum * s.momentum + direction
         return x - k.lr * direction
 

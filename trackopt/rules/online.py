@@ -10,7 +10,7 @@ from trackopt._data.tree import Tree
 from trackopt._recipe.checks import require
 from trackopt._recipe.passes import Each, Pass, Scope, Update, Whole
 from trackopt._recipe.recipe import Slot
-from trackopt._rule import LearningRate, Rule
+from trackopt._rule import LearningRate, Rule, given_arrays
 from trackopt.backends.arrays import Array, Namespace
 from trackopt.rules import _covariance
 from trackopt.rules._parts import bias
@@ -48,7 +48,7 @@ class Bayes(Rule):
 
     @property
     def is_isotropic(self) -> bool:
-        return isinstance(self.variance, int | float)
+        return isinstance(self.variance, int | float) or getattr(given_arrays(self).get("variance"), "ndim", 1) == 0
 
     @property
     def is_full(self) -> bool:
@@ -86,7 +86,8 @@ class Bayes(Rule):
     def default_lr(self, size: int) -> float:
         high, low = self.smoothness, self.strong_convexity
         doubt = size * ((high - low) / (high + low)) ** 2
-        return min(1 / high, 4 / ((high + low) * (1 + 2 * doubt)))
+        stable, averaging = 1 / high, 4 / ((high + low) * (1 + 2 * doubt))
+        return stable * (stable <= averaging) + averaging * (stable > averaging)  # the least, also under a tracer
 
     def scalars(self, xp: Namespace, k: Scope) -> None:
         k.first = k.t == 1

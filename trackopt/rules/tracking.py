@@ -93,7 +93,7 @@ class AdaTrack(Moments):
         return self.decayed(k, x) - (k.m_step * self.direction(xp, k, s) + k.y_step * y)
 
     def direction(self, xp: Namespace, k: Scope, s: Scope) -> Array:
-        return self.normalised(xp, k, s.m, s.v + self.eps_root * k.v_bias if self.eps_root else s.v)
+        return self.normalised(xp, k, s.m, s.v + self.eps_root * k.v_bias if self.is_on("eps_root") else s.v)
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,14 @@
-"""Refuses a rule that the engine which drives the optimizer would silently break.
+"""What only an optimizer's callers can tell it. It looks at them when it is made or loaded, and before its first step.
 
-Such an engine hands each optimizer a part of the model, with no sign that there is more. So before the first step
-we look at who is calling.
+A sharding engine hands each optimizer a part of the model, with no sign that there is more. A trainer saves the model
+without asking the optimizer whether it holds the right point.
 """
 
 import sys
 from collections.abc import Iterator
+from importlib import import_module
 from traceback import walk_stack
+from typing import Any
 
 from trackopt._recipe.passes import Sums, Whole
 from trackopt._step import traces
@@ -22,11 +24,18 @@ _SHARING = {
     "deepspeed.runtime.bf16_optimizer": ("DeepSpeed", True),
     "deepspeed.runtime.fp16.fused_optimizer": ("DeepSpeed", True),
 }
+# By a trainer's module, that of its callback.
+_CALLBACKS = {
+    "transformers.trainer": "trackopt.torch.huggingface",
+    "lightning.pytorch.trainer.trainer": "trackopt.torch.lightning",
+    "pytorch_lightning.trainer.trainer": "trackopt.torch.lightning",
+}
 
 
-def check(groups: list[Group]) -> None:
-    modules = {frame.f_globals.get("__name__") for frame, _ in walk_stack(sys._getframe())}
-    engines = [engine for module, engine in _SHARING.items() if module in modules]
+def meet(optimizer: Any, groups: list[Group]) -> None:
+    """Refuse a rule that a caller would silently break, and give a caller what it lacks."""
+    frames = {frame.f_globals.get("__name__", ""): frame for frame, _ in walk_stack(sys._getframe(1))}
+    engines = [engine for module, engine in _SHARING.items() if module in frames]
     for group in groups:
         is_fsdp1 = any(hasattr(p, "_fsdp_flattened") or hasattr(p, "_is_flat_param") for p in group.members)
         for engine, cuts_tensors in engines + [("FSDP1", True)] * is_fsdp1:
@@ -35,6 +44,11 @@ def check(groups: list[Group]) -> None:
                     f"{group.template.name} has {need}, but {engine} shows it only a share of the parameters; "
                     "use DDP or FSDP2"
                 )
+    for module in frames.keys() & _CALLBACKS.keys() if any(group.recipe.point for group in groups) else ():
+        import_module(_CALLBACKS[module]).EvalPointCallback.add_to(frames[module].f_locals["self"])
+    wrapper = frames["accelerate.optimizer"].f_locals.get("self") if "accelerate.optimizer" in frames else None
+    if wrapper is not None and any(group.recipe.restart for group in groups):  # it forwards only torch's methods
+        wrapper.refresh = optimizer.refresh
 
 
 def _needs(group: Group, cuts_tensors: bool) -> Iterator[str]:

@@ -1,28 +1,29 @@
-"""Validates and copies a checkpoint, ours or one of `torch.optim.Adam`, without touching the optimizer."""
+"""Writes checkpoints, and validates and copies one, ours or torch's, without touching the optimizer."""
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trackopt._data.codecs import COMPANIONS, PARAMS
 from trackopt._data.leaves import stored
-from trackopt._data.state import FORMAT, SCALAR, check_format
+from trackopt._data.state import FORMAT, check_format
 from trackopt._data.tree import label
 from trackopt._recipe.checks import plain
-from trackopt._recipe.recipe import Recipe, stand_ins
-from trackopt.rules.adam import Adam, AdamW
-from trackopt.rules.tracking import AdaTrack
-from trackopt.torch import _entries, _views
+from trackopt._recipe.recipe import stand_ins
+from trackopt.torch import _entries, _names, _views
+from trackopt.torch._counts import first_values
+from trackopt.torch._entries import QUERY, Entry
 from trackopt.torch._group import Group, Options
 from trackopt.torch._template import Template
 
-RULE_KEY, FORMAT_KEY, HALF_KEY, QUERY = "trackopt_rule", "trackopt_format", "trackopt_half", "query"
-CHOICE_KEY, ROUTE_KEY = "trackopt_choice", "route"
-_ADAM_SLOTS = {"exp_avg": "m", "exp_avg_sq": "v", "max_exp_avg_sq": "v_max"}
-_CODE_PATH_SWITCHES = ("foreach", "fused", "capturable", "differentiable")
+RULE_KEY, FORMAT_KEY, CHOICE_KEY, ROUTE_KEY = "trackopt_rule", "trackopt_format", "trackopt_choice", "route"
+# Positions in a saved group. They tell an entry or a residual that was lost from one that never was.
+HALF_KEY, STATELESS_KEY = "trackopt_half", "trackopt_stateless"
+_WRAPPING_MODULES = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
 def bookkeeping(template: Template) -> Options:
@@ -35,122 +36,149 @@ def bookkeeping(template: Template) -> Options:
     }
 
 
+def completed(checkpoint: dict[str, Any], template_of: Callable[[Options], Template]) -> dict[str, Any]:
+    """torch's `state_dict`, with plain numbers and our bookkeeping."""
+    states = checkpoint["state"] = {
+        key: dict(e) if isinstance(e, dict) else e for key, e in checkpoint["state"].items()
+    }
+    for options in checkpoint["param_groups"]:
+        options.pop("rule", None)  # ZeRO copies it back in
+        template = template_of(options)
+        options |= {
+            key: plain(v) for key, v in options.items() if key in template.defaults or isinstance(v, np.generic)
+        }
+        options |= bookkeeping(template) | options
+        entries = [states.get(key) or {} for key in options["params"]]
+        options[HALF_KEY] = [place for place, entry in enumerate(entries) if entry.keys() & {*COMPANIONS}]
+        options[STATELESS_KEY] = [place for place, entry in enumerate(entries) if "step" not in entry]
+    return checkpoint
+
+
 def restored(
     current: list[Options], template_of: Callable[[Options], Template], checkpoint: Any
-) -> tuple[dict[Tensor, Any], list[Options]]:
+) -> tuple[dict[Any, Any], list[Options]]:
     """The `state` and `param_groups` that the checkpoint stands for."""
     if not isinstance(checkpoint, Mapping) or not isinstance(checkpoint.get("state"), Mapping):
         raise ValueError('a checkpoint must be a dict with "state" and "param_groups", as state_dict() returns')
     saved_groups, saved_states = checkpoint.get("param_groups", ()), checkpoint["state"]
     if len(saved_groups) != len(current):
         raise ValueError(f"the checkpoint has {len(saved_groups)} parameter groups, not {len(current)}")
-    states, groups, claimed = {}, [], set()
+    states: dict[Any, Any] = {}
+    groups, claimed = [], set()
     for number, (ours, saved) in enumerate(zip(current, saved_groups, strict=True)):
-        ids, template = _ids_in_our_order(ours, saved, number), template_of(ours)
-        if saved.get(ROUTE_KEY) != ours.get(ROUTE_KEY):
-            raise ValueError(
-                f"the checkpoint's group {number} has the label {saved.get(ROUTE_KEY)!r}, not {ours.get(ROUTE_KEY)!r}"
-            )
-        claimed.update(ids)
-        from_adam = saved.get(RULE_KEY) != ours[RULE_KEY]
-        options = _options_from_adam(template, ours, saved) if from_adam else _own_options(template, saved)
-        options.update({key: ours[key] for key in ("params", "param_names", CHOICE_KEY) if key in ours})
-        group = Group(template, options, number)
+        places = dict(zip(ours["params"], _places_in(saved, ours, number), strict=True))
+        group = Group(template_of(ours), _options(template_of(ours), ours, saved), number)
         group.follow()
-        half = {key for position, key in enumerate(saved["params"]) if position in saved.get(HALF_KEY, ())}
-        keys = dict(zip(ours["params"], ids, strict=True))
-        for key in (HALF_KEY, *[CHOICE_KEY] * (CHOICE_KEY not in ours)):
-            options.pop(key, None)
-        options[FORMAT_KEY] = FORMAT
-        for param, path in group.members.items():
-            entry = saved_states.get(keys[param])
+        for param, place in places.items():
             try:
-                if from_adam:
-                    entry = _entry_from_adam(group.recipe, entry) if entry else None
-                elif entry is None and param.requires_grad:
-                    raise ValueError("is missing")
-                if entry is not None and not _is_unstarted(entry):
-                    states[param] = _copied_entry(group, param, entry, keys[param] in half)
+                entry = _entry(group, param, saved_states.get(saved["params"][place]), saved, place)
             except ValueError as error:
-                raise ValueError(f"the checkpoint's state of {label(PARAMS, path)} {error}") from None
-        groups.append(options)
-    if saved_states.keys() - claimed:
-        raise ValueError(
-            f"the checkpoint has state for {next(iter(saved_states.keys() - claimed))!r}, which is in no group"
-        )
+                raise ValueError(f"the checkpoint's state of {label(PARAMS, group.members[param])} {error}") from None
+            states |= {param: entry} if entry else {}
+        claimed.update(saved["params"])
+        groups.append(group.options)
+    for key in saved_states.keys() - claimed:
+        if isinstance(key, int):
+            raise ValueError(f"the checkpoint has state for {key!r}, which is in no group")
+        states[key] = deepcopy(saved_states[key])  # another tool's
     return states, groups
 
 
-def completed(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """torch's `state_dict`, with what tells a lost entry or residual from one that never was."""
-    states = checkpoint["state"]
-    for options in checkpoint["param_groups"]:
-        options.pop("rule", None)  # ZeRO copies it back in
-        for key in options["params"]:
-            states[key] = dict(states.get(key) or {"step": torch.zeros((), dtype=torch.float64, device="cpu")})
-        half = [position for position, key in enumerate(options["params"]) if states[key].keys() & {*COMPANIONS}]
-        if half:
-            options[HALF_KEY] = half
-    return checkpoint
-
-
-def _is_unstarted(entry: Any) -> bool:
-    return isinstance(entry, Mapping) and list(entry) == ["step"] and _count(entry["step"]) == 0
-
-
-def _ids_in_our_order(ours: Options, saved: Any, number: int) -> list[Any]:
-    ids = list(saved.get("params", ())) if isinstance(saved, Mapping) else []
-    if len(ids) != len(ours["params"]):
-        raise ValueError(f"the checkpoint's group {number} has {len(ids)} parameters, not {len(ours['params'])}")
-    names, saved_names = ours.get("param_names", []), saved.get("param_names", [])
-    if len(set(names)) == len(ids) and sorted(names) == sorted(saved_names):
-        by_name = dict(zip(saved_names, ids, strict=True))
-        return [by_name[name] for name in names]
-    shared = set(names) & set(saved_names)
-    for name, saved_name in zip(names, saved_names, strict=False):
-        if name != saved_name and shared & {name, saved_name}:
+def _places_in(saved: Any, ours: Options, number: int) -> list[int]:
+    """Where each of our parameters is in the saved group."""
+    size = len(saved.get("params", ())) if isinstance(saved, Mapping) else 0
+    if size != len(ours["params"]):
+        raise ValueError(f"the checkpoint's group {number} has {size} parameters, not {len(ours['params'])}")
+    if saved.get(ROUTE_KEY, ours.get(ROUTE_KEY)) != ours.get(ROUTE_KEY):
+        raise ValueError(f"the checkpoint's group {number} is for {saved[ROUTE_KEY]!r}, not {ours.get(ROUTE_KEY)!r}")
+    given = ours.get("param_names", []), saved.get("param_names", [])
+    unwrapped = [[[part for part in name.split(".") if part not in _WRAPPING_MODULES] for name in own] for own in given]
+    rootless = list(map(_without_common_start, unwrapped))
+    for names, saved_names in (given, unwrapped, rootless):
+        places = {tuple(name): place for place, name in enumerate(saved_names)}
+        if len(places) == size and places.keys() == set(map(tuple, names)):
+            return [places[tuple(name)] for name in names]
+    shared = {*map(tuple, unwrapped[0])} & {*map(tuple, unwrapped[1])}
+    for name, saved_name, *pair in zip(*given, *unwrapped, strict=False):
+        if pair[0] != pair[1] and shared & {*map(tuple, pair)}:
             raise ValueError(f"the checkpoint has {saved_name!r} in the place of {name!r}")
-    return ids
+    return list(range(size))
 
 
-def _own_options(template: Template, saved: Options) -> Options:
-    check_format(saved.get(FORMAT_KEY))
-    for key in (*template.defaults, *bookkeeping(template)):
-        if key not in saved:
-            raise ValueError(f"the checkpoint's parameter group has no {key!r}")
-    return deepcopy({key: value for key, value in saved.items() if key != "param_names"})
+def _without_common_start(names: list[list[str]]) -> list[list[str]]:
+    while len({parts[0] if len(parts) > 1 else place for place, parts in enumerate(names)}) == 1 and len(names[0]) > 1:
+        names = [parts[1:] for parts in names]
+    return names
 
 
-def _options_from_adam(template: Template, ours: Options, saved: Options) -> Options:
-    name = saved.get(RULE_KEY, "Adam" if "amsgrad" in saved else "another optimizer")
-    if name not in ("Adam", "AdamW") or type(template.rule) not in (Adam, AdamW, AdaTrack):
-        raise ValueError(f"the checkpoint is of {name}, which {ours[RULE_KEY]} cannot continue")
+def _options(template: Template, ours: Options, saved: Options) -> Options:
+    name = saved.get(RULE_KEY) or _names.torch_class_of(saved)
+    if _names.family(name) != _names.family(template.name):
+        raise ValueError(f"the checkpoint is of {name}, which {template.name} cannot continue")
     if RULE_KEY in saved:
         check_format(saved.get(FORMAT_KEY))
-    for key in ("lr", "betas", "eps", "weight_decay"):
+    for key in (*template.defaults, *bookkeeping(template)) if saved.get(RULE_KEY) == template.name else ("lr",):
         if key not in saved:
             raise ValueError(f"the checkpoint's parameter group has no {key!r}")
-    if saved["amsgrad"] and isinstance(template.rule, AdaTrack):
-        raise ValueError("the checkpoint uses amsgrad, which AdaTrack does not have")
-    if saved["weight_decay"] and "decoupled_weight_decay" not in saved:
+    if saved.get("amsgrad") and "amsgrad" not in template.defaults:
+        raise ValueError(f"the checkpoint uses amsgrad, which {template.name} does not have")
+    if name == "Adam" and saved["weight_decay"] and "decoupled_weight_decay" not in saved:
         raise ValueError(
             "the checkpoint is from before torch 2.6 and does not say whether it is Adam's or AdamW's: "
             'set "decoupled_weight_decay" in its param_groups'
         )
-    dropped = (*_CODE_PATH_SWITCHES, "param_names", RULE_KEY, *["amsgrad"] * isinstance(template.rule, AdaTrack))
-    options = {**ours, **deepcopy({key: value for key, value in saved.items() if key not in dropped})}
-    options["betas"] = (*plain(saved["betas"]), *ours["betas"][2:])
-    return options
+    options = {key: ours[key] for key in (*template.defaults, *bookkeeping(template), ROUTE_KEY) if key in ours}
+    options |= deepcopy({key: v for key, v in saved.items() if key not in (HALF_KEY, STATELESS_KEY, CHOICE_KEY)})
+    options |= {key: ours[key] for key in ("params", "param_names", CHOICE_KEY) if key in ours}
+    if saved.get(RULE_KEY) != template.name and "betas" in template.defaults:
+        options["betas"] = (*plain(options["betas"])[:2], *plain(ours["betas"])[2:])
+    if isinstance(ours.get("lr"), Tensor) and plain(ours["lr"]) == plain(options["lr"]):
+        options["lr"] = ours["lr"]  # its owner may go on changing it in place
+    return options | {RULE_KEY: template.name, FORMAT_KEY: FORMAT}
 
 
-def _entry_from_adam(recipe: Recipe, entry: Any) -> Any:
-    if not isinstance(entry, Mapping):
-        return entry
-    renamed = {_ADAM_SLOTS.get(name, name): value for name, value in entry.items()}
-    for name, value in renamed.items():
-        if name != "step" and isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
-            renamed[name] = value.to(_views.state_dtype(value))
-    return {name: renamed[other] for name, other in stand_ins(recipe.slots).items() if other in renamed} | renamed
+def migrated(template: Template, entry: Mapping[str, Any]) -> Entry:
+    """An entry of format 1, which had the slots' own names."""
+    return {template.keys.get(name, name): value for name, value in entry.items()}
+
+
+def _entry(group: Group, param: Tensor, given: Any, saved: Options, place: int) -> Entry | None:
+    is_ours, keys = saved.get(RULE_KEY) == group.template.name, group.template.keys
+    if param not in group.members or not (given or (is_ours and param.requires_grad)):
+        return deepcopy(given)
+    if given is None and place not in saved.get(STATELESS_KEY, ()) and (saved[FORMAT_KEY] == 1 or group.recipe.slots):
+        raise ValueError("is missing")
+    if not isinstance(given or {}, Mapping):
+        raise ValueError(f"is a {type(given).__name__}, not a dict")
+    entry = {key: value for key, value in (given or {}).items() if value is not None}
+    entry = migrated(group.template, entry) if saved.get(FORMAT_KEY) == 1 else entry
+    slots = [keys.get(name, name) for name in group.recipe.slots]
+    if "step" not in entry and entry.keys() & {*slots} and _names.family(group.template.name) == "SGD":
+        entry["step"] = 1  # torch's SGD counts nothing, and has a buffer only after a step
+    if not entry.keys() & {"step", *slots} or (list(entry) == ["step"] and _count(entry["step"]) == 0):
+        return {key: _foreign(value, param) for key, value in entry.items() if key != "step"}
+    if not is_ours:
+        substitutes = {
+            keys.get(name, name): keys.get(other, other) for name, other in stand_ins(group.recipe.slots).items()
+        }
+        numbers = {key: first for key, first in first_values(group.recipe).items() if key != "step"}
+        entry = numbers | {key: entry[other] for key, other in substitutes.items() if other in entry} | entry
+    is_stepped = _count(entry.get("step", 0)) > 0
+    needed = [
+        *first_values(group.recipe),
+        *[key for key, slot in zip(slots, group.recipe.slots.values(), strict=True) if is_stepped],
+    ]
+    needed += [QUERY] * (is_stepped and not group.options.get("training", True))
+    for key in (*needed, *COMPANIONS * (place in saved.get(HALF_KEY, ()))):
+        if key not in entry:
+            advice = "; call eval() before loading with torch.distributed.checkpoint" * (key == QUERY)
+            raise ValueError(f"has no {key!r}{advice}")
+    try:
+        return _copied(group, param, entry)
+    except ValueError:
+        if is_stepped or group.options.get("refreshed"):
+            raise
+        return None  # it was made for another shape or device, and holds nothing yet
 
 
 def _count(value: Any) -> int:
@@ -160,34 +188,35 @@ def _count(value: Any) -> int:
     return int(count)
 
 
-def _copied_entry(group: Group, param: Tensor, entry: Any, had_residual: bool) -> dict[str, Any]:
-    if not isinstance(entry, Mapping):
-        raise ValueError(f"is a {type(entry).__name__}, not a dict")
-    scalars = [SCALAR + name for name in group.recipe.carried]
-    in_eval = not group.options.get("training", True) and _count(entry.get("step", 0)) > 0
-    needed = ["step", *scalars, *group.recipe.slots, *[QUERY] * in_eval, *COMPANIONS * had_residual]
-    for name in needed:
-        if name not in entry:
-            advice = "; call eval() before loading with torch.distributed.checkpoint" * (name == QUERY)
-            raise ValueError(f"has no {name!r}{advice}")
-    copied: dict[str, Any] = {"step": torch.tensor(_count(entry["step"]), dtype=torch.float64, device="cpu")}
-    for name, value in entry.items():
-        if name in scalars:
-            if not isinstance(plain(value), float):
-                raise ValueError(f"has {value!r} for the number {name!r}")
-            copied[name] = torch.tensor(plain(value), dtype=torch.float64, device="cpu")
-        elif name != "step":  # also the slot of an option that has been switched off
-            copied[name] = _copied_array(group.recipe, param, name, value)
+def _copied(group: Group, param: Tensor, entry: Entry) -> Entry:
+    names = {group.template.keys.get(name, name): name for name in (*group.recipe.slots, *COMPANIONS, QUERY)}
+    copied = {}
+    for key, value in entry.items():
+        if key in first_values(group.recipe):
+            number = _count(value) if key == "step" else plain(value)
+            if key != "step" and not isinstance(number, float):
+                raise ValueError(f"has {value!r} for the number {key!r}")
+            copied[key] = torch.tensor(number, dtype=torch.float64, device="cpu")
+        else:
+            copied[key] = _array(group, param, names[key], value) if key in names else _foreign(value, param)
     return copied
 
 
-def _copied_array(recipe: Recipe, param: Tensor, name: str, value: Any) -> Tensor:
+def _array(group: Group, param: Tensor, name: str, value: Any) -> Tensor:
+    key, has_own_shape = group.template.keys.get(name, name), _entries.has_own_shape(group.recipe, name)
     if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_meta:
-        raise ValueError(f"has no dense tensor for {name!r}")
-    has_own_shape = _entries.has_own_shape(recipe, name)
-    shape = stored(recipe, _entries.alone(param, ""), 0)[name][0] if has_own_shape else _views.real_shape(param)
+        raise ValueError(f"has no dense tensor for {key!r}")
+    shape = stored(group.recipe, _entries.alone(param, ""), 0)[name][0] if has_own_shape else _views.real_shape(param)
     if _views.real_shape(value) != shape:
-        raise ValueError(f"has {name!r} of shape {tuple(value.shape)}, but needs {shape}")
-    if not (value.is_floating_point() or value.is_complex()) or (name != QUERY and _views.is_half(value)):
-        raise ValueError(f"has {name!r} of dtype {value.dtype}, but state is float32 or float64")
+        raise ValueError(f"has {key!r} of shape {tuple(value.shape)}, but needs {shape}")
+    # torch keeps half-precision state beside half-precision weights. It is widened before the next step.
+    if not (value.is_floating_point() or value.is_complex()) or (_views.is_half(value) > _views.is_half(param)):
+        raise ValueError(f"has {key!r} of dtype {value.dtype}, but state is float32 or float64")
     return (value.detach().to(param.device) if has_own_shape else _views.placed_like(value.detach(), param)).clone()
+
+
+def _foreign(value: Any, param: Tensor) -> Any:
+    """A copy of what another tool keeps in our state, or of the slot of an option that has been switched off."""
+    if isinstance(value, Tensor) and not (value.is_meta or _views.is_distributed(value)):
+        return (_views.placed_like(value.detach(), param) if value.shape == param.shape else value.detach()).clone()
+    return deepcopy(value)

@@ -1,6 +1,8 @@
 """Runs a closure at the anchor and at the parameters, so that the two passes differ in the weights alone."""
 
 import random
+import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -44,10 +46,11 @@ class Buffers:
     """Remembers modules' buffers, such as BatchNorm's statistics, so that a pass can be undone."""
 
     def __init__(self) -> None:
+        self.thread = threading.get_ident()  # a global hook also sees the models of other threads
         self.saved: dict[torch.nn.Module, dict[str, tuple[Tensor, Tensor]]] = {}
 
     def remember(self, root: torch.nn.Module, inputs: Any = None) -> None:
-        if root not in self.saved:
+        if root not in self.saved and threading.get_ident() == self.thread:
             for module in root.modules():
                 if module not in self.saved:
                     buffers = module.named_buffers(recurse=False)
@@ -119,7 +122,7 @@ class Closures:
 
     def __init__(self, module: torch.nn.Module | None) -> None:
         self.module = module
-        self.left: dict[int, tuple[int, int]] = {}  # by parameter, the gradient that the last pass left
+        self.left: dict[int, tuple[Any, int]] = {}  # by parameter, the gradient that the last pass left
 
     def paired(
         self, closure: Closure, params: Sequence[Tensor], anchors: dict[Tensor, Tensor], guard: Any, undo: list[Write]
@@ -159,10 +162,11 @@ class Closures:
         return buffers
 
     def _end(self, params: Sequence[Tensor]) -> None:
-        self.left = {id(p): (id(p.grad), p.grad._version) for p in params if p.grad is not None}
+        self.left = {id(p): (weakref.ref(p.grad), p.grad._version) for p in params if p.grad is not None}
 
     def _has_pending_gradient(self, param: Tensor) -> bool:
         gradient = param.grad
-        if gradient is None or gradient.is_sparse or self.left.get(id(param)) == (id(gradient), gradient._version):
+        left, version = self.left.get(id(param), (None, 0))
+        if gradient is None or gradient.is_sparse or (left and left() is gradient and version == gradient._version):
             return False
         return bool(_views.local(gradient).any())

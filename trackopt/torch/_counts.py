@@ -1,7 +1,10 @@
 """The step counts and carried numbers of a group's parameters."""
 
-from collections.abc import Collection, Sequence
+from collections import deque
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
+from itertools import starmap
+from operator import call
 from typing import Any
 
 import numpy as np
@@ -24,7 +27,7 @@ class Counts:
     """One table for all parameters, so that a step updates them at once.
 
     It has a row for the count and for each carried number. The tensors in `optimizer.state` are views of it,
-    until a user replaces one.
+    until a user replaces one. Those in shared memory stay there, and are read anew for each step.
     """
 
     def __init__(self, recipe: Recipe, entries: Sequence[dict[str, Any]]) -> None:
@@ -32,10 +35,15 @@ class Counts:
         self.names = list(recipe.carried)
         self.table = np.array([[float(entry.get(key, first)) for entry in entries] for key, first in firsts.items()])
         self.steps, self.addresses = self.table[0], {}
-        for key, values in zip(firsts, self.table, strict=True):
+        self.shared: dict[tuple[int, int], Tensor] = {}
+        for row, key in enumerate(firsts):
+            views = [torch.from_numpy(self.table[row, place, ...]) for place in range(len(entries))]
+            self.addresses[key] = list(map(_data_ptr, views))
             for place, entry in enumerate(entries):
-                entry[key] = torch.from_numpy(values[place, ...])
-            self.addresses[key] = [_data_ptr(entry[key]) for entry in entries]
+                if isinstance(old := entry.get(key), Tensor) and old.is_cpu and old.is_shared():
+                    self.shared[row, place] = old
+                else:
+                    entry[key] = views[place]
 
     def are_viewed_by(self, entries: Sequence[Any]) -> bool:
         try:
@@ -59,14 +67,21 @@ class Counts:
             firsts.append(values[0])
         return int(firsts[0]), dict(zip(self.names, firsts[1:], strict=True)) if self.names else {}
 
-    def after(self, run: Run) -> Write:
+    def after(self, run: Run, reports: Mapping[str, float]) -> Write:
         """The write that counts a step. What a guard reports goes to the idle parameters too."""
         count, idle = run.count(), list(run.job.idle)
-        if type(count) is int and not (idle or self.names):
+        if type(count) is int and not (idle or self.names or self.shared):
             return partial(self.steps.fill, count)
-        table, carried = self.table.copy(), run.carried()
+        table, carried = self.table.copy(), {**run.carried(), **reports}
         for row, (name, value) in enumerate({"": count, **carried}.items()):
             table[row] = value
-            if idle and name not in run.reports:
+            if idle and name not in reports:
                 table[row, idle] = self.table[row, idle]
-        return partial(np.copyto, self.table, table)
+        if not self.shared:
+            return partial(np.copyto, self.table, table)
+        # A count is added to, since other processes may have stepped meanwhile. The iterator makes that happen once.
+        changes = [
+            (Tensor.fill_, number, table[at]) if at[0] else (Tensor.add_, number, int(table[at] - self.table[at]))
+            for at, number in self.shared.items()
+        ]
+        return partial(deque, starmap(call, [*changes, (np.copyto, self.table, table)]), 0)

@@ -1,4 +1,4 @@
-"""One parameter's entry in `optimizer.state`: making it, and keeping it fit as the model is cast or moved."""
+"""One parameter's entry in `optimizer.state`: making it, and keeping it fit as the model changes."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,12 +16,9 @@ from trackopt.torch import _views
 from trackopt.torch._counts import first_values
 
 Entry = dict[str, Any]
+Keys = Mapping[str, str]  # for the slots that have another name in an entry
 Given = Callable[[Tensor], Mapping[str, list[np.ndarray]]]  # the slots that array hyperparameters fill
-
-
-def is_usable(entry: Entry | None, param: Tensor) -> bool:
-    """Whether there is state, and it has values if the parameter has: a model can leave the meta device."""
-    return bool(entry) and (param.is_meta or not any(getattr(v, "is_meta", False) for v in (entry or {}).values()))
+QUERY = "query"
 
 
 def alone(param: Tensor, path: str) -> Leaves:
@@ -32,44 +29,61 @@ def has_own_shape(recipe: Recipe, name: str) -> bool:
     return name in recipe.slots and recipe.slots[name].shape is not None
 
 
-def fresh(route: Route, param: Tensor, path: str, given: Given) -> Entry:
+def own_keys(recipe: Recipe, keys: Keys) -> list[str]:
+    return [*first_values(recipe), *[keys.get(name, name) for name in recipe.slots], *COMPANIONS]
+
+
+def is_outgrown(recipe: Recipe, keys: Keys, param: Tensor, entry: Entry) -> bool:
+    """Whether an entry was made for a parameter of another shape, or one that was sharded otherwise."""
+    for name, (shape, _) in stored(recipe, alone(param, ""), 0).items():
+        value = entry.get(keys.get(name, name))
+        if isinstance(value, Tensor):
+            shards_differ = not has_own_shape(recipe, name) and _views.shard_of(value) != _views.shard_of(param)
+            if shards_differ or tuple(_views.local(value).shape) != shape:
+                return True
+    return False
+
+
+def fresh(route: Route, keys: Keys, param: Tensor, path: str, given: Given) -> Entry:
     recipe, leaves = route.recipe, checked(alone(param, path))
     columns = blank_state(recipe, leaves, given(param))
     if recipe.begin:
-        columns |= engine.step([engine.Job(route, leaves.with_columns(columns), 0, 0.0, {})], False, stage="begin")[
-            0
-        ].columns
-    arrays = {n: a if has_own_shape(recipe, n) else _views.as_state(a, param) for n, (a,) in columns.items()}
-    return {**first_values(recipe), **arrays}
+        (run,) = engine.step([engine.Job(route, leaves.with_columns(columns), 0, 0.0, {})], False, stage="begin")
+        columns |= run.columns
+    arrays = {name: a if has_own_shape(recipe, name) else _views.as_state(a, param) for name, (a,) in columns.items()}
+    return {**first_values(recipe), **{keys.get(name, name): array for name, array in arrays.items()}}
 
 
-def fit(route: Route, param: Tensor, path: str, given: Given, entry: Entry) -> None:
+def fit(route: Route, keys: Keys, param: Tensor, path: str, given: Given, entry: Entry) -> None:
     """Give the entry the parameter's device, dtype and layout. What is wrong otherwise, the engine refuses."""
     recipe = route.recipe
-    arrays = stored(recipe, alone(param, path), 0)
-    missing = [name for name in (*first_values(recipe), *arrays) if name not in entry]
+    arrays = {keys.get(name, name): name for name in stored(recipe, alone(param, path), 0)}
+    missing = [key for key in (*first_values(recipe), *arrays) if entry.get(key) is None]
     if missing:
         # A codec's companion comes and goes with a cast.
-        lost = [n for n in missing if n not in COMPANIONS and not (n in recipe.slots and recipe.slots[n].optional)]
-        if lost and entry.get("step", 1) != 0:
+        optional = [*COMPANIONS, *[keys.get(name, name) for name, slot in recipe.slots.items() if slot.optional]]
+        lost = [key for key in missing if key not in optional]
+        if lost and entry["step"] != 0:
             raise ValueError(
                 f"the state of {label(PARAMS, path)} has no {lost[0]!r}; "
                 "an option that adds state cannot be changed after the first step"
             )
-        first = fresh(route, param, path, given)
-        entry.update({name: first[name] for name in missing})
-    for name in COMPANIONS:
-        if name not in arrays:
-            entry.pop(name, None)
+        first = fresh(route, keys, param, path, given)
+        entry.update({key: first[key] for key in missing})
+    for key in COMPANIONS:
+        if key not in arrays:
+            entry.pop(key, None)
     dtype = _views.state_dtype(param)
-    for name in arrays:
-        value = entry[name]
+    for key, name in arrays.items():
+        value = entry[key]
         if not isinstance(value, Tensor) or value.is_complex() > param.is_complex():
             continue
         if has_own_shape(recipe, name) or value.shape != param.shape:
-            entry[name] = value.to(param.device, dtype if value.is_complex() else dtype.to_real())
+            entry[key] = value.to(param.device, dtype if value.is_complex() else dtype.to_real())
+        elif _views.is_distributed(value) < _views.is_distributed(param):  # it was sharded in the middle of a run
+            entry[key] = _views.placed_like(value.to(dtype), param)
         elif (value.dtype, value.device) != (dtype, param.device) or _has_another_order(value, param):
-            entry[name] = _views.as_state(_views.local(value), param)
+            entry[key] = _views.as_state(_views.local(value.to(dtype)), param)
 
 
 def _has_another_order(state: Tensor, param: Tensor) -> bool:

@@ -42,7 +42,7 @@ def _as_tree(group: Group) -> tuple[Rule, Tree, list[str]]:
         raise RuntimeError("the functional API holds the query point: call train() first")
     if not group.params:
         raise ValueError("the group has no parameter to train")
-    rule = group.template.build({**group.options, "lr": group.lr})
+    rule = group.template.build({**group.options, "lr": group.lr_or_zero()})
     views = list(map(_views.local, group.params))
     if "param_names" not in group.options:
         return rule, views, [f"/{i}" for i in range(len(views))]

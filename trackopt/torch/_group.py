@@ -47,14 +47,23 @@ class Group:
         self.others: list[Tensor] = []
         self.cache, self.is_aligned = PlanCache(), False
 
-    def follow(self) -> None:
-        """Take up what schedulers and users have changed in the group."""
+    def lr(self) -> float:
+        """It is checked only for a step, since a schedule may leave it out of range at its end."""
+        return float(checked_lr(self.options["lr"]))
+
+    def lr_or_zero(self) -> float:
+        try:
+            return self.lr()
+        except ValueError:
+            return 0.0
+
+    def follow(self) -> bool:
+        """Take up what schedulers and users have changed in the group. Says whether that includes its parameters."""
         options = self.options
-        self.lr = float(checked_lr(options["lr"]))
         settings = self.template.settings_of(options)
         if settings != self.settings:
             settings = plain(settings)  # a list or a tensor could change under us
-            route = self.template.route(settings, {**options, "lr": self.lr})
+            route = self.template.route(settings, {**options, "lr": self.lr_or_zero()})
             if self.is_aligned and (route.recipe.slots, route.recipe.carried) != (
                 self.recipe.slots,
                 self.recipe.carried,
@@ -71,22 +80,34 @@ class Group:
                 members.setdefault(param, f"/{name}")  # a tied weight is stepped once
             self.is_aligned, self.members, self.params, self.others = False, members, [], list(members)
             self.listed = list(listed)
+            return True
+        return False
 
     @torch.no_grad()
     def align(self, states: States, given: Given, wanted: Collection[Tensor] = ()) -> None:
-        """Make the state fit the parameters as they are now. A frozen one gets none, unless it is `wanted`."""
+        """Make the state fit the parameters as they are now. A frozen or meta one gets none, unless it is `wanted`."""
         params, others, was_aligned, self.is_aligned = [], [], self.is_aligned, False
+        keys = self.template.keys
+        own_keys = _entries.own_keys(self.recipe, keys)
         for param, path in self.members.items():
-            if _entries.is_usable(states.get(param), param):
-                _entries.fit(self.route, param, path, given, states[param])
-            elif (param.requires_grad or param in wanted) and not torch.nn.parameter.is_lazy(param):
+            entry, is_trained = states.get(param) or {}, (param.requires_grad and not param.is_meta) or param in wanted
+            # State that has never been stepped follows its parameter through any change.
+            if entry.get("step", 1) == 0 and (not is_trained or _entries.is_outgrown(self.recipe, keys, param, entry)):
+                entry = states[param] = {key: value for key, value in entry.items() if key not in own_keys}
+            if "step" in entry:
+                _entries.fit(self.route, keys, param, path, given, entry)
+            elif is_trained and not torch.nn.parameter.is_lazy(param):
                 if self.recipe.restart:
                     self.options["refreshed"] = False
-                states[param] = _entries.fresh(self.route, param, path, given)
+                entry = states[param] = _entries.fresh(self.route, keys, param, path, given) | entry
+                _entries.fit(self.route, keys, param, path, given, entry)
             else:
+                if not entry:
+                    states.pop(param, None)
                 others.append(param)
                 continue
             params.append(param)
+        self.slot_keys = {name: keys.get(name, name) for name in self.recipe.slots}
         entries = [states[param] for param in params]
         if not (was_aligned and self.counts.are_viewed_by(entries)):
             self.counts: Counts = Counts(self.recipe, entries)
@@ -101,8 +122,8 @@ class Group:
 
     def leaves(self, entries: Sequence[Any], gradients: Sequence[list[Tensor]] = ()) -> Leaves:
         columns: Columns = {PARAMS: self.params}
-        for name in self.recipe.slots:
-            columns[name] = [entry[name] for entry in entries]
+        for name, key in self.slot_keys.items():
+            columns[name] = [entry[key] for entry in entries]
         for name in self.companions:
             columns[name] = [entry.get(name) for entry in entries]
         if self.needs_views:
@@ -128,7 +149,7 @@ class Group:
 
     def job_on(self, leaves: Leaves, idle: Collection[int], fused: Any = None) -> Job:
         count, carried = self.counts.of(idle)
-        return Job(self.route, leaves, count, self.lr, carried, self.cache, idle, fused)
+        return Job(self.route, leaves, count, self.lr(), carried, self.cache, idle, fused)
 
     @torch.no_grad()
     def computed(self, stage: str, leaves: Leaves, row: int) -> dict[str, Tensor]:
@@ -136,7 +157,7 @@ class Group:
         count, *carried = self.counts.table[:, row].tolist()
         columns = {name: [column[row]] for name, column in leaves.columns.items() if column[row] is not None}
         alone = Leaves(TORCH, [self.paths[row]], columns, [leaves.shard(row)])
-        job = Job(self.route, alone, count, self.lr, dict(zip(self.counts.names, carried, strict=True)))
+        job = Job(self.route, alone, count, 0.0, dict(zip(self.counts.names, carried, strict=True)))
         return {name: array for name, (array,) in engine.step([job], False, stage=stage)[0].columns.items()}
 
     def writes(self, stage: str, leaves: Leaves, rows: Sequence[int]) -> list[Write]:

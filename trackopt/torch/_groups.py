@@ -34,6 +34,7 @@ class Groups:
         self.templates: list[dict[str, Template]] = []  # for each rule, by label
         self.all: list[Group] = []
         self.repeat: tuple[Repeat, list[Group]] | None = None  # of the last step, and the groups that it had
+        self._may_hold_stale_state = False
         self._taken: set[int] = set()
         self._given: dict[Tensor, Any] = {}
         for rule in rules:
@@ -58,13 +59,15 @@ class Groups:
 
     def followed(self, param_groups: list[Options]) -> list[Group]:
         groups = self.all
-        del groups[len(param_groups) :]
+        if len(groups) > len(param_groups):
+            self._may_hold_stale_state = True
+            del groups[len(param_groups) :]
         for number, options in enumerate(param_groups):
             if number == len(groups) or groups[number].options is not options:
                 groups[number : number + 1] = [Group(self.template_of(options), options, number)]
             if "rule" in options and options["rule"] is not self.rules[options.get(CHOICE, 0)]:
                 raise ValueError("a group's rule is chosen when the group is added, and cannot be changed")
-            groups[number].follow()
+            self._may_hold_stale_state |= groups[number].follow()
         return groups
 
     def aligned(self, param_groups: list[Options], states: States) -> list[Group]:
@@ -83,6 +86,12 @@ class Groups:
                 )
             return self._given.pop(param, {})
 
+        if self._may_hold_stale_state:  # parameters were replaced, as accelerate does for FSDP2
+            listed = {param for other in self.all for param in other.listed}
+            for param in [key for key in states if torch.is_tensor(key) and key not in listed]:
+                if states[param].get("step", 1) == 0:
+                    del states[param]
+            self._may_hold_stale_state = False
         self.repeat = None
         group.align(states, given, wanted)
 
@@ -111,15 +120,16 @@ class Groups:
             groups += [{**common, **template.defaults, **options, **lists, ROUTE: label}] if rows else []
         return groups
 
-    def admit(self, param_groups: list[Options], first: int, states: States) -> None:
+    def admit(self, optimizer: Any, first: int) -> None:
         """Complete the groups from `first` on, and make their state."""
+        param_groups, states = optimizer.param_groups, optimizer.state
         if len(self.all) < first:
             self.followed(param_groups[:first])
         new = [Group(self.template_of(options), options, first + i) for i, options in enumerate(param_groups[first:])]
         for template in dict.fromkeys(group.template for group in new):
             peers = (group for group in self.all[:first] if group.template is template)
-            entries = (states.get(param) for group in peers for param in group.options["params"])
-            if template.recipe.lockstep and next(filter(None, entries), {}).get("step", 0):
+            entries: Any = (states.get(param) for group in peers for param in group.options["params"])
+            if template.recipe.lockstep and next((entry.get("step") for entry in entries if entry), 0):
                 raise RuntimeError(
                     f"{template.name} couples all parameters, so it takes no new group after its first step"
                 )
@@ -131,9 +141,10 @@ class Groups:
                 group.options.setdefault(key, value)
             if NoneType in map(type, group.options.values()):  # such as AdaBound's base_lr, which each group derives
                 derived = _options.options_of(group.template.build(group.options))
-                group.options |= {key: value for key, value in derived.items() if group.options[key] is None}
+                group.options |= {key: value for key, value in derived.items() if group.options.get(key, 0) is None}
             group.follow()
-        _callers.check(new)
+            group.lr()
+        _callers.meet(optimizer, new)
         # Now and not at the first step, or torch.distributed.checkpoint would take a step to make the state.
         for group in new:
             self.align(group, states)

@@ -3,11 +3,9 @@
 import inspect
 from typing import Any, ClassVar
 
-from torch import Tensor
-
 import trackopt
 from trackopt._rule import Rule
-from trackopt.torch._optimizer import Optimizer
+from trackopt.torch._optimizer import SWITCHES, Optimizer
 
 
 class Named(Optimizer):
@@ -17,8 +15,8 @@ class Named(Optimizer):
         super().__init_subclass__(**keywords)
         if rule is None:
             return
-        this, params, _, module = inspect.signature(Optimizer.__init__).parameters.values()
-        signature = inspect.Signature([this, params, *inspect.signature(rule).parameters.values(), module])
+        this, params, _, *others = inspect.signature(Optimizer.__init__).parameters.values()
+        signature = inspect.Signature([this, params, *inspect.signature(rule).parameters.values(), *others])
 
         def __init__(*args: Any, **kwargs: Any) -> None:
             try:
@@ -34,11 +32,11 @@ class Named(Optimizer):
 
 
 def _construct(self: Named, params: Any, module: Any, **options: Any) -> None:
-    # Each group derives an option that is None for itself. A tensor's owner may change it in place.
-    kept = {
-        name: value for name, value in options.items() if (isinstance(value, Tensor) if name == "lr" else value is None)
-    }
-    self._construct(params, self.rule_type(**options), module, kept)
+    switches = {name: options.pop(name) for name in SWITCHES}
+    unset = {
+        name: None for name, value in options.items() if value is None and name != "lr"
+    }  # each group derives these
+    self._construct(params, self.rule_type(**options), module, switches, unset)
 
 
 class AdaTrack(Named, rule=trackopt.AdaTrack): ...

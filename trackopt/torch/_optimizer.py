@@ -1,7 +1,8 @@
 """The `torch.optim.Optimizer` that serves any rule. It holds no maths."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self, overload
 
@@ -10,16 +11,26 @@ from torch._C._autograd import _profiler_enabled
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from trackopt._data.state import State
+from trackopt._data.state import FORMAT, State
 from trackopt._data.tree import Tree
 from trackopt._functional import path_taken
 from trackopt._rule import Rule
 from trackopt._step.commit import commit
+from trackopt.backends.arrays.adapter import CAPTURE_REFUSAL
 from trackopt.torch import _callers, _checkpoint, _functional, _query_point, _two_gradients, _views
 from trackopt.torch._closure import Closure, Closures
-from trackopt.torch._group import Group
+from trackopt.torch._group import Group, Options
 from trackopt.torch._groups import Groups
 from trackopt.torch._update import update
+
+SWITCHES = ("foreach", "fused", "capturable", "differentiable")
+
+
+def _refuse_switches(options: Options) -> None:
+    if options.get("capturable"):
+        raise ValueError(f"capturable must be False: {CAPTURE_REFUSAL}")
+    if options.get("differentiable"):
+        raise ValueError("differentiable must be False; differentiate the rule's functional step instead")
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -33,20 +44,35 @@ class Optimizer(torch.optim.Optimizer):
         rule: The rule, with the default hyperparameters.
         module: For rules of two gradients: the model, whose buffers must count a batch once. Without it,
             the modules that a closure runs are found by a global forward hook.
+        foreach: Accepted, and kept in the groups for torch's own classes. It changes nothing here.
+        fused: Likewise.
+        capturable: Must be False.
+        differentiable: Must be False. The functional `step` can be differentiated.
     """
 
-    def __init__(self, params: ParamsT, rule: Rule, *, module: torch.nn.Module | None = None) -> None:
-        self._construct(params, rule, module, {})
+    def __init__(
+        self,
+        params: ParamsT,
+        rule: Rule,
+        *,
+        module: torch.nn.Module | None = None,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+    ) -> None:
+        switches = dict(zip(SWITCHES, (foreach, fused, capturable, differentiable), strict=True))
+        self._construct(params, rule, module, switches, {})
 
-    def _construct(self, params: ParamsT, rule: Rule, module: torch.nn.Module | None, given: Mapping[str, Any]) -> None:
-        """`given` has options to keep in the form in which the user gave them."""
+    def _construct(self, params: ParamsT, rule: Rule, module: Any, switches: Options, unset: Options) -> None:
         self._start(rule, module, [])
         templates = reversed(self._groups.templates[0].values())
-        defaults = {key: value for template in templates for key, value in template.defaults.items()}
+        defaults = {key: unset.get(key, value) for template in templates for key, value in template.defaults.items()}
+        _refuse_switches(switches)
         self._is_built = False
-        super().__init__(params, defaults | {key: value for key, value in given.items() if key in defaults})
+        super().__init__(params, defaults | switches)
         self._is_built = True
-        self._groups.admit(self.param_groups, 0, self.state)
+        self._groups.admit(self, 0)
 
     def _start(self, rule: Rule, module: torch.nn.Module | None, group_rules: list[Rule]) -> None:
         self._groups, self._closures = Groups([rule, *group_rules]), Closures(module)
@@ -61,16 +87,23 @@ class Optimizer(torch.optim.Optimizer):
         super().__setstate__({key: value for key, value in state.items() if key != "group_rules"})
         if "rule" in state:
             self._start(state["rule"], state["module"], state.get("group_rules", []))
+            for options in self.param_groups:
+                if options[_checkpoint.FORMAT_KEY] == 1:
+                    options[_checkpoint.FORMAT_KEY], template = FORMAT, self._groups.template_of(options)
+                    self.state |= {
+                        p: _checkpoint.migrated(template, self.state[p]) for p in options["params"] if p in self.state
+                    }
 
     # Groups and their state
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add parameters. Rules that couple all parameters refuse this after their first step."""
         first = len(self.param_groups)
+        _refuse_switches(param_group if isinstance(param_group, dict) else {})
         self.param_groups += self._groups.made_of(param_group, self.defaults, self.param_groups)
         try:
             if self._is_built:
-                self._groups.admit(self.param_groups, first, self.state)
+                self._groups.admit(self, first)
         except BaseException:
             while len(self.param_groups) > first:
                 for param in self.param_groups.pop()["params"]:
@@ -106,7 +139,7 @@ class Optimizer(torch.optim.Optimizer):
     def _step(self, closure: Closure | None = None) -> Any:
         self._require_training()
         if not self._has_stepped:
-            _callers.check(self._groups.followed(self.param_groups))
+            _callers.meet(self, self._groups.followed(self.param_groups))
             self._has_stepped = True
         if self._is_paired:
             self._aligned_groups()
@@ -144,6 +177,8 @@ class Optimizer(torch.optim.Optimizer):
     def train(self) -> Self:
         """Put the query point back into the parameters. It does nothing for a rule without one."""
         if not all(options.get("training", True) for options in self.param_groups):
+            self._has_stepped = False  # another trainer may take over
+            _views.reshard(self.module, self._aligned_groups())
             _query_point.to_train(
                 [g for g in self._aligned_groups() if not g.options.get("training", True)], self.state
             )
@@ -152,7 +187,8 @@ class Optimizer(torch.optim.Optimizer):
     def eval(self) -> Self:
         """Put the point to validate or export into the parameters. It does nothing for most rules."""
         if any(options.get("training") for options in self.param_groups):
-            _query_point.to_eval([g for g in self._aligned_groups() if g.options.get("training")], self.state)
+            _views.reshard(self.module, self._aligned_groups())
+            _query_point.to_eval([g for g in self._groups.all if g.options.get("training")], self.state)
         return self
 
     def _require_training(self) -> None:
@@ -165,14 +201,32 @@ class Optimizer(torch.optim.Optimizer):
     # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
-        """The state as tensors and plain values, which `torch.load(weights_only=True)` accepts."""
-        self._aligned_groups()
-        return _checkpoint.completed(super().state_dict())
+        """The state as tensors and plain values, which `torch.load(weights_only=True)` accepts. It never fails."""
+        self._align_if_possible()
+        everything, listed = self.state, {param for options in self.param_groups for param in options["params"]}
+        try:
+            self.state = defaultdict(
+                dict, {p: e for p, e in everything.items() if p in listed or not torch.is_tensor(p)}
+            )
+            return _checkpoint.completed(super().state_dict(), self._groups.template_of)
+        finally:
+            self.state = everything
+
+    def _align_if_possible(self) -> None:
+        with suppress(TypeError, ValueError, KeyError):  # what is wrong, the next step will say
+            self._aligned_groups()
+
+    def share_memory(self) -> None:
+        """Move the state, with its counts, into shared memory, for Hogwild."""
+        for group in self._aligned_groups():
+            for param in group.params:
+                for value in filter(torch.is_tensor, self.state[param].values()):
+                    value.share_memory_()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Validate a checkpoint and load a copy of it. If it is wrong or damaged, nothing changes.
 
-        Adam, AdamW and AdaTrack also continue a checkpoint of `torch.optim.Adam` or `AdamW`.
+        A rule that `torch.optim` has also continues the checkpoints of that class.
         """
         # torch's own method would cast float32 state to the weights' dtype, and alias the rest.
         state_dict = dict(state_dict)
@@ -180,6 +234,8 @@ class Optimizer(torch.optim.Optimizer):
             state_dict = hook(self, state_dict) or state_dict
         state, groups = _checkpoint.restored(self.param_groups, self._groups.template_of, state_dict)
         commit([partial(self.__setstate__, {"state": defaultdict(dict, state), "param_groups": groups})])
+        self._align_if_possible()
+        _callers.meet(self, self._groups.followed(self.param_groups))
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 

@@ -4,12 +4,15 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields
 from typing import Any
 
-from trackopt._rule import Rule
+from trackopt._rule import Rule, given_arrays
 
 
 def options_of(rule: Rule, taken: Collection[str] = ()) -> dict[str, Any]:
-    """The hyperparameters that a checkpoint can hold. A wrapped rule's come too, so schedulers find them."""
-    own = {key: getattr(rule, name) for key, name in _keys(rule, taken).items()}
+    """The hyperparameters that a checkpoint can hold. A wrapped rule's come too, so schedulers find them.
+
+    One that was given as a tensor is that tensor, which its owner may change in place.
+    """
+    own = {key: given_arrays(rule).get(name, getattr(rule, name)) for key, name in _keys(rule, taken).items()}
     inner = _wrapped(rule)
     return {**own, **options_of(inner, [*taken, *own])} if inner else own
 

@@ -8,7 +8,7 @@ from trackopt._data.codecs import PARAMS
 from trackopt._step.commit import Write, commit
 from trackopt.backends.arrays.torch import TORCH
 from trackopt.torch import _views
-from trackopt.torch._checkpoint import QUERY
+from trackopt.torch._entries import QUERY
 from trackopt.torch._group import Group, States
 
 

@@ -2,15 +2,18 @@
 
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
 
-from trackopt._recipe.passes import Whole
-from trackopt._recipe.recipe import Route
-from trackopt._recipe.source import Opaque, copy_of
+from trackopt._recipe.checks import require
+from trackopt._recipe.passes import Gradient, Whole
+from trackopt._recipe.recipe import Recipe, Route
+from trackopt._recipe.source import OPAQUE, copy_of
 from trackopt._rule import Rule, layers, recipe_of
 from trackopt._step import traces
+from trackopt.rules.wrappers import Wrapper
+from trackopt.torch._names import state_keys
 from trackopt.torch._options import builder, options_of
 
 
@@ -21,6 +24,34 @@ class Frozen(Rule):
     lr: float = 0.0
 
 
+@dataclass(frozen=True)
+class Amended(Rule):
+    """A rule with the options of every torch optimizer, where it has none of its own. Its state stays the same."""
+
+    rule: Rule
+    weight_decay: float = 0.0
+    maximize: bool = False
+
+    def check(self) -> None:
+        require("weight_decay", self.weight_decay)
+
+    def _name(self) -> str:
+        return self.rule._name()
+
+    def _branches(self) -> Any:
+        return {"": self.rule._branches()[""]._replace(rule=self)}
+
+    def _recipe(self) -> Recipe:
+        inner = self.rule._recipe()
+        if inner.estimated_at() is None:
+            raise ValueError(f"{inner.name} has no weight_decay or maximize, and no Gradient pass to apply them to")
+        step = inner.around([Gradient(lambda xp, k, x, g, s: self.gradient(x, g))])
+        return inner._replace(step=step, gradient=lambda x, g: inner.gradient(x, self.gradient(x, g)))
+
+    def gradient(self, x: Any, g: Any) -> Any:
+        return (-g if self.maximize else g) + self.weight_decay * x
+
+
 class Template:
     """One label of one rule. All groups that have it share its sums."""
 
@@ -28,7 +59,8 @@ class Template:
         self.is_frozen = rule is None
         self.rule, self.pools = rule or Frozen(), pools or (None,)
         self.name, self.defaults = self.rule._name(), options_of(self.rule)
-        self.build = builder(self.rule)
+        self.keys, self._build = state_keys(self.rule), builder(self.rule)
+        self._amendable = [key for key in ("weight_decay", "maximize") if key not in self.defaults]
         self.recipe = recipe = recipe_of(copy_of(self.rule))
         if recipe.second_gradient == "table":
             raise TypeError(f"{self.name} needs a table of gradients: use trackopt.minimize")
@@ -39,8 +71,15 @@ class Template:
         traces.begin_run(recipe)
         self.reads_own_lr = self._reads_own_lr()
         watched = [key for key in self.defaults if key != "lr" or self.reads_own_lr]
-        self.settings_of = itemgetter(*watched) if len(watched) > 1 else lambda group: tuple(map(group.get, watched))
+        watched += self._amendable
+        self.settings_of = (lambda group: tuple(map(group.get, watched))) if self._amendable else itemgetter(*watched)
         self._recent: deque[tuple[Any, Route]] = deque(maxlen=8)
+
+    def build(self, options: Mapping[str, Any]) -> Rule:
+        """A new rule with a group's options."""
+        rule = self._build(options)
+        amendments = {key: options[key] for key in self._amendable if options.get(key)}
+        return _amended(rule, amendments) if amendments else rule
 
     def route(self, settings: tuple[Any, ...], options: Mapping[str, Any]) -> Route:
         """The recipe for a group's options. Groups with the same settings share it."""
@@ -48,7 +87,7 @@ class Template:
             if known == settings:
                 return route
         rule = self.build(options)
-        route = Route(recipe_of(rule if self.reads_own_lr else _without_lr(rule)), self.pools)
+        route = Route(recipe_of(rule if self.reads_own_lr else _with_lr(rule, None)), self.pools)
         if route.recipe.second_gradient != self.recipe.second_gradient:
             raise ValueError("no group or checkpoint can change how many gradients the optimizer takes")
         self._recent.appendleft((settings, route))
@@ -56,18 +95,27 @@ class Template:
 
     def _reads_own_lr(self) -> bool:
         """Whether the rule may read `self.lr` and not only `k.lr`, so that a new value needs a new recipe."""
-        recipe = recipe_of(_without_lr(self.build(self.defaults)))
+        source, reads = recipe_of(_with_lr(self.build(self.defaults), OPAQUE)).source, traces.Reads()
         try:
+            recipe = source.remake(source.numbers, reads)._replace(source=source._replace(form=object()))
             rehearsed = [traces.rehearsal(recipe, stage) for stage in ("step", "begin", "restart", "point")]
         except Exception:
             return True
-        return str in map(type, rehearsed) or any(isinstance(step, Whole) for _, step in recipe.step)
+        is_unseen = str in map(type, rehearsed) or any(isinstance(step, Whole) for _, step in recipe.step)
+        return reads.saw_opaque or is_unseen
 
 
-def _without_lr(rule: Rule) -> Rule:
-    """A new rule of our own, changed so that it fails if it reads a learning rate that may be stale."""
+def _amended(rule: Any, amendments: Mapping[str, Any]) -> Rule:
+    """They go round the innermost rule, so that a guard clips the gradient alone."""
+    if isinstance(rule, Wrapper) and rule.rule is not None:  # type: ignore[attr-defined]
+        return replace(rule, rule=_amended(rule.inner, amendments))  # type: ignore[type-var]
+    return Amended(rule, **amendments)
+
+
+def _with_lr(rule: Rule, lr: Any) -> Rule:
+    """A new rule of our own, with a learning rate that cannot pass for a stale one."""
     owner = rule
     while isinstance(getattr(owner, "rule", None), Rule):
         owner = owner.rule  # type: ignore[attr-defined]
-    object.__setattr__(owner, "lr", Opaque(float))
+    object.__setattr__(owner, "lr", lr)
     return rule

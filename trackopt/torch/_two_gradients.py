@@ -18,12 +18,17 @@ from trackopt.torch._update import update
 
 
 def step(closures: Closures, groups: Groups, states: States, closure: Closure | None) -> Any:
-    closure, params, guard = _prepared(groups.all, states, closure, "step")
+    closure, params, guard = _prepared(closures, groups.all, states, closure, "step")
     for group in groups.all:
         if not group.options.get("refreshed", True):
             name = group.template.name
             raise RuntimeError(f"{name} starts from a full gradient: call refresh(closure) before step(closure)")
-    anchors = {p: states[p][group.recipe.anchor] for group in groups.all for p in group.params if p.requires_grad}  # type: ignore[index]
+    anchors = {
+        p: states[p][group.slot_keys[group.recipe.anchor or ""]]
+        for group in groups.all
+        for p in group.params
+        if p.requires_grad
+    }
     undo: list[Write] = []
 
     def conclude(runs: dict[Group, Run]) -> list[Write]:
@@ -49,7 +54,7 @@ def step(closures: Closures, groups: Groups, states: States, closure: Closure | 
 
 
 def refresh(closures: Closures, groups: Groups, states: States, closure: Closure | None) -> Any:
-    closure, params, guard = _prepared(groups.all, states, closure, "refresh")
+    closure, params, guard = _prepared(closures, groups.all, states, closure, "refresh")
     undo: list[Write] = []
     try:
         loss, writes = closures.single(closure, params, guard, undo), []
@@ -66,7 +71,7 @@ def refresh(closures: Closures, groups: Groups, states: States, closure: Closure
 
 
 def _prepared(
-    groups: list[Group], states: States, closure: Closure | None, method: str
+    closures: Closures, groups: list[Group], states: States, closure: Closure | None, method: str
 ) -> tuple[Closure, list[Tensor], Any]:
     """The closure, all parameters, and the context that guards a pass against half precision."""
     name = next(group for group in groups if not group.template.is_frozen).template.name
@@ -82,6 +87,7 @@ def _prepared(
                     f"params[{path[1:]!r}] is lazy, and {name} needs its value: run the model once first"
                 )
         group.begin(states)
+    _views.reshard(closures.module, groups)
     params = [param for group in groups for param in group.members]
     if not any(group.recipe.accumulates_rounding for group in groups):
         return closure, params, nullcontext()

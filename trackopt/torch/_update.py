@@ -6,10 +6,12 @@ from operator import attrgetter
 from types import NoneType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from trackopt._recipe.passes import Skip
+from trackopt._recipe.recipe import level_of
 from trackopt._step import engine
 from trackopt._step.commit import Write
 from trackopt._step.engine import Job, Run
@@ -46,8 +48,8 @@ def update(
 
     def record(runs: list[Run]) -> list[Write]:
         writes = []
-        for group, run in zip(jobs, runs):  # noqa: B905
-            writes.append(group.counts.after(run))
+        for group, run, reports in zip(jobs, runs, _reports(runs), strict=True):
+            writes.append(group.counts.after(run, reports))
             if group.needs_views:  # the engine sees only the views
                 writes.append(partial(TORCH.mark_written, [group.params[row] for row in run.rows]))
         return writes + also(dict(zip(jobs, runs, strict=True))) if also else writes
@@ -72,17 +74,27 @@ def _repeated(groups: Groups, states: States) -> bool:
                 return False
             counts = group.counts
             arrays, steps = params.copy(), counts.steps.tolist()
-            for name in group.recipe.slots:
+            for key in group.slot_keys.values():
                 for entry in entries:  # a comprehension would cost a small step a few per cent
-                    arrays.append(entry.get(name))
+                    arrays.append(entry.get(key))
             for name in group.companions:
                 arrays += [entry[name] for entry in entries if name in entry]
             arrays.extend(map(_GRAD[0], params))
             if steps[0] == 0 or steps.count(steps[0]) < len(steps):
                 return False
-            jobs.append((group.recipe, arrays, steps[0], group.lr))
+            jobs.append((group.recipe, arrays, steps[0], group.lr()))
             writes.append(partial(counts.steps.fill, steps[0] + 1))
     return repeat.step(jobs, writes)  # type: ignore[arg-type]
+
+
+def _reports(runs: list[Run]) -> list[dict[str, float]]:
+    """A guard reports the same to all its parameters, also to those that have joined it late."""
+    keyed = [{name: (name, run.job.route.pools[level_of(name)]) for name in run.reports} for run in runs]
+    largest: dict[Any, float] = {}
+    for run, keys in zip(runs, keyed, strict=True):
+        for name, key in keys.items():
+            largest[key] = max(np.max(run.reports[name]), largest.get(key, 0))
+    return [{name: largest[key] for name, key in keys.items()} for keys in keyed]
 
 
 def _has_gradient(params: list[Tensor], getters: Sequence[Getter]) -> bool:

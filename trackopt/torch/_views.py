@@ -1,5 +1,6 @@
 """The real, local tensors behind complex and distributed ones."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,6 +100,17 @@ class _AllReduce(NamedTuple):
         for axis in self.axes:
             torch.distributed.all_reduce(whole, group=self.mesh.get_group(axis))
         return whole.numpy(force=True)
+
+
+def reshard(module: torch.nn.Module | None, groups: Sequence[Any]) -> None:
+    """Before the weights change. After a pass without a backward, FSDP2 would go on with the ones that it gathered."""
+    if any(any(group.shards) for group in groups):
+        from torch.distributed._composable_state import _module_state_mapping
+        from torch.distributed.fsdp import FSDPModule
+
+        for candidate in list(_module_state_mapping) if module is None else module.modules():
+            if isinstance(candidate, FSDPModule):
+                candidate.reshard()
 
 
 def shard_of(param: Any) -> Any:

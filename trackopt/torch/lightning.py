@@ -4,13 +4,21 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from trackopt.torch._optimizer import Optimizer
-
 __all__ = ["EvalPointCallback"]
 
 
 class EvalPointCallback(Callback):
-    """Makes Lightning validate, test, predict, save and end on the point to evaluate, for IGT and AutoBayes."""
+    """Makes Lightning validate, test, predict, save and end on the point to evaluate.
+
+    An optimizer that needs this callback adds it by itself.
+    """
+
+    @classmethod
+    def add_to(cls, trainer: Any) -> None:
+        if not any(isinstance(callback, cls) for callback in trainer.callbacks):
+            trainer.callbacks.insert(0, callback := cls())
+            callback.on_fit_start(trainer, trainer.lightning_module)  # the fit may be under way
+            callback._hook.unfinished_step = trainer.global_step
 
     def __init__(self) -> None:
         self._hook = _BeforeSaving()
@@ -18,6 +26,7 @@ class EvalPointCallback(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # on_save_checkpoint is too late, and is not called for checkpoints of the weights alone.
+        self.teardown(trainer, pl_module, "fit")
         self._hook = _BeforeSaving(trainer)
         self._handles = [module.register_state_dict_pre_hook(self._hook) for module in pl_module.modules()]
 
@@ -58,8 +67,8 @@ class _BeforeSaving:
         return _BeforeSaving, ()
 
 
-def _ours(trainer: Trainer) -> list[Optimizer]:
-    return [optimizer for optimizer in trainer.optimizers if isinstance(optimizer, Optimizer)]
+def _ours(trainer: Trainer) -> list[Any]:
+    return [optimizer for optimizer in trainer.optimizers if hasattr(optimizer, "train") and hasattr(optimizer, "eval")]
 
 
 def _evaluate(trainer: Trainer) -> None:

@@ -1,0 +1,44 @@
+"""MLX arrays, whose namespace lacks the standard's `device` and `copy` keywords. They run the reference."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from trackopt.backends.arrays.adapter import Adapter, Array
+
+
+class MlxAdapter(Adapter):
+    def dtype(self, name: str) -> Any:
+        return mx.bool_ if name == "bool" else getattr(mx, name)
+
+    def device(self, array: Array) -> Any:
+        return None  # its memory is shared by all devices
+
+    def widest(self) -> str:
+        return "float64" if mx.default_device() == mx.cpu else "float32"
+
+    def has_addresses(self, arrays: Sequence[Array]) -> bool:
+        return False
+
+    def zeros_like(self, array: Array, dtype: str) -> Array:
+        return mx.zeros(array.shape, self.dtype(dtype))
+
+    def copy(self, array: Array) -> Array:
+        return mx.array(array)
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        return array.astype(self.dtype(dtype))
+
+    def scalar(self, value: Any, dtype: str, like: Array) -> Array:
+        return mx.array(value, self.dtype(dtype))
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        return np.array(array)
+
+    def from_numpy(self, values: np.ndarray, dtype: str, like: Array) -> Array:
+        return mx.array(np.array(values), self.dtype(dtype))
+
+
+MLX = MlxAdapter(mx)

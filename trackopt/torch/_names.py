@@ -1,0 +1,47 @@
+"""The names that `torch.optim` and its tools use, for the rules that it has."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from trackopt._recipe.recipe import NESTED
+from trackopt._rule import Rule, layers
+from trackopt.rules.adam import AdaBound, Adam, RAdam
+from trackopt.rules.baselines import SGD, Adadelta, Adagrad, RMSprop
+from trackopt.rules.tracking import AdaTrack
+
+_SLOTS: dict[Any, dict[str, str]] = {
+    (Adam, RAdam, AdaBound, AdaTrack): {"m": "exp_avg", "v": "exp_avg_sq", "v_max": "max_exp_avg_sq"},
+    SGD: {"momentum": "momentum_buffer"},
+    Adagrad: {"v": "sum"},
+    RMSprop: {"v": "square_avg", "m": "grad_avg", "momentum": "momentum_buffer"},
+    Adadelta: {"v": "square_avg", "u": "acc_delta"},
+}
+# torch's checkpoints name no class, but each class has options that no other has together.
+_OPTIONS = {
+    "Adam": {"betas", "eps", "weight_decay", "amsgrad"},
+    "SGD": {"momentum", "dampening", "nesterov"},
+    "Adagrad": {"lr_decay", "initial_accumulator_value"},
+    "RMSprop": {"alpha", "centered"},
+    "Adadelta": {"rho", "eps"},
+    "another optimizer": {"momentum_decay"},  # NAdam, which has all of RAdam's
+    "RAdam": {"betas", "eps", "decoupled_weight_decay"},
+}
+_SAME_STATE = {"AdamW": "Adam", "AdaTrack": "Adam", "RAT": "RAdam"}
+
+
+def state_keys(rule: Rule) -> dict[str, str]:
+    """The key in `optimizer.state[p]` of each slot that has another name there. Wrappers do not change it."""
+    *wrappers, innermost = layers(rule)
+    names = next((names for kinds, names in _SLOTS.items() if isinstance(innermost, kinds)), {})
+    return {NESTED * len(wrappers) + slot: key for slot, key in names.items()}
+
+
+def torch_class_of(options: Mapping[str, Any]) -> str:
+    return next((name for name, own in _OPTIONS.items() if own <= options.keys()), "another optimizer")
+
+
+def family(name: str) -> str:
+    """Rules of one family continue each other's checkpoints. A guard keeps nothing that a run needs."""
+    while name.startswith("Guarded("):
+        name = name.removeprefix("Guarded(").removesuffix(")")
+    return _SAME_STATE.get(name, name)
