@@ -260,3 +260,32 @@ def test_format_1_opens_from_a_distributed_checkpoint_and_a_pickle(tmp_path):
     optimizer = front.AdaTrack(model.parameters())
     set_optimizer_state_dict(model, optimizer, torch.load(tmp_path / "whole.pt")["optimizer"])
     assert_same_change(flat(train(model, optimizer, [3, 4])), expected, START)
+
+
+def test_the_callers_dicts_are_the_groups():
+    def run(kind):
+        model = small_model()
+        groups, late = [{"params": model[0].parameters()}], {"params": model[2].parameters()}
+        kind(groups)
+        optimizer = kind(groups)
+        optimizer.add_param_group(late)
+        groups[0]["lr"], late["lr"] = 0.1, late["lr"] / 2
+        return train(model, optimizer, range(2))
+
+    assert_as_torch(run)
+
+
+def test_an_optimizer_made_of_anothers_groups_resumes():
+    model, optimizer = started(to.IGT(0.1))
+    optimizer = front.SGD(optimizer.param_groups)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert "training" not in optimizer.param_groups[0]
+    assert not torch.equal(flat(model), flat(train(model, optimizer, [0])))
+
+
+def test_entries_can_be_started_afresh():
+    model, optimizer = started(to.AdamW())
+    checkpoint = optimizer.state_dict()
+    for state, counts in (({**checkpoint["state"], 3: {}}, [3, 3, 3, 0]), ({}, [0] * 4)):
+        optimizer.load_state_dict({**checkpoint, "state": state})
+        assert [optimizer.state[p]["step"] for p in model.parameters()] == counts

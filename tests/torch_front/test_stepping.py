@@ -143,7 +143,7 @@ def scheduled(make, scheduler):
     return model
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:The epoch parameter")  # torch 2.8's own SequentialLR passes it
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
 @pytest.mark.parametrize("name", ["SGD", "AdamW"])
 def test_every_scheduler(scheduler, name):

@@ -117,7 +117,7 @@ def fit(folder, rule, epochs, resume=None, saving=None, given=False, **arguments
         **quiet,
         **arguments,
     )
-    trainer.fit(module, batches, batches, ckpt_path=resume, weights_only=True)
+    trainer.fit(module, batches, batches, ckpt_path=resume)
     return module
 
 
@@ -210,3 +210,22 @@ def test_accelerate_prepares_an_optimizer_on_the_meta_device():
     for param, value in zip(model.parameters(), small_model().parameters(), strict=True):
         torch.utils.swap_tensors(param, value)
     assert torch.equal(flat(train(model, optimizer, range(3))), flat(started(to.AdamW())[0]))
+
+
+def test_lightnings_lr_finder_takes_a_rule_with_a_query_point(tmp_path):
+    class Searched(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = small_model(torch.float32)
+
+        def training_step(self, batch):
+            return loss_of(self.net, int(batch))
+
+        def configure_optimizers(self):
+            return front.IGT(self.parameters(), 0.01)
+
+    trainer = lightning.Trainer(max_epochs=2, accelerator="cpu", logger=False, default_root_dir=tmp_path)
+    module, batches = Searched(), torch.utils.data.DataLoader(range(20))
+    found = lightning.pytorch.tuner.Tuner(trainer).lr_find(module, batches, num_training=20, update_attr=False)
+    trainer.fit(module, batches)
+    assert len(found.results["lr"]) > 10 and not trainer.optimizers[0].param_groups[0]["training"]

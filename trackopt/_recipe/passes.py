@@ -84,11 +84,26 @@ Pass = Numbers | Sums | Update | Gradient | Whole | Assign | Skip
 
 
 class _Named:
-    """Unlike a SimpleNamespace, torch.compile can follow it."""
+    """A SimpleNamespace that torch.compile can follow. That of torch 2.8 cannot read `vars`."""
+
+    __slots__ = ("_values",)
+    _values: dict[str, Any]
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        object.__setattr__(self, "_values", values)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._values:
+            raise AttributeError(f"{name!r} is not set; there are {', '.join(self._values) or 'none'}")
+        return self._values[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._values[name] = value
 
 
 def scope(values: Mapping[str, Any]) -> Scope:
-    named = _Named()
-    for name, value in values.items():
-        setattr(named, name, value)
-    return named
+    return _Named(dict(values))
+
+
+def values_of(named: Scope) -> dict[str, Any]:
+    return named._values

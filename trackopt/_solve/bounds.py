@@ -60,6 +60,6 @@ def _side(bound: Any, name: str, leaves: Leaves, unbounded: float) -> list[np.nd
 def _without_none(tree: Any, unbounded: float) -> Any:
     if isinstance(tree, Mapping):
         return {key: _without_none(child, unbounded) for key, child in tree.items()}
-    if isinstance(tree, list | tuple):
+    if isinstance(tree, (list, tuple)):
         return [_without_none(child, unbounded) for child in tree]
     return unbounded if tree is None else tree

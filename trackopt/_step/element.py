@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from trackopt._data.codecs import PARAMS, Codec, Values
 from trackopt._data.leaves import ANCHOR_GRADS, GRADS
-from trackopt._recipe.passes import Assign, Gradient, Pass, Scope, Sums, scope
+from trackopt._recipe.passes import Assign, Gradient, Pass, Scope, Sums, scope, values_of
 from trackopt._recipe.recipe import NESTED, Passes, Recipe, level_of
 from trackopt._step.numbers import Frame
 from trackopt.backends.arrays import Array, Namespace
@@ -76,7 +76,7 @@ class Element(ABC):
 
     def take(self, level: int, step: Pass, result: Any, s: Scope) -> None:
         """Take in what a pass has assigned and returned."""
-        assigned, own = {NESTED * level + name: value for name, value in vars(s).items()}, self._names(level)
+        assigned, own = {NESTED * level + name: value for name, value in values_of(s).items()}, self._names(level)
         for name in assigned:
             if name not in own:
                 name, own = name.rpartition(".")[2], [other.rpartition(".")[2] for other in own]

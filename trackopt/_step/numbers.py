@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trackopt._recipe.passes import Function, scope
+from trackopt._recipe.passes import Function, scope, values_of
 from trackopt.backends.arrays import Adapter
 from trackopt.backends.arrays.adapter import Differentiable
 
@@ -42,7 +42,7 @@ def derived_in_library(adapter: Adapter, function: Function, frame: Frame) -> Fr
     widest = adapter.widest()
     k = scope({n: adapter.copy(adapter.host_scalar(v, "bool" if is_flag(v) else widest)) for n, v in frame.items()})
     function(Differentiable(adapter), k)
-    return dict(vars(k))
+    return values_of(k)
 
 
 def vector(adapter: Adapter, parts: list[Any]) -> Any:

@@ -183,7 +183,7 @@ def rehearsal(recipe: Recipe, stage: str = "step", codec: Codec = EXACT) -> list
     for place, (level, step) in enumerate([*passes, (0, None)]):
         if isinstance(step, Numbers):
             k[level] = derived_on_host(step.function, k[level])
-        elif step is None or isinstance(step, Sums | Whole):
+        elif step is None or isinstance(step, (Sums, Whole)):
             frames = pending | ({place: k[level]} if isinstance(step, Sums) else {})
             segment = Segment(stage, tuple(frames), step is None)
             trace = traced(recipe, segment, list(frames.values()), columns, (codec,))

@@ -145,7 +145,7 @@ class AdaBound(Moments):
     def check(self) -> None:
         super().check()
         if self.base_lr is None:
-            if not isinstance(self.lr, int | float) or self.lr == 0:
+            if not isinstance(self.lr, (int, float)) or self.lr == 0:
                 raise ValueError("AdaBound needs base_lr when lr is 0 or not a number")
             object.__setattr__(self, "base_lr", self.lr)
         require("final_lr", self.final_lr)

@@ -48,7 +48,7 @@ class Bayes(Rule):
 
     @property
     def is_isotropic(self) -> bool:
-        return isinstance(self.variance, int | float) or getattr(given_arrays(self).get("variance"), "ndim", 1) == 0
+        return isinstance(self.variance, (int, float)) or getattr(given_arrays(self).get("variance"), "ndim", 1) == 0
 
     @property
     def is_full(self) -> bool:

@@ -47,7 +47,7 @@ def completed(checkpoint: dict[str, Any], template_of: Callable[[Options], Templ
         options |= {
             key: plain(v) for key, v in options.items() if key in template.defaults or isinstance(v, np.generic)
         }
-        options |= bookkeeping(template) | options
+        options |= bookkeeping(template) | options | {RULE_KEY: template.name}
         entries = [states.get(key) or {} for key in options["params"]]
         options[HALF_KEY] = [place for place, entry in enumerate(entries) if entry.keys() & {*COMPANIONS}]
         options[STATELESS_KEY] = [place for place, entry in enumerate(entries) if "step" not in entry]
@@ -71,7 +71,9 @@ def restored(
         group.follow()
         for param, place in places.items():
             try:
-                entry = _entry(group, param, saved_states.get(saved["params"][place]), saved, place)
+                entry = _entry(
+                    group, param, saved_states.get(saved["params"][place], None if saved_states else {}), saved, place
+                )
             except ValueError as error:
                 raise ValueError(f"the checkpoint's state of {label(PARAMS, group.members[param])} {error}") from None
             states |= {param: entry} if entry else {}
@@ -147,7 +149,7 @@ def _entry(group: Group, param: Tensor, given: Any, saved: Options, place: int) 
     if param not in group.members or not (given or (is_ours and param.requires_grad)):
         return deepcopy(given)
     if given is None and place not in saved.get(STATELESS_KEY, ()) and (saved[FORMAT_KEY] == 1 or group.recipe.slots):
-        raise ValueError("is missing")
+        raise ValueError("is missing; to start it afresh, make its entry {}")
     if not isinstance(given or {}, Mapping):
         raise ValueError(f"is a {type(given).__name__}, not a dict")
     entry = {key: value for key, value in (given or {}).items() if value is not None}

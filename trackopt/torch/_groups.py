@@ -98,8 +98,11 @@ class Groups:
     def made_of(self, given: Options, defaults: Options, param_groups: list[Options]) -> list[Options]:
         """The groups that a user's group stands for: one for each label of its rule."""
         normal = SimpleNamespace(defaults={}, param_groups=param_groups[:1])  # torch would compare it with all groups
-        torch.optim.Optimizer.add_param_group(normal, dict(given) if isinstance(given, dict) else given)  # type: ignore[arg-type]
-        options = normal.param_groups[-1]
+        torch.optim.Optimizer.add_param_group(normal, given)  # type: ignore[arg-type]
+        # As in torch, the user's dict becomes the group, unless it holds a rule, which a group must not.
+        options = dict(given) if "rule" in given else given
+        for key in (CHOICE, ROUTE, "training", "refreshed") if _checkpoint.RULE_KEY in options else ():
+            options.pop(key, None)  # it was another optimizer's group
         params, names = options["params"], options.get("param_names")
         if not self._taken.isdisjoint(map(id, params)) and {*params} & {p for g in param_groups for p in g["params"]}:
             raise ValueError("some parameters appear in more than one parameter group")
@@ -111,13 +114,15 @@ class Groups:
         options |= {CHOICE: choice} if choice else {}
         if "" in templates:
             own = {**common, **templates[""].defaults} if choice else defaults
-            return [{**options, **{key: value for key, value in own.items() if key not in options}}]
+            options |= {key: value for key, value in own.items() if key not in options}
+            return [options]
         labels = [rule._label(name, p) for name, p in zip(names or [_Unnamed()] * len(params), params, strict=True)]
         groups = []
         for label, template in templates.items():
             rows = [row for row, own in enumerate(labels) if own == label]
-            lists = {key: [options[key][row] for row in rows] for key in ("params", "param_names") if key in options}
-            groups += [{**common, **template.defaults, **options, **lists, ROUTE: label}] if rows else []
+            group = {**common, **template.defaults, **options, ROUTE: label}
+            group |= {key: [options[key][row] for row in rows] for key in ("params", "param_names") if key in options}
+            groups += [group] if rows else []
         return groups
 
     def admit(self, optimizer: Any, first: int) -> None:
@@ -137,8 +142,7 @@ class Groups:
                 _set_default_lr(template, [g.options for g in (*self.all[:first], *new) if g.template is template])
         self.all[first:] = new
         for group in new:
-            for key, value in _checkpoint.bookkeeping(group.template).items():
-                group.options.setdefault(key, value)
+            group.options |= _checkpoint.bookkeeping(group.template)
             if NoneType in map(type, group.options.values()):  # such as AdaBound's base_lr, which each group derives
                 derived = _options.options_of(group.template.build(group.options))
                 group.options |= {key: value for key, value in derived.items() if group.options.get(key, 0) is None}

@@ -137,10 +137,10 @@ class Optimizer(torch.optim.Optimizer):
     step.hooked = True  # type: ignore[attr-defined]
 
     def _step(self, closure: Closure | None = None) -> Any:
-        self._require_training()
         if not self._has_stepped:
             _callers.meet(self, self._groups.followed(self.param_groups))
             self._has_stepped = True
+        self._require_training()
         if self._is_paired:
             self._aligned_groups()
             return _two_gradients.step(self._closures, self._groups, self.state, closure)
@@ -177,7 +177,6 @@ class Optimizer(torch.optim.Optimizer):
     def train(self) -> Self:
         """Put the query point back into the parameters. It does nothing for a rule without one."""
         if not all(options.get("training", True) for options in self.param_groups):
-            self._has_stepped = False  # another trainer may take over
             _views.reshard(self.module, self._aligned_groups())
             _query_point.to_train(
                 [g for g in self._aligned_groups() if not g.options.get("training", True)], self.state
@@ -187,6 +186,7 @@ class Optimizer(torch.optim.Optimizer):
     def eval(self) -> Self:
         """Put the point to validate or export into the parameters. It does nothing for most rules."""
         if any(options.get("training") for options in self.param_groups):
+            self._has_stepped = False  # another trainer may take over
             _views.reshard(self.module, self._aligned_groups())
             _query_point.to_eval([g for g in self._groups.all if g.options.get("training")], self.state)
         return self

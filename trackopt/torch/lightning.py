@@ -16,9 +16,10 @@ class EvalPointCallback(Callback):
     @classmethod
     def add_to(cls, trainer: Any) -> None:
         if not any(isinstance(callback, cls) for callback in trainer.callbacks):
-            trainer.callbacks.insert(0, callback := cls())
-            callback.on_fit_start(trainer, trainer.lightning_module)  # the fit may be under way
-            callback._hook.unfinished_step = trainer.global_step
+            # The same one again, if the lr finder has swapped the callbacks. The fit may be under way.
+            trainer.callbacks.append(callback := vars(trainer).setdefault("_eval_point_callback", cls()))
+            callback.on_fit_start(trainer, trainer.lightning_module)
+            callback.on_train_batch_start(trainer)
 
     def __init__(self) -> None:
         self._hook = _BeforeSaving()
