@@ -1,15 +1,33 @@
-import jax
+from contextlib import suppress
+
 import pytest
-from hypothesis import settings
 
 from tests.backend import Backend
+from tests.cuda import host
+from tests.cuda.host import runtime
 from trackopt.testing._libraries import KNOWN, PATHS, probe
 
-jax.config.update("jax_num_cpu_devices", 4)  # for sharding
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
-settings.load_profile("seeded")
+if host.is_needed():
+    runtime.install()
 
-OTHER_PATHS = {"jax": ("step", "jit"), "array-api-strict": ("step", "step_inplace")}
+with suppress(ImportError):  # the first run on a GPU may have neither
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", 4)  # for sharding
+with suppress(ImportError):
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+    settings.load_profile("seeded")
+
+OTHER_PATHS = {"jax": ("step", "jit"), "jax-cuda": ("step", "jit"), "array-api-strict": ("step", "step_inplace")}
+
+
+@pytest.fixture(autouse=True)
+def _no_faults_on_the_host():
+    yield
+    found, runtime.faults[:] = runtime.faults.copy(), []
+    assert not found
 
 
 def _backend(name, path):
@@ -20,7 +38,15 @@ def _backend(name, path):
         yield Backend(library, path)
 
 
-@pytest.fixture(params=[(name, path) for name in KNOWN for path in OTHER_PATHS.get(name, PATHS)], ids="-".join)
+@pytest.fixture(
+    params=[
+        (name, path)
+        for name in KNOWN
+        if name != "jax-cuda" or not host.is_needed()
+        for path in OTHER_PATHS.get(name, PATHS)
+    ],
+    ids="-".join,
+)
 def xp(request):
     """Every library, on each of its paths."""
     yield from _backend(*request.param)

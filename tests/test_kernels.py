@@ -14,8 +14,9 @@ import torch
 import trackopt as to
 from tests.backend import bits, values
 from trackopt._step import fused as _fused
+from trackopt.backends.arrays import NUMPY
 from trackopt.backends.arrays.torch import TORCH
-from trackopt.backends.cpu import dlpack, jit, threads
+from trackopt.backends.cpu import jit, reader, threads
 from trackopt.backends.cpu import kernels as cpu
 from trackopt.backends.cpu.source import CHUNK
 from trackopt.backends.cuda import source as cuda_source
@@ -242,16 +243,27 @@ def test_more_values_than_an_int32_counts():
     assert x.view(np.uint16).min() == x.view(np.uint16).max() == np.float16(0.5).view(np.uint16)
 
 
+def test_numpys_reader_sees_every_change():
+    square, others = np.ones((4, 4))[1:, 1:], [np.ones(()), np.ones((0, 2)), np.ones((2, 1, 3), np.float16)]
+    read, twin, frozen = reader.reader_of(NUMPY, [*others, square]), np.ones((5, 4))[2:, :3], square[...]
+    assert read([*others, twin]) == [array.ctypes.data for array in (*others, twin)]
+    frozen.flags.writeable = False
+    changed = [square.T, square[:2], square.copy(), square[None], square.view(np.int64), square.view(">f8"), frozen]
+    changed += [np.ma.masked_array(square), torch.ones(3, 3), None]
+    assert [read([*others, array]) for array in changed] == [None] * len(changed)
+
+
 @pytest.mark.parametrize("native", [True, False])
 def test_torchs_reader_sees_every_change(monkeypatch, native):
     if not native:
-        monkeypatch.setattr(dlpack, "describer", lambda kind: None)
-    assert dlpack.describer(torch.Tensor) or not native
+        monkeypatch.setattr(reader, "describer", lambda kind: None)
+    elif not reader.describer(torch.Tensor):
+        pytest.skip("this torch lacks DLPack's C exchange API")
     square, others = (
         torch.ones(4, 4)[1:, 1:],
         [torch.ones(()), torch.ones(0, 2), torch.nn.Parameter(torch.ones(2, 1, 3))],
     )
-    read = dlpack.reader(TORCH, [*others, square])
+    read = reader.reader_of(TORCH, [*others, square])
     twin = torch.ones(5, 4)[2:, :3]
     assert read([*others, twin]) == [array.data_ptr() for array in (*others, twin)]
     changed = [

@@ -120,3 +120,19 @@ def test_sharded_jax_arrays_keep_their_sharding(name, jit):
         for array in (params[key], *(state[f"{slot}/{key}"] for slot in rule.slots)):
             assert array.sharding.is_equivalent_to(sharding, 2)
     assert_same_change(ends[1], ends[0], x, 1e-4)
+
+
+def test_mixing_keeps_full_precision_where_tf32_is_allowed():
+    rule, start = catalogue()["DSGT"]
+    x = {key: jnp.asarray(leaf, jnp.float32) for key, leaf in start.items()}
+    with jax.default_matmul_precision("tensorfloat32"):
+        lines = jax.jit(rule.step).lower(rule.init(x), x, x).as_text().splitlines()
+    products = [line for line in lines if "dot_general" in line]
+    assert products and all("HIGHEST" in line for line in products)
+
+    x, ends = {key: torch.tensor(leaf, dtype=torch.float32) for key, leaf in start.items()}, []
+    for precision in ("medium", "highest"):
+        torch.set_float32_matmul_precision(precision)
+        with torch.autocast("cpu", enabled=precision == "medium"):
+            ends.append(rule.step(rule.init(x), x, x)[1])
+    torch.testing.assert_close(*ends, rtol=1e-6, atol=1e-6)

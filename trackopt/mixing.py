@@ -1,5 +1,6 @@
 """Weights for decentralised rules, and agents simulated on one machine."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any
 
@@ -83,7 +84,14 @@ class Simulated:
         if tuple(array.shape[:1]) != (n,):
             raise ValueError(f"each leaf needs a first axis of {n} agents, but one has shape {tuple(array.shape)}")
         weights = adapter.from_numpy(self.weights, adapter.dtype_name(array), array)
-        return adapter.xp.reshape(weights @ adapter.xp.reshape(array, (n, prod(array.shape[1:]))), array.shape)
+        with adapter.context(array):
+            rows = array if array.ndim == 2 else adapter.xp.reshape(array, (n, prod(array.shape[1:])))
+            mixed = adapter.function("matmul")(weights, rows)
+        return mixed if array.ndim == 2 else adapter.xp.reshape(mixed, array.shape)
+
+    def many(self, arrays: Sequence[Array]) -> list[Array]:
+        """The neighbour average of each array, in memory of its own."""
+        return list(map(self, arrays))
 
 
 def _agents(name: str, n: int) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from operator import eq
 from typing import Any
 
@@ -156,8 +157,12 @@ class Adapter:
     def write(self, target: Array, values: Array) -> None:
         target[...] = values
 
+    def writer(self, target: Array, values: Array) -> Callable[[], object]:
+        """`write`, for later, with all that could fail done now."""
+        return partial(self.write, target, values)
+
     def context(self, like: Array, inplace: bool = False) -> AbstractContextManager[object]:
-        """What array arithmetic on `like` must run under."""
+        """What array arithmetic on `like` must run under, so that it has the full precision of its dtype."""
         return nullcontext()
 
     # Kernels
@@ -185,6 +190,10 @@ class Adapter:
 
     def stream(self, gpu: int) -> Any:
         """The CuPy stream on which this library is queueing work."""
+        raise NotImplementedError
+
+    def allocator(self, gpu: int) -> Any:
+        """A CuPy allocator that draws on this library's memory, since two pools free nothing for each other."""
         raise NotImplementedError
 
 

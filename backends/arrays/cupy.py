@@ -1,7 +1,8 @@
 """CuPy arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import array_api_compat.cupy as xp
@@ -12,8 +13,19 @@ from trackopt.backends.arrays.adapter import CAPTURE_REFUSAL, Adapter, Array, co
 from trackopt.backends.arrays.layout import Layout
 from trackopt.backends.arrays.numpy import NUMPY, numpy_dtype
 
+_COPY = cupy.ElementwiseKernel("bool is_live, T value", "T out", "if (is_live) out = value", "trackopt_copy")
+
+
+def _clip(array: Array, min: Any = None, max: Any = None) -> Array:
+    """array-api-compat's indexes with a mask, which waits for the device."""
+    array = array if min is None else cupy.maximum(array, min)
+    return array if max is None else cupy.minimum(array, max)
+
 
 class CupyAdapter(Adapter):
+    def function(self, name: str) -> Any:
+        return _clip if name == "clip" else getattr(xp, name)
+
     def owns(self, array: object) -> bool:
         return isinstance(array, cupy.ndarray)
 
@@ -78,6 +90,17 @@ class CupyAdapter(Adapter):
         with target.device:
             target[...] = values
 
+    def writer(self, target: Array, values: Array) -> Callable[[], object]:
+        if target.flags.c_contiguous and values.flags.c_contiguous:  # a plain copy, which needs no kernel
+            return super().writer(target, values)
+
+        def copy(is_live: bool) -> None:
+            with target.device:
+                _COPY(is_live, values, target)
+
+        copy(False)  # CuPy compiles at the first call with these layouts
+        return partial(copy, True)
+
     def context(self, like: Array, inplace: bool = False) -> AbstractContextManager[object]:
         return cupy.cuda.Device(like.data.device_id)
 
@@ -90,6 +113,9 @@ class CupyAdapter(Adapter):
 
     def stream(self, gpu: int) -> Any:
         return cupy.cuda.get_current_stream(gpu)
+
+    def allocator(self, gpu: int) -> Any:
+        return cupy.cuda.get_allocator()
 
 
 CUPY = CupyAdapter(xp)

@@ -1,5 +1,6 @@
 """JAX arrays. They run the reference, which `jax.jit` fuses by itself."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -39,6 +40,9 @@ class JaxAdapter(Adapter):
     def rounded(self, array: Array, dtype: str) -> Array:
         # XLA would drop the pair of casts as excess precision, and the residual with them.
         return self.cast(jax.lax.optimization_barrier(self.cast(array, dtype)), "float32")
+
+    def context(self, like: Array, inplace: bool = False) -> AbstractContextManager[object]:
+        return jax.default_matmul_precision("highest")  # the default on a GPU is TF32
 
     def widest(self) -> str:
         return jax.dtypes.canonicalize_dtype(np.float64).name

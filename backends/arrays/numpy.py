@@ -50,11 +50,10 @@ class NumpyAdapter(Adapter):
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
         return [array.ctypes.data for array in arrays]
 
-    def traits(self, array: Array) -> tuple[Any, ...]:
-        return type(array), array.shape, array.strides, array.dtype, array.flags.writeable
-
     def plain(self, arrays: list[Array]) -> list[Array]:
         # A scalar has no address, and np.matrix has another meaning for `*`.
+        if {*map(type, arrays)} == {np.ndarray}:
+            return arrays
         return [np.asarray(a) if isinstance(a, (np.generic, np.matrix)) else a for a in arrays]
 
     def empty_like(self, array: Array, dtype: str) -> Array:

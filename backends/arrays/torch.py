@@ -1,9 +1,9 @@
 """torch tensors."""
 
+import ctypes
+import mmap
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from importlib import import_module
-from importlib.util import find_spec
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import array_api_compat.torch as xp
@@ -34,8 +34,21 @@ _opaque_rounding.register_fake(lambda array, dtype: torch.empty_like(array))
 _opaque_rounding.register_autograd(lambda context, gradient: (gradient, None))
 
 
-def _has_cupy() -> bool:
-    return find_spec("cupy") is not None and hasattr(import_module("cupy").cuda.Stream, "from_external")
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    """In full precision, also for users who allow their model TF32. That switch is global, so we leave it alone."""
+    backend = torch.backends.cuda if a.is_cuda else torch.backends.mkldnn
+    precision = (
+        getattr(getattr(backend, "matmul", None), "fp32_precision", None) or torch.get_float32_matmul_precision()
+    )
+    is_reduced = a.dtype == torch.float32 and precision not in ("none", "ieee", "highest") and not a.is_mps
+    return (a.double() @ b.double()).float() if is_reduced else xp.matmul(a, b)
+
+
+def _ask_for_huge_pages(array: Tensor) -> None:
+    """As NumPy does. Faulting in small pages takes several times as long as a step."""
+    start = -(-array.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    length = array.data_ptr() + array.nbytes - start
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
 
 
 class _Stream(NamedTuple):
@@ -49,7 +62,9 @@ class _Stream(NamedTuple):
 
 class TorchAdapter(Adapter):
     def function(self, name: str) -> Any:
-        return _COMPILABLE[name] if name in _COMPILABLE and self.is_compiling() else getattr(xp, name)
+        if self.is_compiling():
+            return _COMPILABLE[name] if name in _COMPILABLE else getattr(xp, name)
+        return _matmul if name == "matmul" else getattr(xp, name)
 
     def owns(self, array: object) -> bool:
         return isinstance(array, Tensor)
@@ -78,8 +93,8 @@ class TorchAdapter(Adapter):
         return torch.compiler.is_compiling()
 
     def has_addresses(self, arrays: Sequence[Array]) -> bool:
-        real = all(type(array) in _PLAIN and (array.is_cpu or array.is_cuda) for array in arrays)
-        return real and self.why_traced(arrays, inplace=True) is None
+        is_real = self.why_traced(arrays, inplace=True) is None
+        return is_real and all(type(array) in _PLAIN and (array.is_cpu or array.is_cuda) for array in arrays)
 
     def layout(self, array: Array) -> Layout:
         strides = tuple(stride * array.itemsize for stride in array.stride())
@@ -96,7 +111,10 @@ class TorchAdapter(Adapter):
         return torch.zeros_like(array, dtype=self.dtype(dtype), memory_format=torch.contiguous_format)
 
     def empty_like(self, array: Array, dtype: str) -> Array:
-        return torch.empty_like(array, dtype=self.dtype(dtype), memory_format=torch.contiguous_format)
+        empty = torch.empty_like(array, dtype=self.dtype(dtype), memory_format=torch.contiguous_format)
+        if empty.numel() >= 2**20 and empty.is_cpu and hasattr(mmap, "MADV_HUGEPAGE") and self.has_addresses([empty]):
+            _ask_for_huge_pages(empty)
+        return empty
 
     def as_real(self, array: Array) -> Array:
         return torch.view_as_real(array.resolve_conj())
@@ -106,6 +124,15 @@ class TorchAdapter(Adapter):
 
     def copy(self, array: Array) -> Array:
         return array.clone(memory_format=torch.contiguous_format)
+
+    def result(self, array: Array, like: Array) -> Array:
+        if self.has_addresses([array]) and array._base is None and array.is_contiguous():
+            storage = array.untyped_storage()
+            if (
+                torch._C._storage_Use_Count(storage._cdata) <= 2 and storage.nbytes() == array.nbytes
+            ):  # ours and its own
+                return array
+        return self.copy(array)
 
     def cast(self, array: Array, dtype: str) -> Array:
         return array.to(self.dtype(dtype))
@@ -135,7 +162,13 @@ class TorchAdapter(Adapter):
             (target if target.ndim else target[None]).copy_(values)
 
     def context(self, like: Array, inplace: bool = False) -> AbstractContextManager[object]:
-        return torch.no_grad() if inplace else nullcontext()
+        context = torch.no_grad() if inplace else nullcontext()
+        if self.is_compiling() or not torch._C._is_any_autocast_enabled():
+            return context
+        stack = ExitStack()
+        for each in (context, torch._C._DisableAutocast()):
+            stack.enter_context(each)
+        return stack
 
     def why_no_kernel(self, arrays: Sequence[Array]) -> str | None:
         for array in arrays:
@@ -145,8 +178,6 @@ class TorchAdapter(Adapter):
                 return "a tensor is a lazily negated view"
             if not (array.is_cpu or array.is_cuda):
                 return f"{array.device.type} tensors have no kernel"
-        if any(array.is_cuda for array in arrays) and not _has_cupy():
-            return "CUDA kernels need CuPy 14 or later, which the cuda12 and cuda13 extras install"
         return None
 
     def why_traced(self, arrays: Sequence[Array], inplace: bool) -> str | None:
@@ -175,6 +206,15 @@ class TorchAdapter(Adapter):
         import cupy
 
         return cupy.cuda.Stream.from_external(_Stream(torch.cuda.current_stream(gpu).cuda_stream))
+
+    def allocator(self, gpu: int) -> Any:
+        import cupy
+
+        def allocate(size: int) -> Any:
+            block = torch.empty(size, dtype=torch.uint8, device=f"cuda:{gpu}")
+            return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(block.data_ptr(), size, block, gpu), 0)
+
+        return allocate
 
 
 TORCH = TorchAdapter(xp)

@@ -23,8 +23,8 @@ _POINTER, _Counters = ctypes.c_void_p, ctypes.c_int64 * 2
 _PROTOTYPE = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, _POINTER, ctypes.c_int64, _POINTER, _POINTER)
 
 
-def why_no_kernel(dtypes: set[str]) -> str | None:
-    if "float16" in dtypes and not jit.cpu_features().get("f16c", True):
+def why_no_kernel(dtype: str) -> str | None:
+    if dtype == "float16" and not jit.cpu_features().get("f16c", True):
         return "float16 kernels need a processor with F16C"
     return None
 

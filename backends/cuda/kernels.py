@@ -1,8 +1,9 @@
-"""Compiles and launches the CUDA kernels through CuPy, on the stream of the arrays' own library."""
+"""Compiles and launches the CUDA kernels through CuPy, on the stream and in the memory of the arrays' own library."""
 
 import struct
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
 from itertools import starmap
 from typing import Any
 
@@ -28,66 +29,86 @@ def elementwise_kernel(signature: Signature) -> Any:
     return cupy.ElementwiseKernel(*arguments, "trackopt_one", preamble=preamble, options=source.OPTIONS)
 
 
-class Dense:
+@contextmanager
+def _as_library(adapter: Adapter, gpu: int) -> Iterator[None]:
+    """Makes the arrays' device, their library's stream and its allocator CuPy's current ones, for a while."""
+    with cupy.cuda.Device(gpu), cupy.cuda.using_allocator(adapter.allocator(gpu)):
+        before = cupy.cuda.get_current_stream()
+        try:  # `with stream` would go back to the top of CuPy's own stack, and not to a stream set by `use`
+            adapter.stream(gpu).use()
+            yield
+        finally:
+            before.use()
+
+
+class _Kernel:
+    def __init__(self, signature: Signature, adapter: Adapter, layouts: Sequence[Sequence[Layout]]) -> None:
+        self.signature, self.context = signature, partial(_as_library, adapter, layouts[0][0].gpu or 0)
+
+    def once(self, kernel: Any, *arguments: Any) -> Callable[[], None]:
+        pending = starmap(kernel, [arguments])  # no interrupt can come between a launch and its being ticked off
+
+        def run() -> None:
+            with self.context():
+                next(pending, None)
+
+        return run
+
+
+class Dense(_Kernel):
     """One upload and one launch for any number of tensors, each of which lies alike in all its arrays."""
 
     def __init__(self, signature: Signature, adapter: Adapter, layouts: Sequence[Sequence[Layout]]) -> None:
-        self.adapter, self.gpu = adapter, layouts[0][0].gpu or 0
+        super().__init__(signature, adapter, layouts)
         self.chunks = cut([arrays[0].size for arrays in layouts], source.chunk_size(signature))
-        self.n_sums = len(signature.program.sums)
         self.kernel = multi_tensor_kernel(signature)
-        with cupy.cuda.Device(self.gpu):
+        with self.context():
             self.kernel.compile()  # now, so that a failure comes before any write
 
     def bind(self, addresses: bytes, scalars: bytes, scalar_stride: int, idle: Sequence[int]) -> Launch:
-        chunks, stream = self.chunks.without(idle) if idle else self.chunks, self.adapter.stream(self.gpu)
-        words = np.frombuffer(chunks.table + addresses + scalars, np.int64)
-        with cupy.cuda.Device(self.gpu), stream:
-            # Allocated on this stream, so CuPy's pool reuses them only for work queued behind the kernel.
-            table, partials = cupy.asarray(words), cupy.empty((chunks.first[-1], self.n_sums), np.float64)
-        arguments = (chunks.first[-1],), (source.THREADS,), (table, np.int64(scalar_stride), partials)
-        return _once(self.kernel, arguments, self.gpu, stream), lambda: chunks.totals(partials.get(stream=stream))
+        chunks = self.chunks.without(idle) if idle else self.chunks
+        blocks, n_sums = chunks.first[-1], len(self.signature.program.sums)
+        with self.context():
+            # Allocated on this stream, so the pool reuses them only for work queued behind the kernel.
+            table = cupy.asarray(np.frombuffer(chunks.table + addresses + scalars, np.int64))
+            partials = cupy.empty((blocks, n_sums), np.float64)
+
+        def sums() -> np.ndarray:
+            with self.context():
+                return chunks.totals(partials.get())
+
+        return self.once(self.kernel, (blocks,), (source.THREADS,), (table, np.int64(scalar_stride), partials)), sums
 
 
-class Strided:
+class Strided(_Kernel):
     """One tensor with any strides. Its sums are taken on contiguous copies."""
 
     def __init__(self, signature: Signature, adapter: Adapter, layouts: Sequence[Sequence[Layout]]) -> None:
-        self.signature, self.adapter = signature, adapter
+        super().__init__(signature, adapter, layouts)
         (self.layouts,) = layouts
-        self.gpu = self.layouts[0].gpu or 0
         self.summing = Dense(signature, adapter, layouts) if signature.program.sums else None
-        if self.summing is None:
-            # CuPy compiles at the first call, and a failure must come before any write.
-            with cupy.cuda.Device(self.gpu), adapter.stream(self.gpu):
-                dummies = [cupy.zeros(1, source.STORED_AS[layout.dtype]) for layout in self.layouts]
-                elementwise_kernel(signature)(*self._arguments(dummies, bytes(8 * signature.program.n_scalars)))
+        self.is_compiled = False
 
     def bind(self, addresses: bytes, scalars: bytes, scalar_stride: int, idle: Sequence[int]) -> Launch:
-        row, stream = f"{len(self.layouts)}P", self.adapter.stream(self.gpu)
-        with cupy.cuda.Device(self.gpu), stream:
+        row = f"{len(self.layouts)}P"
+        with self.context():
             arrays = list(map(_view, self.layouts, struct.unpack(row, addresses)))
-            arrays = list(map(cupy.ascontiguousarray, arrays)) if self.summing else arrays
-        if self.summing is None:
-            return _once(elementwise_kernel(self.signature), self._arguments(arrays, scalars), self.gpu, stream), None
-        run, sums = self.summing.bind(struct.pack(row, *(copy.data.ptr for copy in arrays)), scalars, 0, ())
-        return lambda copies=arrays: run(), sums  # which keeps the copies alive
+            if self.summing:
+                return self._sums(self.summing, list(map(cupy.ascontiguousarray, arrays)), row, scalars)
+            n_loads, kernel = len(self.signature.loads), elementwise_kernel(self.signature)
+            with np.errstate(over="ignore"):
+                numbers = np.frombuffer(scalars).astype(np.float64 if self.signature.double else np.float32)
+            arguments = (*arrays[:n_loads], *numbers, *arrays[n_loads:])
+            if not self.is_compiled:  # CuPy compiles at the first call with these layouts, so make one that is idle
+                kernel(np.False_, *arguments)
+                self.is_compiled = True
+        return self.once(kernel, np.True_, *arguments), None
 
-    def _arguments(self, arrays: list[Any], scalars: bytes) -> tuple[Any, ...]:
-        n_loads = len(self.signature.loads)
-        with np.errstate(over="ignore"):
-            numbers = np.frombuffer(scalars).astype(np.float64 if self.signature.double else np.float32)
-        return *arrays[:n_loads], *numbers, *arrays[n_loads:]
-
-
-def _once(kernel: Any, arguments: tuple[Any, ...], gpu: int, stream: Any) -> Callable[[], None]:
-    pending = starmap(kernel, [arguments])  # no interrupt can come between a launch and its being ticked off
-
-    def run() -> None:
-        with cupy.cuda.Device(gpu), stream:
-            next(pending, None)
-
-    return run
+    @staticmethod
+    def _sums(dense: Dense, copies: list[Any], row: str, scalars: bytes) -> Launch:
+        run, sums = dense.bind(struct.pack(row, *(copy.data.ptr for copy in copies)), scalars, 0, ())
+        run()  # at once, since it writes nothing, and so that the copies need not outlive this call
+        return tuple, sums
 
 
 def _view(layout: Layout, address: int) -> Any:

@@ -138,9 +138,9 @@ def elementwise_source(signature: Signature) -> ElementwiseSource:
     inputs += [(real, f"k{i}") for i in range(signature.program.n_scalars)]
     outputs = [(STORED_AS[dtype], f"out{i}") for i, dtype in enumerate(signature.stores)]
     return ElementwiseSource(
-        ", ".join(map(" ".join, inputs)),
+        ", ".join(["bool is_live", *map(" ".join, inputs)]),
         ", ".join(map(" ".join, outputs)),
-        f"element({', '.join(name for _, name in (*inputs, *outputs))})",
+        f"if (is_live) element({', '.join(name for _, name in (*inputs, *outputs))})",
         _element(signature),
     )
 

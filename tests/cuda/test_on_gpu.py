@@ -1,6 +1,5 @@
 """What only a GPU can show. The `xp` and `fused` fixtures run the other tests there."""
 
-import numpy as np
 import pytest
 import torch
 
@@ -11,21 +10,6 @@ from trackopt.testing import missing_libraries
 
 def needs(name):
     return pytest.mark.skipif(name in missing_libraries(), reason=f"{name}: {missing_libraries().get(name)}")
-
-
-@needs("cupy")
-def test_cupy_keeps_the_counter_on_the_host_and_refuses_capture():
-    import cupy
-
-    rule, x, g = to.AdaTrack(), cupy.ones(8, np.float32), cupy.ones(8, np.float32)
-    state, _ = rule.step_inplace(rule.init(x), x, g)
-    assert isinstance(state["step"], np.ndarray)
-    with cupy.cuda.Stream(non_blocking=True) as stream:
-        stream.begin_capture()
-        with pytest.raises(RuntimeError, match="CUDA graph"):
-            rule.step_inplace(state, x, g)
-        stream.end_capture()
-    assert state["step"] == 1
 
 
 @needs("torch-cuda")

@@ -1,101 +1,187 @@
-"""The CUDA sources and their launch code, without a GPU: NumPy's memory passes for a device's."""
+"""What a step asks of the CUDA runtime, by the log that the host's runtime keeps."""
 
-from contextlib import nullcontext
-from dataclasses import replace
+import ctypes
+import gc
+from collections import Counter
+from functools import partial
+from types import SimpleNamespace
 
+import cupy
 import numpy as np
 import pytest
+import torch
 
 import trackopt as to
-from tests import user_rules
-from tests.backend import assert_same_change, bits
+import trackopt.torch
+from tests.backend import bits
 from tests.cuda import host
+from tests.cuda.host import runtime
 from trackopt import _functional
-from trackopt._rule import routes_of
-from trackopt._step.traces import rehearsal
-from trackopt.backends.arrays.numpy import NUMPY, NumpyAdapter
-from trackopt.backends.cuda import kernels as cuda
-from trackopt.backends.cuda import source as cuda_source
-from trackopt.backends.ir.signature import Signature
-from trackopt.testing import assert_backends_agree
-from trackopt.testing._catalogue import catalogue
-from trackopt.testing._libraries import probe
+from trackopt.backends import cuda
+from trackopt.backends.arrays.cupy import CUPY
+from trackopt.backends.arrays.torch import TORCH, TorchAdapter
+from trackopt.backends.cuda import kernels, source
 
-FUSED = [replace(probe("numpy"), name="cuda on the host", paths=("step", "step_inplace"))]
-CASES = {**catalogue(), **{kind.__name__: (kind(),) for kind in (user_rules.EveryOperation, user_rules.Normalised)}}
-IN_EVERY_DTYPE = ("AdaTrack", "AutoBayes", "EveryOperation")
+pytestmark = pytest.mark.skipif(not host.is_needed(), reason="a real runtime keeps no log")
+TORCHS_STREAM = 0x7000
 
 
-def forget():
-    for cached in (_functional._plan_cache, cuda.multi_tensor_kernel, cuda.elementwise_kernel):
+@pytest.fixture(autouse=True)
+def _without_plans_or_kernels():
+    caches = (_functional._plan_cache, kernels.multi_tensor_kernel, kernels.elementwise_kernel, cuda.why_unusable)
+    for cached in caches:
         cached.cache_clear()
+    yield
+    for cached in caches:
+        cached.cache_clear()
+    cupy.cuda.Stream.null.use()
+
+
+def calls_of(action):
+    runtime.log.clear()
+    action()
+    return list(runtime.log)
+
+
+def mixed_params():
+    return [cupy.ones(9, np.float32), cupy.ones(9, np.float64), cupy.ones((4, 6), np.float32)[:, ::2]]
+
+
+def stepper(rule, params, path="step_inplace"):
+    return partial(getattr(rule, path), rule.init(params), params, [x.copy() for x in params])
+
+
+def streams_of_a_step(rule, path):
+    """The streams that it used, and the user's, which is set with `use` and so is on no stack of CuPy's."""
+    step, stream = stepper(rule, mixed_params(), path), cupy.cuda.Stream(non_blocking=True)
+    cuda.why_unusable(0)
+    stream.use()
+    used = {call.stream for call in calls_of(step) if call.kind in ("launch", "upload", "download", "copy")}
+    assert cupy.cuda.get_current_stream().ptr == stream.ptr
+    return used, {stream.ptr}
+
+
+@pytest.mark.parametrize("path", ["step", "step_inplace"])
+@pytest.mark.parametrize("rule", [to.AdaTrack(), to.Guarded(to.AdaTrack(), 1.0)], ids=lambda rule: type(rule).__name__)
+def test_all_work_is_on_the_users_stream(rule, path):
+    used, users = streams_of_a_step(rule, path)
+    assert used == users
+
+
+def test_a_wrong_stream_is_seen(monkeypatch):
+    monkeypatch.setattr(CUPY, "stream", lambda gpu: cupy.cuda.Stream.null)
+    used, users = streams_of_a_step(to.AdaTrack(), "step_inplace")
+    assert used != users
+
+
+def devices_of_a_step():
+    with cupy.cuda.Device(1):
+        step = stepper(to.Guarded(to.AdaTrack(), 1.0), mixed_params())
+    return {call.device for call in calls_of(step)}
+
+
+def test_all_work_is_on_the_arrays_device():
+    assert devices_of_a_step() == {1}
+    assert cupy.cuda.Device().id == 0
+
+
+def test_a_wrong_device_is_seen(monkeypatch):
+    monkeypatch.setattr(CUPY, "layout", lambda array: type(CUPY).layout(CUPY, array)._replace(gpu=0))
+    assert devices_of_a_step() != {1}
+
+
+@pytest.mark.parametrize("is_planted", [False, True])
+def test_a_misaligned_access_is_seen(monkeypatch, is_planted):
+    text = source.multi_tensor_source
+    if is_planted:
+        monkeypatch.setattr(
+            source, "multi_tensor_source", lambda own: text(own).replace("if (is_aligned(", "if (true || is_aligned(")
+        )
+    stepper(to.SGD(), [cupy.ones(10_000, np.float32)[1:]])()
+    faults, runtime.faults[:] = runtime.faults.copy(), []
+    assert faults == ["trackopt_many made a misaligned access"] * is_planted
+
+
+@pytest.mark.parametrize("path", ["step", "step_inplace"])
+@pytest.mark.parametrize(
+    ("rule", "passes", "sums"),
+    [(to.AdaTrack(), 1, 0), (to.Averaged(to.RAT()), 1, 0), (to.MARS(), 2, 1), (to.Guarded(to.AdamW(), 1.0), 2, 1)],
+    ids=["AdaTrack", "Averaged", "MARS", "Guarded"],
+)
+def test_a_steady_step_uploads_and_launches_once_a_pass_and_waits_only_for_sums(rule, passes, sums, path):
+    step = stepper(rule, [cupy.ones(size, np.float32) for size in range(1, 300, 7)], path)
+    step()
+    counts = Counter(call.kind for call in calls_of(step) if call.kind != "allocate")
+    assert counts == Counter(upload=passes, launch=passes, download=sums, wait=sums)
+
+
+def test_every_compile_comes_before_the_first_write(monkeypatch):
+    rule, load = to.SGD(0.5, momentum=0.25), runtime._note
+    params = [cupy.ones(5), cupy.ones((4, 6))[:, ::2], cupy.ones((3, 4, 5))[::2, ::2, ::2], cupy.ones(8)[::2]]
+    step, before, seen = stepper(rule, params), bits(params), []
+
+    def note(kind, *details, **named):
+        if kind == "compile":
+            seen.extend(ctypes.c_double.from_address(x.data.ptr).value for x in params)
+        load(kind, *details, **named)
+
+    monkeypatch.setattr(runtime, "_note", note)
+    step()
+    assert len(seen) > len(params) and set(seen) == {1.0}
+    assert bits(params) != before
+
+
+def test_a_cupy_that_cannot_compile_leaves_torch_on_the_reference(torch_on_cuda, monkeypatch):
+    def fail(*arguments, **options):
+        raise OSError("libnvrtc.so.13: cannot open shared object file")
+
+    monkeypatch.setattr(cupy, "ElementwiseKernel", fail)
+    rule, x = to.SGD(0.5), torch.ones(3)
+    assert rule.backend(x).startswith("reference: CUDA kernels need") and "libnvrtc" in rule.backend(x)
+    assert rule.step_inplace(rule.init(x), x, torch.ones(3))[1].tolist() == [0.5] * 3
 
 
 @pytest.fixture
-def launches(monkeypatch, tmp_path):
-    fake = host.fake_cupy(tmp_path)
-    monkeypatch.setattr(cuda, "cupy", fake)
-    monkeypatch.setattr(NUMPY, "layout", lambda array: NumpyAdapter.layout(NUMPY, array)._replace(gpu=0))
-    monkeypatch.setattr(NUMPY, "stream", nullcontext)
-    forget()
-    yield fake.launches
-    forget()
+def torch_on_cuda(monkeypatch):
+    """CPU tensors pass for those of device 1. It gives the sizes of the blocks that CuPy takes from torch."""
+    taken, empty = [], torch.empty
+
+    def allocate(size, *, device="cpu", **options):
+        taken.extend([size] * (device == "cuda:1"))
+        return empty(size, **options)
+
+    monkeypatch.setattr(TORCH, "layout", lambda array: TorchAdapter.layout(TORCH, array)._replace(gpu=1))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda gpu: SimpleNamespace(cuda_stream=TORCHS_STREAM))
+    monkeypatch.setattr(torch, "empty", allocate)
+    return taken
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_both_kernels_compile_and_equal_the_reference(launches, name):
-    dtypes = ("float64", "float32", "float16", "bfloat16") if name in IN_EVERY_DTYPE else ("float32",)
-    assert CASES[name][0].backend(np.ones(1)) == "cuda"
-    assert_backends_agree(*CASES[name], steps=6, dtypes=dtypes, libraries=FUSED)
-    assert "multi-tensor" in launches
-    assert "elementwise" in launches or CASES[name][-1] is not None
-
-
-def test_many_tensors_take_one_launch_a_pass(launches):
-    rule, block = to.MARS(), cuda_source.THREADS * cuda_source.WIDTH * 4
-    sizes = [0, 1, 3, 4, 5, block - 1, block, block + 1, 8 * block + 1, *range(100, 150)]
-    params = [np.arange(size, dtype=np.float32) % 7 for size in sizes]
-    state = rule.init(params)
-    assert bits(rule.step(state, params, params)) == bits(rule.step_reference(state, params, params))
-    assert launches == ["multi-tensor"] * 2
-
-
-def test_alignment_changes_no_bit_of_a_sum(launches):
-    rule, g, ends = to.AutoBayes(0.1), np.random.default_rng(0).normal(size=50_000), []
-    for offset in (0, 1):
-        moved = np.zeros(len(g) + 1)[offset:][: len(g)]
-        moved[...] = g
-        ends.append(bits(rule.step(rule.init(g), g, moved)))
-    assert ends[0] == ends[1]
-
-
-def test_negative_strides(launches):
-    rule, x = to.SGD(1.0), np.zeros(9)
-    rule.step_inplace(rule.init(x), x[::-1], np.arange(9.0))
-    assert x.tolist() == list(range(-8, 1))
-
-
-def test_loads_are_wide_and_float32_stays_float32():
-    program = rehearsal(routes_of(to.AdaTrack()).any)[0].programs[0]
-    signature = Signature(program, "float32", ("float32",) * 4, ("float32",) * 3)
-    ptx = host.compile_with_nvrtc(cuda_source.multi_tensor_source(signature), cuda_source.OPTIONS, "PTX").decode()
-    lines = [line.split()[0] for line in ptx.splitlines() if line.strip()]
-    assert sum(op.startswith("ld") and ".v4." in op for op in lines) >= 4
-    assert sum(op.startswith("st") and ".v4." in op for op in lines) >= 3
-    assert not [op for op in lines if op.endswith(".f64") and not op.startswith(("ld", "cvt"))]
-    assert ".local" not in ptx
-
-
-@pytest.mark.parametrize("name", [name for name, case in catalogue().items() if name in ("DSGT", "GTAdam")])
-def test_rules_with_whole_passes_reach_the_elementwise_kernel(launches, name):
-    rule, params = CASES[name]
-    params = {key: np.asfortranarray(x) for key, x in params.items()}
-    state, x = rule.init(params), params
-    expected_state, expected = state, params
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_torch_tensors_use_torchs_stream_device_and_memory(torch_on_cuda, dtype):
+    rule, noise = to.Guarded(to.AdaTrack(0.1), 1.0), torch.randn(3, 5000, generator=torch.Generator().manual_seed(0))
+    params = [torch.nn.Parameter(x) for x in (noise[0].to(dtype, copy=True), noise[1].to(dtype, copy=True)[::2])]
+    params[0].grad, params[1].grad = noise[2].to(dtype), noise[2].to(dtype)[::2]
+    expected = [x.detach().clone() for x in params]
+    optimizer, state = trackopt.torch.Optimizer(params, rule), rule.init(expected)
+    assert optimizer.backend() == "cuda"
+    gc.collect()
+    cupy.get_default_memory_pool().free_all_blocks()
     for _ in range(3):
-        state, x = rule.step(state, x, params)
-        expected_state, expected = rule.step_reference(expected_state, expected, params)
-        x = {key: np.asfortranarray(leaf) for key, leaf in x.items()}
-    assert "elementwise" in launches
-    for key, start in params.items():
-        assert_same_change(x[key], expected[key], start)
+        calls = calls_of(optimizer.step)
+        assert {(call.device, call.stream) for call in calls if call.kind == "launch"} == {(1, TORCHS_STREAM)}
+        assert "allocate" not in {call.kind for call in calls}
+        state, expected = rule.step_reference(state, expected, [x.grad for x in params])
+    assert max(torch_on_cuda) >= params[1].nbytes  # the contiguous copy for its sum
+    torch.testing.assert_close([x.detach() for x in params], expected)
+    assert (cupy.cuda.Device().id, cupy.cuda.get_current_stream().ptr) == (0, 0)
+
+
+def test_a_repeated_torch_step_is_one_upload_and_one_launch(torch_on_cuda):
+    params = [torch.nn.Parameter(torch.ones(size)) for size in range(1, 50)]
+    for x in params:
+        x.grad = torch.ones_like(x)
+    optimizer = trackopt.torch.SGD(params, 0.25)
+    for _ in range(3):
+        optimizer.step()
+    assert [call.kind for call in calls_of(optimizer.step)] == ["upload", "launch"]
+    assert not torch.cat(params).any()

@@ -81,9 +81,12 @@ def leaves_of(tree: Tree, name: str = PARAMS) -> Leaves:
     return Leaves(adapter, list(found), {name: adapter.plain(arrays)})
 
 
+def one_of_each_dtype(column: list[Array]) -> list[Array]:
+    return list({getattr(array, "dtype", None): array for array in column}.values())
+
+
 def complex_rows(adapter: Adapter, column: list[Array]) -> list[int]:
-    dtypes = {getattr(array, "dtype", None): array for array in column}
-    if not any(map(adapter.is_complex, dtypes.values())):
+    if not any(map(adapter.is_complex, one_of_each_dtype(column))):
         return []
     return [row for row, array in enumerate(column) if adapter.is_complex(array)]
 

@@ -1,10 +1,11 @@
 """The stored format of the functional state: a flat dict of arrays."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from trackopt._data.codecs import COMPANIONS, PARAMS, codec_for
-from trackopt._data.leaves import Columns, Leaves, checked
+from trackopt._data.leaves import Columns, Leaves, checked, one_of_each_dtype
 from trackopt._data.tree import first_few
 from trackopt._recipe.recipe import NESTED, Recipe, Route, Routes, level_of
 from trackopt.backends.arrays import Adapter, Array, adapter_for, is_array
@@ -82,7 +83,7 @@ def read(routes: Routes, state: Any, parts: Mapping[str, Leaves]) -> dict[str, A
     for label, leaves in parts.items():
         for name, keys in _keys(routes.by_label[label], leaves).items():
             leaves.columns[name] = leaves.adapter.plain(list(map(state.get, keys)))
-            expected += filter(None, keys)
+            expected += [key for key in keys if key] if name in COMPANIONS else keys
     if len(expected) != len(state) or not all(map(state.__contains__, expected)):
         for leaves in parts.values():
             checked(Leaves(leaves.adapter, leaves.paths, {PARAMS: leaves.columns[PARAMS]}))
@@ -95,14 +96,24 @@ def read(routes: Routes, state: Any, parts: Mapping[str, Leaves]) -> dict[str, A
 
 
 def _keys(route: Route, leaves: Leaves) -> dict[str, list[Any]]:
-    adapter, paths = leaves.adapter, leaves.paths
-    keys: dict[str, list[Any]] = {name: [name + path for path in paths] for name in route.recipe.slots}
-    for row, x in enumerate(leaves.columns[PARAMS]):
+    adapter, paths, params = leaves.adapter, leaves.paths, leaves.columns[PARAMS]
+    keys_of = _slot_keys if adapter.is_compiling() else _remembered_slot_keys
+    keys: dict[str, list[Any]] = dict(keys_of(tuple(route.recipe.slots), tuple(paths)))
+    if all(adapter.owns(x) and not codec_for(adapter.dtype_name(x)).companions for x in one_of_each_dtype(params)):
+        return keys
+    for row, x in enumerate(params):
         for name in codec_for(adapter.dtype_name(x)).companions if adapter.owns(x) else ():
             if name not in keys:
                 keys[name] = [None] * len(paths)
             keys[name][row] = name + paths[row]
     return keys
+
+
+def _slot_keys(slots: tuple[str, ...], paths: tuple[str, ...]) -> dict[str, list[str]]:
+    return {name: [name + path for path in paths] for name in slots}
+
+
+_remembered_slot_keys = lru_cache(maxsize=16)(_slot_keys)
 
 
 def _number(state: Mapping[str, Array], key: str) -> Any:

@@ -54,7 +54,7 @@ def _collect(node: Tree, path: str, name: str, leaves: dict[str, Any], ancestors
         children = enumerate(node)
     elif isinstance(node, Mapping):
         for key in node:
-            if not isinstance(key, str | Integral):
+            if not isinstance(key, (str, Integral)):
                 raise TypeError(f"{label(name, path)} has the key {key!r}; keys must be strings or integers")
         keys = node if type(node) is Ordered else sorted(node, key=lambda key: (isinstance(key, str), key))
         children = [(key, node[key]) for key in keys]
@@ -70,7 +70,11 @@ def _collect(node: Tree, path: str, name: str, leaves: dict[str, Any], ancestors
         raise ValueError(f"{name} is nested more than {MAX_DEPTH} deep, at {path[1:60]!r}...")
     ancestors.append(node)
     for key, child in children:
-        _collect(child, _below(path, key), name, leaves, ancestors)
+        below = path if key is None else f"{path}/{key}"
+        if type(child) in ARRAY_TYPES and below not in leaves:  # the usual case, without a call
+            leaves[below] = child
+        else:
+            _collect(child, below, name, leaves, ancestors)
     ancestors.pop()
 
 

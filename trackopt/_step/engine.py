@@ -1,5 +1,6 @@
 """One step, for every front: check, sum, settle and stage all jobs, and only then write."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -108,12 +109,15 @@ def _on_all_tensors(pool: list[Run]) -> None:
         rows = [row for own in by_run for row in own]
         ks = [row.numbers(0, run.k[level]) for run, own in zip(pool, by_run, strict=True) for row in own]
         xs, gs, ss = map(list, zip(*[row.arguments(level) for row in rows], strict=True))
-        inputs = [array for row in rows for array in row.inputs]
+        inputs = {id(array) for row in rows for array in row.inputs}
         results = whole.function(rows[0].xp, ks, xs, gs, ss)
         if not isinstance(results, (list, tuple)) or len(results) != len(rows):
             raise TypeError(f"in {pool[0].recipe.name}, a pass over all tensors must return a list of the parameters")
         for row, result, s in zip(rows, results, ss, strict=True):
             row.take(level, whole, result, s)
-            row.inputs = inputs
+        given = Counter(id(array) for row in rows for array in row.changed.values())
+        foreign = inputs | {identity for identity, times in given.items() if times > 1}
+        for row in rows:
+            row.foreign = foreign
     for run, own in zip(pool, by_run, strict=True):
         run.take_rows(own)

@@ -15,15 +15,17 @@ from trackopt._step.calls import Call, plan_calls, runtime
 from trackopt._step.commit import Write
 from trackopt._step.numbers import Frame
 from trackopt._step.traces import Trace
+from trackopt.backends import cuda
 from trackopt.backends.arrays import Adapter, Array
-from trackopt.backends.cpu import dlpack, kernels
+from trackopt.backends.cpu import kernels, reader
 from trackopt.backends.ir.trace import Program
 
 
 def why_no_kernel(adapter: Adapter, arrays: list[Array]) -> str | None:
-    return adapter.why_no_kernel(arrays) or kernels.why_no_kernel(
-        {layout.dtype for layout in map(adapter.layout, arrays) if layout.gpu is None}
-    )
+    reason = adapter.why_no_kernel(arrays)
+    for gpu, dtype in () if reason else {(layout.gpu, layout.dtype) for layout in map(adapter.layout, arrays)}:
+        reason = reason or (kernels.why_no_kernel(dtype) if gpu is None else cuda.why_unusable(gpu))
+    return reason
 
 
 def kernel_name(adapter: Adapter, params: list[Array]) -> str:
@@ -138,6 +140,6 @@ class PlanCache:
         if adapter.why_traced(arrays, inplace) or why_no_kernel(adapter, arrays):
             return None
         plan = Plan(leaves, inplace)
-        plan.read_addresses = dlpack.reader(adapter, arrays)
+        plan.read_addresses = reader.reader_of(adapter, arrays)
         self.plans[phase] = plan
         return Fused(plan, leaves, arrays, adapter.addresses(arrays))

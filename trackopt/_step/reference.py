@@ -1,6 +1,6 @@
 """Runs passes as they are written, one array operation at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,8 @@ class Row(Element):
     Code that no trace has shown to be elementwise must see `whole` tensors, and code that none has shown to leave
     its arguments alone must get `copies`.
     """
+
+    foreign: Collection[int] = ()  # the ids of other rows' arrays, which a pass over all tensors may hand this one
 
     def __init__(self, recipe: Recipe, leaves: Leaves, index: int, whole: bool, copies: bool) -> None:
         adapter = self.adapter = leaves.adapter
@@ -67,11 +69,15 @@ class Row(Element):
         return self.adapter.xp.broadcast_to(value, shape)
 
     def outputs(self, segment: Segment) -> Values:
-        """The results, as arrays of their columns' dtypes that share no memory with anything."""
+        """The results, as arrays of their columns' dtypes. Those that outlive the step share no memory."""
         adapter, taken, outputs = self.adapter, list(self.inputs), {}
         for name, value in self.results(segment).items():
             value = adapter.cast(self._part(name, value), self.params_dtype if name == PARAMS else self.dtype)
-            if any(value is other for other in taken):
+            is_input = any(value is other for other in self.inputs)
+            if is_input and name.startswith(NEW) and name.removeprefix(NEW) not in self.recipe.slots:
+                outputs[name] = value  # later passes read each element of it before they write that element
+                continue
+            if any(value is other for other in taken) or (self.foreign and id(value) in self.foreign):
                 value = adapter.copy(value)
             taken.append(value)
             outputs[name] = adapter.result(value, self.like)

@@ -1,7 +1,6 @@
 """Takes one job through its passes. Elementwise passes wait until a result is needed, and then run as one."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -151,7 +150,7 @@ class Run:
             self.columns = columns
         for name, column in columns.items() if self.inplace else ():
             pairs = [(old[name][row], column[row]) for row in self.rows]
-            writes += [partial(adapter.write, target, values) for target, values in pairs if target is not values]
+            writes += [adapter.writer(target, values) for target, values in pairs if target is not values]
         return writes
 
     def count(self) -> Any:

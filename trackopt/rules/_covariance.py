@@ -60,13 +60,13 @@ def into_basis(xp: Namespace, leaves: list[Array], ss: list[Scope]) -> list[Arra
     basis = _rows(xp, [s.basis for s in ss])
     if basis.shape[0] != basis.shape[1]:
         raise ValueError("a covariance spans all its parameters, so none can be frozen")
-    rotated = xp.astype(_joined(xp, leaves), basis.dtype) @ basis
+    rotated = xp.matmul(xp.astype(_joined(xp, leaves), basis.dtype), basis)
     return _dealt(xp, xp.take(rotated, xp.astype(_joined(xp, [s.mode for s in ss]), xp.int32)), leaves)
 
 
 def out_of_basis(xp: Namespace, leaves: list[Array], ss: list[Scope]) -> list[Array]:
     by_mode = xp.take(_joined(xp, leaves), xp.argsort(_joined(xp, [s.mode for s in ss])))
-    return _dealt(xp, _rows(xp, [s.basis for s in ss]) @ by_mode, leaves)
+    return _dealt(xp, xp.matmul(_rows(xp, [s.basis for s in ss]), by_mode), leaves)
 
 
 def _rows(xp: Namespace, leaves: list[Array]) -> Array:

@@ -16,6 +16,8 @@ class Decentralised(Rule):
     lr: LearningRate
     mix: Callable[[Array], Array]
 
+    scratch = ("mixed",)
+
     def check(self) -> None:
         if not callable(self.mix):
             raise TypeError("mix must be a function of an array, such as trackopt.mixing.Simulated(weights)")
@@ -25,22 +27,25 @@ class Decentralised(Rule):
         if hasattr(self.mix, "many"):
             means = self.mix.many(arrays)
         else:  # a copy, since the function may return one buffer every time
-            means = [xp.astype(self.mix(array), array.dtype, copy=True) for array in arrays]
+            means = [xp.astype(mean := self.mix(array), array.dtype, copy=mean is not array) for array in arrays]
         for array, mean in zip(arrays, means, strict=True):
             if mean.shape != array.shape:
                 raise ValueError(f"mix turned the shape {tuple(array.shape)} into {tuple(mean.shape)}")
         return means
 
     def mix_trackers(self, xp: Namespace, ss: list[Scope], others: list[Array]) -> list[Array]:
-        """Mix each `s`, and in the same exchange the other arrays, which it returns."""
+        """Set each `mixed` from its `s`, and return the other arrays, mixed in the same exchange."""
         means = self.mixed(xp, [*others, *[s.s for s in ss]])
         for s, mean in zip(ss, means[len(others) :], strict=True):
-            s.s = mean
+            s.mixed = mean
         return means[: len(others)]
 
-    def track(self, g: Array, s: Scope) -> Array:
-        s.s, s.g_prev = s.s - s.g_prev + g, g
-        return s.s
+    def tracked(self, g: Array, s: Scope) -> Array:
+        return s.mixed - s.g_prev + g
+
+    def track(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
+        s.s, s.g_prev = self.tracked(g, s), g
+        return x
 
 
 @dataclass(frozen=True)
@@ -59,14 +64,15 @@ class DSGT(Decentralised):
 
     @property
     def passes(self) -> tuple[Pass, ...]:
-        return Whole(self.before, "all", copy=False), Update(self.update), Whole(self.after, "all", copy=False)
+        before, after = (Whole(function, "all", copy=False) for function in (self.before, self.after))
+        return before, Update(self.update), after, Update(self.track)  # last, so that it writes the slots in place
 
     def before(self, xp: Namespace, ks: Each, xs: Each, gs: Each, ss: Each) -> Each:
         self.mix_trackers(xp, ss, [])
         return xs
 
     def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
-        return x - k.lr * self.track(g, s)
+        return x - k.lr * self.tracked(g, s)
 
     def after(self, xp: Namespace, ks: Each, xs: Each, gs: Each, ss: Each) -> Each:
         return self.mixed(xp, xs)
@@ -108,7 +114,8 @@ class GTAdam(Decentralised):
         return self.mix_trackers(xp, ss, xs)
 
     def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
-        (b1, b2), tracked = self.betas, self.track(g, s)
+        self.track(xp, k, x, g, s)
+        (b1, b2), tracked = self.betas, s.s
         s.m = b1 * s.m + (1 - b1) * tracked
         s.v = xp.minimum(b2 * s.v + (1 - b2) * tracked * tracked, self.cap)
         return x - k.lr * (s.m / xp.sqrt(s.v + self.eps))

@@ -1,7 +1,7 @@
 """Checks the layouts of many arrays and reads their addresses in one native call.
 
-With thousands of small tensors, asking each through Python takes longer than stepping it. This asks through
-DLPack's C exchange API, which describes an array without a copy, a synchronisation or a Python object.
+With thousands of small tensors, asking each through Python takes longer than stepping it. This asks torch
+through DLPack's C exchange API, which needs no copy, synchronisation or Python object, and reads NumPy's own C struct.
 """
 
 import ctypes
@@ -106,6 +106,34 @@ no:
 
 declare i1 @llvm.vector.reduce.and.v3i1(<3 x i1>)
 """
+# Describes an array as DLPack would, but with its dtype's kind, byte order and number for the device, whether it is
+# writeable for the dtype, and strides in bytes. NumPy's ABI fixes where these lie, behind the object's header.
+_NUMPY_SOURCE = """
+%Array = type {{ ptr, i32, ptr, ptr, ptr, ptr, i32 }}
+
+define i32 @describe(ptr %object, ptr %described) {{
+  %fields = getelementptr i8, ptr %object, i64 {header}
+  %array = load %Array, ptr %fields
+  %data = extractvalue %Array %array, 0
+  %rank = extractvalue %Array %array, 1
+  %shape = extractvalue %Array %array, 2
+  %strides = extractvalue %Array %array, 3
+  %dtype = extractvalue %Array %array, 5
+  %flags = extractvalue %Array %array, 6
+  %dtype.fields = getelementptr i8, ptr %dtype, i64 {header}
+  %kind.at = getelementptr ptr, ptr %dtype.fields, i64 1
+  %kind = load i64, ptr %kind.at
+  %writeable = and i32 %flags, 1024
+  %t.0 = insertvalue {tensor} zeroinitializer, ptr %data, 0
+  %t.1 = insertvalue {tensor} %t.0, i64 %kind, 1
+  %t.2 = insertvalue {tensor} %t.1, i32 %rank, 2
+  %t.3 = insertvalue {tensor} %t.2, i32 %writeable, 3
+  %t.4 = insertvalue {tensor} %t.3, ptr %shape, 4
+  %t.5 = insertvalue {tensor} %t.4, ptr %strides, 5
+  store {tensor} %t.5, ptr %described
+  ret i32 0
+}}
+""".format(header=object.__basicsize__, tensor="{ ptr, i64, i32, i32, ptr, ptr, i64 }")
 _POINTER = ctypes.c_void_p
 # These prototypes keep the GIL, and raise the error that a failed description sets.
 _READ = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.py_object, ctypes.c_int64, _POINTER, _POINTER, _POINTER, _POINTER)
@@ -128,15 +156,25 @@ def _read() -> Any:
     return compile_function(_SOURCE, "read", _READ)
 
 
-def reader(adapter: Adapter, arrays: Sequence[Any]) -> Reader:
-    """As `adapter.reader`, but native for torch, if it is new enough."""
+@cache
+def _numpy_describer() -> Any:
+    return compile_function(_NUMPY_SOURCE, "describe", _DESCRIBE)
+
+
+def reader_of(adapter: Adapter, arrays: Sequence[Any]) -> Reader:
+    """As `adapter.reader`, but native for NumPy, and for a torch that is new enough."""
+    if adapter.name == "numpy":
+        return _Reader(ctypes.cast(_numpy_describer(), _POINTER).value or 0, arrays, []).addresses
     kind: type = type(arrays[0])
     describe = describer(kind) if adapter.name == "torch" else None
-    return adapter.reader(arrays) if describe is None else _Reader(describe, arrays).addresses
+    if describe is None:
+        return adapter.reader(arrays)
+    # DLPack does not show lazy negation. Only a conjugate's imaginary part has it, and never a stride of 1.
+    return _Reader(describe, arrays, [i for i, one in enumerate(arrays) if 1 not in one.stride()]).addresses
 
 
 class _Reader:
-    def __init__(self, describe: int, arrays: Sequence[Any]) -> None:
+    def __init__(self, describe: int, arrays: Sequence[Any], doubtful: list[int]) -> None:
         self.read, self.describe, self.kinds = _read(), describe, list(map(type, arrays))
         expected, tensor, ask = array("q"), _Tensor(), _DESCRIBE(describe)
         for one in arrays:
@@ -144,8 +182,7 @@ class _Reader:
             expected.extend((tensor.device, tensor.rank, tensor.dtype))
             expected.extend(n for axis in range(tensor.rank) for n in (tensor.shape[axis], tensor.strides[axis]))
         self.expected, self.blank = expected.tobytes(), array("Q", bytes(8 * len(arrays)))
-        # DLPack does not show lazy negation. Only a conjugate's imaginary part has it, and never a stride of 1.
-        self.doubtful = [i for i, one in enumerate(arrays) if 1 not in one.stride()]
+        self.doubtful = doubtful
 
     def addresses(self, arrays: list[Any]) -> list[int] | None:
         if list(map(type, arrays)) != self.kinds:  # the library takes the type on trust
