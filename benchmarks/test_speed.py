@@ -1,109 +1,153 @@
-"""Times a step. `make bench` runs a selection, and `make bench-full` every rule on every path and load.
+"""Times steps with the code of `python -m trackopt bench`, under pytest-benchmark.
 
-Between the rounds of each contender, torch's fused Adam and a plain copy take a turn. The ratios come from these
-neighbouring turns, so that a machine whose speed drifts does not bend them.
+`make bench` runs a selection, and `make bench-full` every rule on every path and load.
 """
 
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product
 from statistics import median
 from typing import Any
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
-from benchmarks import contenders
-from benchmarks.contenders import FUSED_ADAM, PEERS, RULES, Setting, Stepper
-from benchmarks.loads import LOADS, SCALED, shapes_of
-from trackopt.testing import missing_libraries
+import trackopt
+import trackopt.torch
+from trackopt import _functional
+from trackopt.testing import Library, _contenders
+from trackopt.testing._catalogue import catalogue
+from trackopt.testing._contenders import FUSED_ADAM, Contender
+from trackopt.testing._libraries import PATHS, probe
+from trackopt.testing._loads import LOADS, Load, load_of, small_tensors
+from trackopt.testing._timing import SMALL, Bench, Trial
 
-BUSY = "optimizer, torch's pool awake"
-PATHS = {
-    "cpu": [*product(("torch", "numpy"), ("in place", "pure", "reference")), ("torch", "optimizer"), ("torch", BUSY)],
-    "cuda": [
-        *product(("torch", "cupy"), ("in place", "pure", "reference", "ElementwiseKernel")),
-        ("torch", "optimizer"),
-    ],
+RULES = {name: rule for name, (rule, params) in catalogue().items() if params is None}
+RULES |= {
+    "SGD, plain": trackopt.SGD(),
+    "SARAH(AdaTrack)": trackopt.SARAH(rule=trackopt.AdaTrack()),
+    # With a mix that does nothing: the cost of the passes round it, without any messages.
+    **{kind.__name__: kind(0.01, lambda array: array) for kind in (trackopt.DSGT, trackopt.GTAdam)},
 }
+SCALED = {"flat / 10": lambda: [(2**25 // 10,)], "20,000 tensors": partial(small_tensors, 20_000)}
+AWAKE = "optimizer, torch's pool awake"
+
+
+def clipped_adamw(library: Library, load: Load) -> Contender:
+    adamw = _contenders.torch_peer("AdamW", library, load, fused=True)
+    return adamw._replace(step=lambda: (torch.nn.utils.clip_grad_norm_(adamw.params(), 1.0), adamw.step()))
+
+
+PEERS = {
+    FUSED_ADAM: partial(_contenders.torch_peer, "Adam", fused=True),
+    "torch AdamW, fused, clipped": clipped_adamw,
+    "torch Adam, default": partial(_contenders.torch_peer, "Adam"),
+    "torch Adam, compiled": partial(_contenders.torch_peer, "Adam", compiled=True),
+    "torch RAdam": partial(_contenders.torch_peer, "RAdam"),
+    "optax Adam, jit": _contenders.optax_adam,
+}
+
+
+def disturbed(rule: trackopt.Rule, library: Library, path: str, load: Load) -> Contender:
+    """The optimizer in an ordinary run that is not steady. Its first step is, for the check."""
+    schedules, random = [], np.random.default_rng(0)
+
+    def make(params: list[Any]) -> torch.optim.Optimizer:
+        groups = [{"params": params[i::200]} for i in range(200)] if "200 groups" in path else params
+        schedules.append(trackopt.torch.Optimizer(groups, rule))
+        return schedules[0]
+
+    contender = _contenders.in_torch(make, library, load)
+
+    def prepare() -> None:
+        contender.prepare()
+        if contender.state()[0] and "OneCycleLR" in path:
+            schedules[1:] = schedules[1:] or [torch.optim.lr_scheduler.OneCycleLR(schedules[0], 0.01, 10**5)]
+            schedules[1].step()
+        for param in contender.params() if contender.state()[0] and "missing" in path else ():
+            param.grad = None if random.random() < 0.2 else param.grad
+
+    return contender._replace(prepare=prepare)
+
+
+DISTURBED = {
+    "2,000 tensors": ("a fifth missing", "OneCycleLR", "200 groups", "200 groups, OneCycleLR"),
+    "10 values": ("OneCycleLR",),
+}
+
+
+def contender_for(name: str, library: Library, path: str, load: Load) -> Contender:
+    _functional._plan_cache.cache_clear()
+    if path == "peer":
+        torch.compiler.reset()
+        return PEERS[name](library, load)
+    if path.removeprefix("optimizer, ") in DISTURBED.get(load.name, ()):
+        return disturbed(RULES[name], library, path, load)
+    return _contenders.ours(
+        RULES[name], library, {AWAKE: "optimizer", "ElementwiseKernel": "step_inplace"}.get(path, path), load
+    )
 
 
 def is_selected(load: str, dtype: str, name: str, library: str, path: str) -> bool:
     """What `make bench` runs."""
-    compiles = "compiled" in name or "jit" in name  # for minutes, over many tensors
     if dtype == "bfloat16":
         return (name, path) == ("AdaTrack", "optimizer") or name == FUSED_ADAM
-    if library == "peer":
-        return not compiles or load in ("flat", "ResNet-34", "10 values")
-    if (name, path) == ("Guarded", "optimizer"):
+    if "clipped" in name or (name, path) == ("Guarded", "optimizer"):
         return load in ("flat", "GPT-2")
+    if path == "peer":  # the last two compile for minutes over many tensors
+        return load in ("flat", "10 values") or not ("RAdam" in name or "compiled" in name or "jit" in name)
     if name == "AdaTrack":
-        return load == "flat" or path.startswith("optimizer") or (library != "torch" and path != "reference")
-    return load == "flat" and ((library != "torch" and path == "in place") or (name, path) == ("RAT", "optimizer"))
+        return load == "flat" or path.startswith("optimizer") or ("torch" not in library and path != "step_reference")
+    return load == "flat" and (
+        ("torch" not in library and path == "step_inplace") or (name, path) == ("RAT", "optimizer")
+    )
 
 
 def cases() -> Iterator[Any]:
-    for device, load, dtype in product(PATHS, (*LOADS, *SCALED), ("float32", "bfloat16")):
-        entries = [(name, "peer", "") for name in PEERS] + [(name, *path) for name in RULES for path in PATHS[device]]
+    for (torch_name, other), load, dtype in product(
+        (("torch", "numpy"), ("torch-cuda", "cupy")), (*LOADS, *SCALED), ("float32", "bfloat16")
+    ):
+        on_gpu = other == "cupy"
+        paths = [*product((torch_name, other), (*PATHS, *["ElementwiseKernel"] * on_gpu)), (torch_name, "optimizer")]
+        paths += [] if on_gpu else [("torch", AWAKE)]
+        entries = [
+            (name, ("jax-cuda" if on_gpu else "jax") if "optax" in name else torch_name, "peer") for name in PEERS
+        ]
+        entries += [(name, *path) for name in RULES for path in paths]
+        entries += [("AdaTrack", torch_name, f"optimizer, {how}") for how in DISTURBED.get(load, ())]
         for name, library, path in entries:
             if path.startswith("optimizer") and RULES[name].second_gradient:
                 continue  # its step is mostly the closure
-            if load in SCALED and (dtype, name, path) != ("float32", "AdaTrack", "optimizer"):
-                continue
-            marks = [] if is_selected(load, dtype, name, library, path) else [pytest.mark.full]
-            missing = missing_libraries().get("cupy") or missing_libraries().get("torch-cuda")
-            marks += [pytest.mark.skip(f"no GPU: {missing}")] if device == "cuda" and missing else []
-            yield pytest.param(device, load, dtype, name, library, path, marks=marks)
+            if load not in SCALED or (dtype, name, path) == ("float32", "AdaTrack", "optimizer"):
+                marks = [] if is_selected(load, dtype, name, library, path) else [pytest.mark.full]
+                yield pytest.param(load, dtype, name, library, path, marks=marks)
 
 
 @lru_cache(maxsize=1)
-def yardsticks(device: str, load: str, dtype: str) -> tuple[Setting, list[Stepper]]:
-    setting = Setting(shapes_of(load, device), dtype, device)
-    return setting, [PEERS[FUSED_ADAM](setting), *contenders.copies(setting)]
+def bench_for(load: str, dtype: str, on_gpu: bool) -> Bench:
+    return Bench(load_of(SCALED[load](), dtype, load) if load in SCALED else load_of(load, dtype), on_gpu)
 
 
-@pytest.mark.parametrize(("device", "load", "dtype", "name", "library", "path"), list(cases()))
-def test_step(benchmark: Any, device: str, load: str, dtype: str, name: str, library: str, path: str) -> None:
-    setting, others = yardsticks(device, load, dtype)
-    contender = PEERS[name](setting) if library == "peer" else contenders.ours(name, library, path, setting)
-    turns: list[list[float]] = [[] for _ in others]
-    nudge = torch.zeros(2**18)
-
-    def ready(stepper: Stepper) -> None:
-        stepper.prepare()
-        setting.wait()
-        if path == BUSY:  # as right after a backward pass
-            nudge.add_(1)
-        elif device == "cpu" and setting.values > 2**16:
-            time.sleep(0.015)  # torch's idle threads spin for some milliseconds, on cores that the next turn needs
-
-    def step(stepper: Stepper = contender) -> None:
-        stepper.step()
-        setting.wait()
-
-    def setup() -> None:
-        for other, times in zip(others[: 1 if setting.values < 2**16 else None], turns, strict=False):
-            ready(other)
-            start = time.perf_counter()
-            step(other)
-            times.append(time.perf_counter() - start)
-        ready(contender)
-
-    is_slow = path == "reference" or name in ("torch RAdam", "torch Adam, default") or load == "GPT-2"
-    rounds = 3000 if setting.values < 2**16 else 5 if is_slow else 41 if path.startswith("optimizer") else 13
-    benchmark.group = f"{device}, {load}, {dtype}"
-    benchmark.pedantic(step, setup=setup, rounds=rounds, warmup_rounds=3)
-    fused, *copying = (median(times[3:]) for times in turns if times)
-    # torch and optax keep Adam's state in the parameters' dtype: four arrays are read and three written.
-    per_value = 7 * getattr(torch, dtype).itemsize if library == "peer" else contenders.bytes_moved(RULES[name], dtype)
-    benchmark.extra_info.update(
-        bytes=per_value * setting.values,
-        fused_adam=fused,
-        copy_bandwidth=8 * setting.values / min(copying) if copying else None,
-    )
+@pytest.mark.parametrize(("load", "dtype", "name", "library_name", "path"), list(cases()))
+def test_step(benchmark: Any, load: str, dtype: str, name: str, library_name: str, path: str) -> None:
+    library = probe(library_name)
+    if isinstance(library, str):
+        pytest.skip(library)
+    bench = bench_for(load, dtype, library.device != "cpu")
+    contender = contender_for(name, library, path, bench.load)
+    if path == "ElementwiseKernel":  # the plan that is made now is kept
+        with mock.patch("trackopt._step.calls.is_dense", return_value=False):
+            contender_for(name, library, path, bench.load).step()
+    pause = partial(torch.zeros(2**18).add_, 1) if path == AWAKE else None  # as right after a backward pass
+    trial = Trial(bench, library, contender, None if path == "peer" else RULES[name], pause)
+    is_slow = path == "step_reference" or name in ("torch RAdam", "torch Adam, default") or load == "GPT-2"
+    rounds = 3000 if bench.load.values < SMALL else 5 if is_slow else 31 if path.startswith("optimizer") else 11
+    benchmark.pedantic(trial.run, setup=trial.rest, rounds=rounds)
+    benchmark.extra_info.update(trial.timing(name, path)._asdict())
 
 
 FIRST_STEP = """

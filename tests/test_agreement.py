@@ -3,6 +3,7 @@
 import random
 import subprocess
 import sys
+import tracemalloc
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -126,10 +127,9 @@ def test_it_catches_state_that_shares_the_gradients():
         assert_backends_agree(Keeper(), libraries=NUMPY)
 
 
-def test_the_self_check_names_the_rule_and_backend_of_a_planted_fault(plant, monkeypatch, capsys):
-    monkeypatch.setattr("trackopt.testing._check.installed_libraries", lambda: NUMPY)
+def test_the_self_check_names_the_rule_and_backend_of_a_planted_fault(plant, capsys):
     plant("fadd", "fsub", only_if="llvm.sqrt")
-    assert not check()
+    assert not check(None, NUMPY)
     output = capsys.readouterr().out
     assert "FAILED RAT on numpy" in output
     assert "FAILED SGD" not in output
@@ -150,3 +150,31 @@ def test_mlx_runs_the_reference(name):
     found = problem.trajectory(rule, Backend(Library("mlx", "", "cpu", ones), "step"))
     assert_same_change(found, problem.trajectory(rule, Backend(NUMPY[0], "step")), problem.X0, 1e-5)
     assert rule.backend(ones) == "reference: mlx.core arrays have no kernel"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"libraries": ["array-api-strict"], "dtypes": ["bfloat16"]}, "nothing can be run in bfloat16"),
+        ({"libraries": ["mxnet"]}, "'mxnet' is none of"),
+        ({"libraries": []}, "no library was given"),
+        ({"dtypes": []}, "nothing was run"),
+    ],
+)
+def test_it_does_not_pass_with_nothing_run(arguments, message):
+    with pytest.raises(AssertionError, match=message):
+        assert_backends_agree(to.SGD(), **arguments)
+
+
+def test_asking_what_is_missing_does_not_start_jax():
+    code = "import sys, trackopt.testing as t; t.missing_libraries(); print('jax' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def test_it_holds_a_few_copies_of_a_large_layer():
+    layer = np.ones((768, 3072), np.float32)
+    tracemalloc.start()
+    assert_backends_agree(to.AdaTrack(), {"w": layer}, steps=3, dtypes="float32", libraries=["numpy"])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 32 * layer.nbytes

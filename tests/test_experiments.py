@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 from importlib import import_module
-from math import prod
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +12,11 @@ import pytest
 import scipy.optimize
 import torch
 
-import trackopt as to
-from benchmarks import contenders, loads, report
+from benchmarks import first_gpu, report, test_speed
 from benchmarks.papers import _image_data, _image_models, _problems, images
-from benchmarks.test_speed import PATHS
+from tests.backend import values
+from trackopt.testing._libraries import PATHS, probe
+from trackopt.testing._loads import load_of
 
 SMALL = {
     "autocast": "--seeds 1 --steps 10",
@@ -92,31 +93,36 @@ def test_augmentation_shifts_and_flips():
     }
 
 
-def test_loads_and_bytes():
-    assert sum(map(prod, loads.shapes_of("GPT-2", "cpu"))) == 124_439_808
-    assert contenders.bytes_moved(to.AdaTrack(), "float32") == 28
-    assert contenders.bytes_moved(to.AdaTrack(), "bfloat16") == 30
-    assert contenders.bytes_moved(to.SVRG(0.1), "float32") == 20
-
-
 def test_a_benchmark_run_becomes_a_table_and_a_plot(tmp_path, capsys, monkeypatch):
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # it would switch the timing off
     saved = tmp_path / "speed.json"
-    selection = ["-k", "cpu-10 and float32 and AdaTrack and numpy", f"--benchmark-json={saved}"]
+    selection = ["-k", "values and float32 and AdaTrack and numpy", f"--benchmark-json={saved}"]
     subprocess.run(
         [sys.executable, "-m", "pytest", "benchmarks", *selection], cwd=Path(__file__).parents[1], check=True
     )
     report.main(saved)
-    assert "| AdaTrack: numpy, in place |" in capsys.readouterr().out
+    assert "| AdaTrack: numpy, step_inplace " in capsys.readouterr().out
     assert saved.with_suffix(".png").exists()
 
 
-@pytest.mark.parametrize("name", contenders.RULES)
+@pytest.mark.parametrize("name", test_speed.RULES)
 def test_every_contender_of_the_full_benchmark_steps(name):
-    setting = contenders.Setting([(3,), (2, 2)], "bfloat16", "cpu")
-    for library, path in PATHS["cpu"]:
-        if not (path.startswith("optimizer") and contenders.RULES[name].second_gradient):
-            stepper = contenders.ours(name, library, path, setting)
-            for _ in range(2):
-                stepper.prepare()
-                assert stepper.step() is None
+    load, paths = load_of([(3,), (2, 2)], "bfloat16"), [*product(("numpy", "torch"), PATHS), ("torch", "optimizer")]
+    for library, path in paths[: -1 if test_speed.RULES[name].second_gradient else None]:
+        contender = test_speed.contender_for(name, probe(library), path, load)
+        for _ in range(2):
+            contender.prepare()
+            contender.step()
+        assert all(np.isfinite(values(x)).all() for x in contender.params())
+
+
+def test_the_first_gpu_run_goes_on_past_a_failure_and_a_hang(tmp_path, monkeypatch):
+    parts = {"Fails": (20, ["-c", "1 / 0"]), "Hangs": (1, ["-c", "while 1: 0"]), "Works": (20, ["-c", "print(6 * 7)"])}
+    monkeypatch.setattr(first_gpu, "parts", lambda on_host: parts)
+    assert not first_gpu.main(["--report", str(tmp_path / "report.md")])
+    text = (tmp_path / "report.md").read_text()
+    assert all(part in text for part in ("Fails: FAILED", "ZeroDivisionError", "Hangs: STOPPED", "Works: passed", "42"))
+
+
+def test_the_first_gpu_run_cannot_take_ten_minutes():
+    assert sum(limit for limit, _ in first_gpu.parts(False).values()) < 600

@@ -21,6 +21,7 @@ from trackopt.rules.tracking import RAT, AdaTrack, Tracked
 from trackopt.rules.two_gradients import MARS, ROOTSGD, SAG, SAGA, SARAH, SPIDER, STORM, SVRG
 from trackopt.rules.wrappers import Averaged, Guarded, Routed
 
+__version__ = "0.2.0"
 __all__ = [
     "DSGT",
     "IGT",

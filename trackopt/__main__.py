@@ -1,12 +1,91 @@
-"""`python -m trackopt check`."""
+"""`python -m trackopt check` and `python -m trackopt bench`."""
 
 import argparse
+import os
+import pkgutil
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
+import trackopt
+from trackopt.testing import benchmark
+from trackopt.testing._catalogue import Case, catalogue
 from trackopt.testing._check import check
+from trackopt.testing._libraries import KNOWN, chosen_libraries
+from trackopt.testing._loads import LOADS, load_of
+
+
+def rule_case(name: str) -> tuple[str, Case]:
+    """One of ours by its name, or `module:Name` for a rule, or a class or function that makes one."""
+    if name in catalogue():
+        return name, catalogue()[name]
+    if ":" not in name:
+        raise argparse.ArgumentTypeError(f"give module:Name, or one of {', '.join(catalogue())}")
+    try:
+        found = pkgutil.resolve_name(name)
+        rule = found if isinstance(found, trackopt.Rule) or not callable(found) else found()
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"{name} gave {type(error).__name__}: {error}") from None
+    if not isinstance(rule, trackopt.Rule):
+        raise argparse.ArgumentTypeError(f"{name} is not a trackopt.Rule")
+    return rule._name(), Case(rule)
+
+
+def shape(text: str) -> tuple[int, ...]:
+    lengths = tuple(map(int, text.split("x")))
+    if min(lengths) < 1:
+        raise ValueError(text)
+    return lengths
+
+
+def new_file(text: str) -> Path:
+    if not Path(text).parent.is_dir() or Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"no file can be written at {text}")
+    return Path(text)
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(prog="python -m trackopt")
+    commands = top.add_subparsers(dest="command", required=True)
+    checking = commands.add_parser("check", help="run rules on every installed backend, against the reference")
+    timing = commands.add_parser("bench", help="time a rule on every installed backend, beside its peers")
+    for command, default in ((checking, "all of ours"), (timing, "AdaTrack")):
+        command.add_argument("--rule", type=rule_case, help=f"a name of ours, or module:Name; by default {default}")
+        command.add_argument("--library", nargs="+", choices=KNOWN, help="by default all that are installed")
+    loads = timing.add_mutually_exclusive_group()
+    loads.add_argument("--load", nargs="+", default=["flat"], help=f"any of {', '.join(map(repr, LOADS))}")
+    loads.add_argument("--shapes", nargs="+", type=shape, help="your own, such as 768x3072 768")
+    timing.add_argument("--dtype", default="float32", choices=trackopt.testing.TOLERANCES)
+    timing.add_argument("--json", type=new_file, help="also write the rows to this file")
+    timing.add_argument("--plot", type=new_file, help="also draw them, in a file such as speed.png")
+    return top
+
+
+def main() -> bool:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes three quarters of a GPU
+    arguments = (top := parser()).parse_args()
+    try:
+        libraries = chosen_libraries(arguments.library)
+        if arguments.command == "check":
+            return check(dict([arguments.rule]) if arguments.rule else None, libraries)
+        for name in () if arguments.shapes else arguments.load:
+            load_of(name, arguments.dtype)
+    except (AssertionError, ValueError) as error:
+        top.error(str(error))
+    if arguments.plot and not find_spec("matplotlib"):
+        top.error("--plot needs matplotlib, which the plot extra installs")
+    _, (rule, own_params) = arguments.rule or rule_case("AdaTrack")
+    report = trackopt.testing.Report()
+    for params in [arguments.shapes or own_params] if arguments.shapes or own_params else arguments.load:
+        rows = benchmark(rule, params, dtype=arguments.dtype, libraries=arguments.library)
+        print(rows, end="\n\n", flush=True)
+        report += rows
+    if arguments.json:
+        report.save_json(arguments.json)
+    if arguments.plot:
+        report.save_plot(arguments.plot)
+    return not any(row.error for row in report)
+
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m trackopt")
-    parser.add_argument("command", choices=["check"], help="run every rule on every installed backend")
-    parser.parse_args()
-    sys.exit(0 if check() else 1)
+    sys.exit(0 if main() else 1)

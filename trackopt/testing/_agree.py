@@ -1,5 +1,6 @@
 """Runs a rule on every library, path and dtype, beside the reference on NumPy."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,10 +11,11 @@ from trackopt._data.codecs import PARAMS, RESIDUAL, arithmetic_dtype
 from trackopt._data.convert import convert
 from trackopt._data.state import is_host_key
 from trackopt._data.tree import Tree, flatten
+from trackopt._recipe.checks import require_count
 from trackopt._rule import Rule
-from trackopt.backends.arrays import Array, to_float64
+from trackopt.backends.arrays import Array, adapter_for, to_float64
 from trackopt.backends.arrays.layout import HALF, ITEMSIZE, overlapping_pairs
-from trackopt.testing._libraries import Library, installed_libraries, probe
+from trackopt.testing._libraries import Library, chosen_libraries, probe
 from trackopt.testing._problem import Problem
 
 TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 1e-4, "bfloat16": 1e-4}
@@ -23,7 +25,11 @@ Half precision has float32's, because its arithmetic is float32 and a weight is 
 """
 _EPS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 
-Snapshot = dict[str, np.ndarray]
+_KEPT = 2**21  # a reference run of more values, over all its steps, is run again beside each path and not kept
+_BLOCK = 2**18  # values that are compared at a time
+
+# Each array, with the residual of a half-precision weight. They stay in their own library until they are compared.
+Snapshot = dict[str, tuple[Array, ...]]
 
 
 class Agreement(NamedTuple):
@@ -47,8 +53,8 @@ def assert_backends_agree(
     params: Tree = None,
     *,
     steps: int = 8,
-    dtypes: Iterable[str] = tuple(ITEMSIZE),
-    libraries: Sequence[Library] | None = None,
+    dtypes: Iterable[str] | None = None,
+    libraries: Sequence[Library | str] | None = None,
     seed: int = 0,
 ) -> list[Agreement]:
     """Check a rule on every installed library, path and dtype.
@@ -64,40 +70,42 @@ def assert_backends_agree(
         params: NumPy parameters, for a rule that needs certain shapes. By default a tree of awkward shapes
             and strides.
         steps: The length of each run.
-        dtypes: The dtypes to run, where a library has them.
-        libraries: By default all of `installed_libraries()`.
+        dtypes: The dtypes to run, where a library has them. By default all that any has.
+        libraries: By default all of `installed_libraries()`. Names will do.
         seed: For parameters and gradients.
 
     Returns:
         The runs, each with its largest error.
 
     Raises:
-        AssertionError: It names the library, path and dtype, and the first step and leaf that differ.
+        AssertionError: It names the library, path and dtype, and the first step and leaf that differ. It is also
+            raised for a library that is not installed, or a dtype that none of the libraries has.
     """
-    numpy, agreements = probe("numpy"), []
+    numpy, chosen, steps, agreements = probe("numpy"), chosen_libraries(libraries), require_count("steps", steps), []
     assert isinstance(numpy, Library)
-    for dtype in dtypes:
+    present = [dtype for dtype in ITEMSIZE if any(dtype in library.adapter.dtypes() for library in chosen)]
+    for dtype in present if dtypes is None else [dtypes] if isinstance(dtypes, str) else dtypes:
         if dtype not in TOLERANCES:
             raise ValueError(f"dtypes must be among {', '.join(TOLERANCES)}, not {dtype!r}")
+        if dtype not in present:
+            raise AssertionError(f"nothing can be run in {dtype}, which none of {[own.name for own in chosen]} has")
         # Without ml_dtypes NumPy has no bfloat16, and its float32 run is the same thing.
         baseline_dtype = dtype if dtype in numpy.adapter.dtypes() else "float32"
-        baselines: dict[bool, tuple[Problem, list[Snapshot]]] = {}
-        for library in installed_libraries() if libraries is None else libraries:
+        kept: dict[bool, list[Snapshot]] = {}
+        for library in chosen:
             few = not library.has_kernels
-            if few not in baselines:
-                problem = Problem(rule, params, few, seed)
-                baselines[few] = (
-                    problem,
-                    list(_Run(problem, numpy, "step_reference", baseline_dtype).snapshots(steps)),
-                )
-            problem, expected = baselines[few]
+            problem = Problem(rule, params, few, seed)
             for path in library.paths if dtype in library.adapter.dtypes() else ():
+                reference = _Run(problem, numpy, "step_reference", baseline_dtype).snapshots(
+                    steps, check=few not in kept and path == library.paths[0]
+                )
+                if few not in kept and problem.size * steps <= _KEPT:
+                    kept[few] = list(reference)
                 with library.precision(dtype):
-                    run = _Run(problem, library, path, dtype)
-                    errors = [
-                        run.compare(*both, expected[0]) for both in zip(run.snapshots(steps), expected, strict=True)
-                    ]
-                agreements.append(Agreement(library.name, path, dtype, max(errors)))
+                    error = _Run(problem, library, path, dtype).follow(iter(kept.get(few, reference)), steps)
+                agreements.append(Agreement(library.name, path, dtype, error))
+    if not agreements:
+        raise AssertionError("nothing was run: no dtype or no path was given")
     return agreements
 
 
@@ -110,35 +118,45 @@ class _Run:
         where = f"{type(self.rule).__name__} on {self.library.name}, {self.path}, {self.dtype}"
         return AssertionError(f"{where}: at step {self.step_number}, {leaf} {problem}")
 
-    def snapshots(self, steps: int) -> Iterator[Snapshot]:
+    def follow(self, expected: Iterator[Snapshot], steps: int) -> float:
+        """The largest error beside the reference. Only one step of each is held at a time."""
+        found = self.snapshots(steps, check=True)
+        start = next(expected)
+        worst = self.compare(next(found), start, start)
+        return max([worst, *(self.compare(next(found), next(expected), start) for _ in range(steps))])
+
+    def snapshots(self, steps: int, check: bool) -> Iterator[Snapshot]:
         library, step = self.library, self.library.stepper(self.rule, self.path)
         params = self.problem.params(library, self.dtype)
-        state = self.problem.init(library, self.dtype, params)
-        yield self.snapshot(state, params)
+        run = [self.problem.init(library, self.dtype, params), params]
+        del params
+        yield self.snapshot(*run)
         for self.step_number in range(1, steps + 1):
             grads = self.problem.grads(library, self.dtype, self.step_number)
-            inputs = (
-                _named(grads=grads) if self.path == "step_inplace" else _named(state=state, params=params, grads=grads)
+            run = list(
+                self.checked_step(step, run, grads, self.step_number == steps // 2 + 1) if check else step(*run, grads)
             )
-            before = _values(inputs)
-            twin = None
-            if self.step_number == steps // 2 + 1:
-                twin = convert(state, library.like), self.relaid(params)
-            state, params = step(state, params, grads)
-            self.require_same(before, _values(inputs), "was changed by the step, which must be pure")
-            outputs = _named(state=state, params=params)
-            self.require_unshared(outputs, _named(grads=grads))
-            if twin:
-                resumed = dict(zip(("state", PARAMS), step(*twin, grads), strict=True))
-                self.require_same(
-                    _values(outputs), _values(_named(**resumed)), "differs when the step is resumed from a copy"
-                )
-            yield self.snapshot(state, params)
+            del grads
+            yield self.snapshot(*run)
+
+    def checked_step(self, step: Any, run: list[Any], grads: Tree, resume: bool) -> tuple[Any, Tree]:
+        resumed = resume and _digests(
+            _named(**_run(*step(convert(run[0], self.library.like), self.relaid(run[1]), grads)))
+        )
+        inputs = _named(grads=grads) if self.path == "step_inplace" else _named(**_run(*run), grads=grads)
+        before, stepped = _digests(inputs), step(*run, grads)
+        self.require_same(before, _digests(inputs), "was changed by the step, which must be pure")
+        self.require_unshared(_named(**_run(*stepped)), _named(grads=grads))
+        if resumed:
+            self.require_same(
+                _digests(_named(**_run(*stepped))), resumed, "differs when the step is resumed from a copy"
+            )
+        return stepped
 
     def relaid(self, params: Tree) -> Tree:
         """A copy of the parameters in the run's own layouts, since a sum's last bits depend on those."""
-        values = {path: to_float64(x) for path, x in flatten(params, PARAMS).items()}
-        return self.problem.tree(self.library, self.dtype, values, role=0)
+        leaves = flatten(params, PARAMS)
+        return self.problem.tree(self.library, self.dtype, lambda path: to_float64(leaves[path]), role=0)
 
     def snapshot(self, state: Any, params: Tree) -> Snapshot:
         arrays = _named(state=state, params=params)
@@ -153,46 +171,55 @@ class _Run:
                 raise self.fail(name, f"is a {type(array).__name__} of another library")
             if self.library.adapter.dtype_name(array) != dtype:
                 raise self.fail(name, f"has dtype {self.library.adapter.dtype_name(array)}, not {dtype}")
-        values = _values(arrays)
-        for path in self.problem.start if self.dtype in HALF else ():
-            weight, residual = values[PARAMS + path], values.pop(f"state/{RESIDUAL}{path}", 0.0)
-            if (np.abs(residual) > _EPS[self.dtype] * (abs(weight) + 2.0**-14)).any():
-                raise self.fail(PARAMS + path, "has a residual larger than its rounding")
-            values[PARAMS + path] = weight + residual
-        return values
+        snapshot: Snapshot = {name: (array,) for name, array in arrays.items()}
+        for path in self.problem.shapes if self.dtype in HALF else ():
+            snapshot[PARAMS + path] += snapshot.pop(f"state/{RESIDUAL}{path}", ())
+            for weight, *residuals in zip(*map(_blocks, snapshot[PARAMS + path]), strict=True):
+                if any((abs(residual) > _EPS[self.dtype] * (abs(weight) + 2.0**-14)).any() for residual in residuals):
+                    raise self.fail(PARAMS + path, "has a residual larger than its rounding")
+        return snapshot
 
     def compare(self, found: Snapshot, expected: Snapshot, start: Snapshot) -> float:
         if found.keys() != expected.keys():
             raise self.fail(min(found.keys() ^ expected.keys()), "is in one run and not in the other")
         tolerance, worst = TOLERANCES[self.dtype], 0.0
         moved: dict[str, float] = defaultdict(float)
-        for name, wanted in expected.items():
-            moved[_family(name)] = max(moved[_family(name)], abs(wanted - start[name]).max(initial=0))
-        for name, wanted in expected.items():
-            if found[name].shape != wanted.shape:
-                raise self.fail(name, f"has shape {found[name].shape}, not {wanted.shape}")
-            if not np.isfinite(wanted).all():
-                raise self.fail(name, "is not finite on the reference, so nothing can be compared")
-            if not wanted.size:
-                continue
+        largest: dict[str, float] = defaultdict(float)
+        errors: dict[str, tuple[float, int, float, float]] = {}  # the largest, where it is, and the two values
+        for name in expected:
+            shape, offset = tuple(expected[name][0].shape), 0
+            if tuple(found[name][0].shape) != shape:
+                raise self.fail(name, f"has shape {tuple(found[name][0].shape)}, not {shape}")
+            for own, wanted, first in zip(
+                *(_summed(snapshot[name]) for snapshot in (found, expected, start)), strict=True
+            ):
+                if not np.isfinite(wanted).all():
+                    raise self.fail(name, "is not finite on the reference, so nothing can be compared")
+                moved[_family(name)] = max(moved[_family(name)], abs(wanted - first).max())
+                largest[name], error = (
+                    max(largest[name], abs(wanted).max()),
+                    np.nan_to_num(abs(own - wanted), nan=np.inf),
+                )
+                at = int(error.argmax())
+                errors[name] = max(errors.get(name, (-1, 0, 0, 0)), (error[at], offset + at, own[at], wanted[at]))
+                offset += len(own)
+        for name, (size, at, own_value, wanted_value) in errors.items():
             # Each step may round the value the other way; an evaluation point is also rounded to its dtype.
             rounding = (self.step_number + 1) * _EPS[arithmetic_dtype(self.dtype)]
             rounding += _EPS[self.dtype] if name.startswith("eval_params") else 0
-            scale = moved[_family(name)] + rounding / tolerance * abs(wanted).max()
-            errors = abs(found[name] - wanted) / (scale or 1.0)
-            if not errors.max() <= tolerance:
-                at = np.unravel_index(np.argmax(np.nan_to_num(errors, nan=np.inf)), wanted.shape)
+            relative = float(size) / (float(moved[_family(name)] + rounding / tolerance * largest[name]) or 1.0)
+            if relative > tolerance:
                 raise self.fail(
-                    f"{name}{list(map(int, at)) or ''}",
-                    f"is {found[name][at]:.12g}, but {wanted[at]:.12g} on the NumPy reference "
-                    f"(error {errors[at]:.2g}, tolerance {tolerance:g})",
+                    f"{name}{list(map(int, np.unravel_index(at, tuple(expected[name][0].shape)))) or ''}",
+                    f"is {own_value:.12g}, but {wanted_value:.12g} on the NumPy reference "
+                    f"(error {relative:.2g}, tolerance {tolerance:g})",
                 )
-            worst = max(worst, float(errors.max()))
+            worst = max(worst, relative)
         return worst
 
-    def require_same(self, first: Snapshot, second: Snapshot, problem: str) -> None:
-        for name, values in first.items():
-            if values.tobytes() != second[name].tobytes():
+    def require_same(self, first: dict[str, bytes], second: dict[str, bytes], problem: str) -> None:
+        for name, digest in first.items():
+            if digest != second[name]:
                 raise self.fail(name, problem)
 
     def require_unshared(self, outputs: dict[str, Array], grads: dict[str, Array]) -> None:
@@ -217,5 +244,23 @@ def _named(**trees: Tree) -> dict[str, Array]:
     return {name + path: array for name, tree in trees.items() for path, array in flatten(tree, name).items()}
 
 
-def _values(arrays: dict[str, Array]) -> Snapshot:
-    return {name: to_float64(array) for name, array in arrays.items()}
+def _run(state: Any, params: Tree) -> dict[str, Tree]:
+    return {"state": state, PARAMS: params}
+
+
+def _on_host(array: Array) -> np.ndarray:
+    adapter = adapter_for(array)
+    return np.ravel(adapter.to_numpy(adapter.cast(array, "float32") if adapter.is_half(array) else array))
+
+
+def _blocks(array: Array) -> Iterator[np.ndarray]:
+    flat = _on_host(array)
+    return (flat[first : first + _BLOCK].astype(np.float64) for first in range(0, len(flat), _BLOCK))
+
+
+def _summed(parts: tuple[Array, ...]) -> Iterator[np.ndarray]:
+    return (sum(blocks[1:], blocks[0]) for blocks in zip(*map(_blocks, parts), strict=True))
+
+
+def _digests(arrays: dict[str, Array]) -> dict[str, bytes]:
+    return {name: hashlib.sha1(_on_host(array).data).digest() for name, array in arrays.items()}

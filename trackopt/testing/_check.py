@@ -4,21 +4,26 @@ from dataclasses import replace
 from importlib.metadata import version
 from platform import python_version
 
+import trackopt
+from trackopt._functional import path_taken
+from trackopt._rule import routes_of
 from trackopt.testing._agree import TOLERANCES, assert_backends_agree
 from trackopt.testing._catalogue import Case, catalogue
-from trackopt.testing._libraries import Library, installed_libraries, missing_libraries
+from trackopt.testing._libraries import Library, missing_libraries
 
 STEPS = 6  # RAdam and RAT change branch at steps 6 and 5
 # Half precision is the same code for every rule, and JAX compiles for long, so one rule stands for the others.
 IN_EVERY_DTYPE = "AdaTrack"
 
 
-def check() -> bool:
-    """Print the table, and say whether everything agreed."""
-    libraries = installed_libraries()
-    print(f"trackopt {version('trackopt')}, Python {python_version()}, llvmlite {version('llvmlite')}\n")
+def check(cases: dict[str, Case] | None, libraries: list[Library]) -> bool:
+    """Print the table, by default for all our rules, and say whether everything agreed."""
+    print(f"trackopt {trackopt.__version__}, Python {python_version()}, llvmlite {version('llvmlite')}\n")
     for library in libraries:
-        path = catalogue()[IN_EVERY_DTYPE].rule.backend(library.array([0], "float32"))
+        rule = next(iter(cases.values())).rule if cases else catalogue()[IN_EVERY_DTYPE].rule
+        path = path_taken(
+            [route.recipe for route in routes_of(rule).by_label.values()], [library.array([0], "float32")]
+        )
         print(f"{library.name:<18}{library.version:<14}{library.device:<6} {path}")
     for name, reason in missing_libraries().items():
         print(f"{name:<18}missing: {reason}")
@@ -26,16 +31,16 @@ def check() -> bool:
     print(f"\nLargest error against the NumPy reference, in float64 (limit {wide:g}) and other dtypes ({narrow:g})\n")
     print(f"{'':<19}" + "".join(f"{library.name:<18}" for library in libraries).rstrip())
     failures: list[str] = []
-    for name, case in catalogue().items():
-        cells = [_cell(name, case, library, failures) for library in libraries]
+    for name, case in (cases or catalogue()).items():
+        cells = [_cell(name, case, library, bool(cases) or name == IN_EVERY_DTYPE, failures) for library in libraries]
         print(f"{name:<19}" + "".join(f"{cell:<18}" for cell in cells).rstrip(), flush=True)
     print("", *failures, f"{len(failures)} failed." if failures else "All agree.", sep="\n")
     return not failures
 
 
-def _cell(name: str, case: Case, library: Library, failures: list[str]) -> str:
+def _cell(name: str, case: Case, library: Library, in_every_dtype: bool, failures: list[str]) -> str:
     usual = ("float32",) if "jit" in library.paths else ("float64", "float32")
-    dtypes = tuple(TOLERANCES) if name == IN_EVERY_DTYPE else usual
+    dtypes = None if in_every_dtype else usual
     # One of the paths that are all the reference will do, and on NumPy that is what the others are held to.
     paths = library.paths[-1:] if not library.has_kernels else library.paths[: 2 if library.name == "numpy" else None]
     try:

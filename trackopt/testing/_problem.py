@@ -1,6 +1,7 @@
 """Seeded parameters and gradients in awkward shapes and layouts, the same for every library."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -41,17 +42,21 @@ class Problem:
             self.layouts = {f"/{name}": LEAVES[name][1:] for name in names}
             params = {name: self._draw(LEAVES[name][0], i) for i, name in enumerate(names)}
         self.like = params
-        self.start = {path: to_float64(leaf) for path, leaf in flatten(params, "params").items()}
+        self.start = flatten(params, "params")
+        self.shapes = {path: tuple(leaf.shape) for path, leaf in self.start.items()}
+        self.size = sum(map(prod, self.shapes.values()))
 
     def _draw(self, shape: tuple[int, ...], *key: int) -> np.ndarray:
-        return np.array(np.random.default_rng([self.seed, *key]).integers(-200, 201, shape) / 64)
+        return np.asarray(
+            np.random.default_rng([self.seed, *key]).integers(-200, 201, shape, np.int16) / np.float32(64)
+        )
 
     def params(self, library: Library, dtype: str) -> Tree:
-        return self.tree(library, dtype, self.start, 0)
+        return self.tree(library, dtype, lambda path: to_float64(self.start[path]), 0)
 
     def gradient(self, library: Library, dtype: str, step: int, which: int = 0) -> Tree:
-        values = {path: self._draw(x.shape, i, step + 1, which) for i, (path, x) in enumerate(self.start.items())}
-        return self.tree(library, dtype, values, 1)
+        places = {path: place for place, path in enumerate(self.shapes)}
+        return self.tree(library, dtype, lambda path: self._draw(self.shapes[path], places[path], step + 1, which), 1)
 
     def grads(self, library: Library, dtype: str, step: int) -> Tree:
         g = self.gradient(library, dtype, step)
@@ -61,11 +66,9 @@ class Problem:
         full = self.gradient(library, dtype, 0, 2) if self.rule.refreshes else None
         return self.rule.init(params, full, n_batches=3 if self.rule.second_gradient == "table" else None)
 
-    def tree(self, library: Library, dtype: str, values: Mapping[str, np.ndarray], role: int) -> Tree:
-        arrays = {
-            path: laid_out(library, array, dtype, self.layouts[path][role] if self.layouts else "plain")
-            for path, array in values.items()
-        }
+    def tree(self, library: Library, dtype: str, values_at: Callable[[str], np.ndarray], role: int) -> Tree:
+        layouts = {path: self.layouts[path][role] if self.layouts else "plain" for path in self.shapes}
+        arrays = {path: laid_out(library, values_at(path), dtype, layout) for path, layout in layouts.items()}
         return rebuild(self.like, arrays)
 
 

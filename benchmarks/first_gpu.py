@@ -1,0 +1,63 @@
+"""All that a first GPU needs, in ten minutes and one report: `python -m benchmarks.first_gpu`.
+
+It runs from a checkout that is not installed, needs no network, and goes on past a failure.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+# They need pytest and the array libraries, and none of the peers that the other tests compare with.
+TESTS = ["tests/cuda", *(f"tests/test_{name}.py" for name in ("kernels", "passes", "user_rules", "bad_input"))]
+
+
+def parts(on_host: bool) -> dict[str, tuple[int, list[str]]]:
+    """Each part's time limit in seconds, and its arguments to Python."""
+    module = ["-m", *["tests.cuda.host"] * on_host, "trackopt"]
+    libraries = ["--library", "cupy", *([] if on_host else ["torch-cuda"])]
+    loads = ["--shapes", "64x64", "1000"] if on_host else ["--load", "flat", "GPT-2", "2,000 tensors", "10 values"]
+    selection = ["-k", "cupy or cuda", "--continue-on-collection-errors", "-p", "no:cacheprovider"]
+    return {
+        "Self-check": (170, [*module, "check", *libraries]),
+        "Tests": (240, ["-m", "pytest", *TESTS, *selection, "--quiet", "--tb=short", "-rfE"]),
+        "Benchmark": (170, [*module, "bench", *libraries, *loads]),
+    }
+
+
+def run(arguments: list[str], limit: int) -> tuple[str, str]:
+    environment = {**os.environ, "PYTHONUNBUFFERED": "1", "TQDM_DISABLE": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    command, start = [sys.executable, *arguments], time.monotonic()
+    try:
+        done = subprocess.run(
+            command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=limit
+        )
+    except subprocess.TimeoutExpired as late:
+        return f"STOPPED after {limit} s", (late.stdout or b"").decode(errors="replace")
+    outcome = f"FAILED with status {done.returncode}" if done.returncode else "passed"
+    return f"{outcome} in {time.monotonic() - start:.0f} s", done.stdout.decode(errors="replace")
+
+
+def main(argv: list[str] | None = None) -> bool:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--report", type=Path, default=Path("results/first-gpu.md"))
+    parser.add_argument("--on-host", action="store_true", help="rehearse without a GPU, on CuPy over host memory")
+    arguments, outcomes = parser.parse_args(argv), []
+    arguments.report.parent.mkdir(parents=True, exist_ok=True)
+    with arguments.report.open("w") as report:
+        report.write(f"# trackopt on {'the host, as a rehearsal' if arguments.on_host else 'a GPU'}\n")
+        for name, (limit, command) in parts(arguments.on_host).items():
+            print(f"{name}: ", end="", flush=True)
+            outcome, output = run(command, limit)
+            print(outcome)
+            outcomes.append(outcome)
+            print(f"\n## {name}: {outcome}\n\n```\n{output.strip()}\n```", file=report, flush=True)
+    print(f"Wrote {arguments.report}")
+    return all(outcome.startswith("passed") for outcome in outcomes)
+
+
+if __name__ == "__main__":
+    sys.exit(0 if main() else 1)
