@@ -13,6 +13,7 @@ nav:
       - torch: torch.md
       - Trainers and optax: trainers.md
       - Wrappers: wrappers.md
+      - Less memory: memory.md
       - Two gradients and minimize: two-gradients.md
       - Many processes: distributed.md
       - Writing a rule: writing-a-rule.md

@@ -42,12 +42,18 @@ def clipped_adamw(library: Library, load: Load) -> Contender:
     return adamw._replace(step=lambda: (torch.nn.utils.clip_grad_norm_(adamw.params(), 1.0), adamw.step()))
 
 
+def eight_bit(module: str, library: Library, load: Load) -> Contender:
+    return _contenders.in_torch(pytest.importorskip(module).AdamW8bit, library, load)
+
+
 PEERS = {
     FUSED_ADAM: partial(_contenders.torch_peer, "Adam", fused=True),
     "torch AdamW, fused, clipped": clipped_adamw,
     "torch Adam, default": partial(_contenders.torch_peer, "Adam"),
     "torch Adam, compiled": partial(_contenders.torch_peer, "Adam", compiled=True),
     "torch RAdam": partial(_contenders.torch_peer, "RAdam"),
+    "bitsandbytes AdamW8bit": partial(eight_bit, "bitsandbytes.optim"),
+    "torchao AdamW8bit": partial(eight_bit, "torchao.optim"),
     "optax Adam, jit": _contenders.optax_adam,
 }
 
@@ -94,6 +100,10 @@ def contender_for(name: str, library: Library, path: str, load: Load) -> Contend
 
 def is_selected(load: str, dtype: str, name: str, library: str, path: str) -> bool:
     """What `make bench` runs."""
+    if "8bit" in name:
+        return (load, dtype) == ("flat", "float32")
+    if (name, path) == ("Compact", "optimizer"):
+        return load in ("flat", "ResNet-34", "GPT-2")
     if dtype == "bfloat16":
         return (name, path) == ("AdaTrack", "optimizer") or name == FUSED_ADAM
     if "clipped" in name or (name, path) == ("Guarded", "optimizer"):
@@ -144,7 +154,9 @@ def test_step(benchmark: Any, load: str, dtype: str, name: str, library_name: st
             contender_for(name, library, path, bench.load).step()
     pause = partial(torch.zeros(2**18).add_, 1) if path == AWAKE else None  # as right after a backward pass
     trial = Trial(bench, library, contender, None if path == "peer" else RULES[name], pause)
-    is_slow = path == "step_reference" or name in ("torch RAdam", "torch Adam, default") or load == "GPT-2"
+    is_slow = (
+        path == "step_reference" or name in ("torch RAdam", "torch Adam, default") or "8bit" in name or load == "GPT-2"
+    )
     rounds = 3000 if bench.load.values < SMALL else 5 if is_slow else 31 if path.startswith("optimizer") else 11
     benchmark.pedantic(trial.run, setup=trial.rest, rounds=rounds)
     benchmark.extra_info.update(trial.timing(name, path)._asdict())

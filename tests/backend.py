@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
+from trackopt._data import recode
 from trackopt._data.tree import flatten
-from trackopt.backends.arrays import to_float64
+from trackopt.backends.arrays import adapter_for, to_float64
 from trackopt.testing import Library
 
 
@@ -37,6 +38,13 @@ class Backend:
 
 def values(array):
     return to_float64(array)
+
+
+def exact(weights, residual):
+    """The weights with their residual, if they have one."""
+    if residual is None:
+        return values(weights)
+    return values(recode.exact_weights(adapter_for(weights), weights, residual))
 
 
 def bits(tree):

@@ -13,6 +13,7 @@ import pytest
 import trackopt as to
 from tests import oracles, problem, user_rules
 from tests.backend import Backend, assert_same_change
+from tests.cuda import host
 from trackopt.backends.cpu import kernels as cpu
 from trackopt.backends.cpu import source as llvm_source
 from trackopt.testing import Library, assert_backends_agree, installed_libraries
@@ -42,14 +43,16 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_backends_agree(name):
-    libraries = installed_libraries()
-    runs = assert_backends_agree(*CASES[name], steps=6, dtypes=("float64", "float32"))
+    # On the host CuPy compiles for long, so it has only the runs of tests/cuda.
+    libraries = [library for library in installed_libraries() if library.name != "cupy" or not host.is_needed()]
+    runs = assert_backends_agree(*CASES[name], steps=6, dtypes=("float64", "float32"), libraries=libraries)
     assert {run.library for run in runs} == {library.name for library in libraries}
     if name not in (
         "AdaTrack",
         "AutoBayes",
         "SARAH",
         "DSGT",
+        "Compact",
     ):  # JAX compiles for long, and half precision is shared code
         libraries = [library for library in libraries if library.name != "jax"]
     runs = assert_backends_agree(*CASES[name], steps=6, dtypes=("float16", "bfloat16"), libraries=libraries)
@@ -57,7 +60,8 @@ def test_backends_agree(name):
 
 
 def test_the_self_check_has_every_rule():
-    assert {type(rule) for rule, _ in catalogue().values()} == {type(rule) for rule, _ in oracles.CASES.values()}
+    with_oracles = {type(rule) for rule, _ in oracles.CASES.values()}
+    assert {type(rule) for rule, _ in catalogue().values()} == {*with_oracles, to.Compact}  # it has no maths
 
 
 @pytest.fixture

@@ -36,12 +36,13 @@ def test_loads_and_bytes():
     assert load_of("gpt2", "float32").values == 124_439_808
     for rule, dtype, n_bytes in (
         (to.AdaTrack(), "float32", 28),
-        (to.AdaTrack(), "bfloat16", 30),
+        (to.AdaTrack(), "bfloat16", 26),
+        (to.Compact(to.AdaTrack()), "bfloat16", 12),
         (to.SVRG(0.1), "float32", 20),
         (to.Guarded(to.AdamW(), 1.0), "float32", 32),
     ):
         passes = _contenders.traffic(rule, dtype)
-        assert _contenders.moved_bytes(passes, dtype, False) == n_bytes
+        assert _contenders.moved_bytes(rule, dtype) == n_bytes
         limit = _contenders.traffic(_contenders.Stream(passes), "float32")
         assert [tuple(map(len, own)) for own in limit] == [tuple(map(len, own)) for own in passes]
 

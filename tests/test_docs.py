@@ -46,9 +46,10 @@ def test_the_demo(tmp_path):
     assert float(re.search(r"([\d.]+)% of 450 held-out", printed)[1]) >= 96
 
 
-def test_fine_tuning_lowers_the_loss(tmp_path):
+@pytest.mark.parametrize("options", [[], ["--compact"]], ids=["float32", "compact"])
+def test_fine_tuning_lowers_the_loss(tmp_path, options):
     (tmp_path / "my.txt").write_text("Gradient tracking follows the café's owl.\r\n" * 20, encoding="utf-8-sig")
-    printed = output(EXAMPLES / "finetune_gpt2.py", "my.txt", "--steps=2", "--block=8", cwd=tmp_path)
+    printed = output(EXAMPLES / "finetune_gpt2.py", "my.txt", "--steps=2", "--block=8", *options, cwd=tmp_path)
     before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", printed).groups())
     assert after < before
 

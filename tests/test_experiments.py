@@ -21,6 +21,7 @@ from trackopt.testing._loads import load_of
 SMALL = {
     "autocast": "--seeds 1 --steps 10",
     "bayes": "--seeds 1 --steps 200",
+    "compact": "--seeds 1 --steps 3",
     "decentralised": "--seeds 1 --steps 50",
     "half_precision": "--seeds 1 --steps 5",
     "landscapes": "--rates 4 --steps 5",

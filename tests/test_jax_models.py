@@ -242,9 +242,9 @@ def test_bfloat16_follows_the_functional_step_through_zero():
         updates, state = optimizer.update(g, state, y)
         return state, optax.apply_updates(y, updates)
 
-    own, state, y, missed = rule.init(x), optimizer.init(x), x, 0
+    own, state, y, missed, own_step = rule.init(x), optimizer.init(x), x, 0, jax.jit(rule.step)
     for g in jnp.asarray(random.normal(size=(100, 1000)), jnp.bfloat16):
-        (own, x), (state, y) = jax.jit(rule.step)(own, x, g), step(state, y, g)
+        (own, x), (state, y) = own_step(own, x, g), step(state, y, g)
         missed += (x != y).sum()
     assert missed and (x == y + state.state["half"]["missed"]).all()
     assert eval_params(rule, state, y) is y

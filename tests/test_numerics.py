@@ -10,7 +10,7 @@ import pytest
 
 import trackopt as to
 from tests import problem
-from tests.backend import assert_same_change, values
+from tests.backend import assert_same_change, exact, values
 from tests.oracles import CASES
 from trackopt.rules._parts import bias, rectification
 from trackopt.testing._catalogue import catalogue
@@ -30,7 +30,7 @@ def test_half_precision_follows_float32(xp, dtype):
     gradients = [[2.0**-10]] + [[0]] * 30
     state, x = xp.run(to.AdaTrack(), [1], gradients, dtype)
     wide_state, wide = xp.run(to.AdaTrack(), [1], gradients, "float32")
-    assert_same_change(values(x) + values(state["residual"]), values(wide), 1, 1e-4)
+    assert_same_change(exact(x, state["residual"]), values(wide), 1, 1e-4)
     assert values(state["v"]) == pytest.approx(values(wide_state["v"]), rel=1e-6)
     assert values(state["v"]) == pytest.approx(1e-3 * 2.0**-20 * 0.999**30, rel=1e-5)
 
@@ -41,7 +41,7 @@ def test_an_edit_to_half_precision_weights_stands(xp, dtype):
     assert values(state["residual"]).all()
     state, x = xp.stepper(to.SGD(1e-4))(state, xp.array([0, 1], dtype), xp.array([0, 0], dtype))
     assert values(x).tolist() == [0, 1]
-    assert values(state["residual"]) == pytest.approx([0, -1e-4], abs=1e-7)
+    assert exact(x, state["residual"]) - values(x) == pytest.approx([0, -1e-4], abs=1e-7)
 
 
 @pytest.mark.parametrize("beta", [0.7, 0.9, 0.999, 0.99999])
@@ -115,7 +115,7 @@ def _one_step(xp, name, edit):
     rule, params = RULES[name]
     setup = Problem(rule, params or {"a": np.ones((3, 2))}, few=True, seed=0)
     params = setup.params(xp.library, "float32")
-    grads = setup.tree(xp.library, "float32", {path: edit(np.ones_like(x)) for path, x in setup.start.items()}, 1)
+    grads = setup.tree(xp.library, "float32", lambda path: edit(np.ones_like(setup.start[path])), 1)
     state = rule.init(
         params, grads if rule.refreshes else None, n_batches=2 if rule.second_gradient == "table" else None
     )

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import trackopt as to
-from tests.backend import values
+from tests.backend import exact
+from tests.cuda import host
 from trackopt.backends.arrays.layout import Layout, overlapping_pairs
 from trackopt.testing import installed_libraries
 
@@ -60,6 +61,8 @@ def lay(library, data, dtype, view):
     data=st.data(),
 )
 def test_paths_agree(library, rule, shape, dtype, data):
+    if library.name == "cupy" and host.is_needed():  # each rule and dtype would be compiled for each layout
+        rule, dtype = to.SGD(0.1, momentum=0.5), "float32"
     random = np.random.default_rng(0)
     x0, *gradients = random.integers(-128, 128, (7, *shape)) / 64
     x_view, g_view = data.draw(views(shape)), data.draw(views(shape))
@@ -70,7 +73,7 @@ def test_paths_agree(library, rule, shape, dtype, data):
         for g in gradients:
             state, x = getattr(rule, path)(state, x, lay(library, g, dtype, g_view))
         assert (library.adapter.dtype_name(x), list(x.shape)) == (dtype, shape)
-        ends[path] = values(x) + values(state.get("residual", 0.0))
+        ends[path] = exact(x, state.get("residual"))
     tolerance = (1e-12 if dtype == "float64" else 1e-5) * (1 + abs(ends["step_reference"]).max(initial=0))
     for path in ("step", "step_inplace"):
         np.testing.assert_allclose(ends[path], ends["step_reference"], rtol=0, atol=tolerance)

@@ -8,7 +8,7 @@ import torch
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import trackopt as to
-from tests.backend import assert_same_change, values
+from tests.backend import assert_same_change, exact, values
 from trackopt.testing._catalogue import catalogue
 
 RULES = {name: rule for name, (rule, params) in catalogue().items() if params is None}
@@ -78,7 +78,7 @@ def test_torch_compile(rule, dtype, backend, path):
         for t in range(7):
             state, x = step(state, x, {"w": torch.tensor([1, -2, t], dtype=dtype)})
         assert state["step"] == 7
-        ends.append(values(x["w"]) + values(state.get("residual/w", 0.0)))
+        ends.append(exact(x["w"], state.get("residual/w")))
     assert_same_change(ends[1], ends[0], 1, 1e-3 if dtype == torch.bfloat16 else 1e-5)
 
 

@@ -123,3 +123,17 @@ class Orthogonal(trackopt.Rule):
 
     def update(self, xp, k, x, g, s):
         return x - k.lr * s.direction
+
+
+@dataclass(frozen=True)
+class ReadsItsMean(trackopt.Rule):
+    lr: float = 0.01
+    slots = {"m": "mean"}  # noqa: RUF012
+    sums_over = "tensor"
+
+    def sums(self, xp, k, x, g, s):
+        return {"mm": (s.m + g + 1, s.m + g + 1)}
+
+    def update(self, xp, k, x, g, s):
+        s.m = 0.5 * s.m + g
+        return x - k.lr * s.m / xp.sqrt(k.mm + 1)

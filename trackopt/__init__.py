@@ -19,7 +19,7 @@ from trackopt.rules.decentralised import DSGT, GTAdam
 from trackopt.rules.online import IGT, AutoBayes, Bayes
 from trackopt.rules.tracking import RAT, AdaTrack, Tracked
 from trackopt.rules.two_gradients import MARS, ROOTSGD, SAG, SAGA, SARAH, SPIDER, STORM, SVRG
-from trackopt.rules.wrappers import Averaged, Guarded, Routed
+from trackopt.rules.wrappers import Averaged, Compact, Guarded, Routed
 
 __version__ = "0.2.0"
 __all__ = [
@@ -44,6 +44,7 @@ __all__ = [
     "AutoBayes",
     "Averaged",
     "Bayes",
+    "Compact",
     "Constants",
     "GTAdam",
     "Gradient",

@@ -100,10 +100,10 @@ def _plan_cache(*likely_the_same_model: object) -> fused.PlanCache:
 
 def _jobs(
     routes: Routes, state: State, leaves: Leaves, gradients: Mapping[str, Tree], inplace: bool | None = None
-) -> tuple[dict[str, Job], dict[str, Any]]:
-    """A job for each label, and the state's numbers. They run kernels only if `inplace` is given."""
+) -> tuple[dict[str, Job], State, dict[str, Any]]:
+    """A job for each label, and what `states.read` gives. They run kernels only if `inplace` is given."""
     adapter, parts, jobs = leaves.adapter, by_label(routes, leaves), {}
-    numbers = states.read(routes, state, parts)
+    state, numbers = states.read(routes, state, parts)
     complex_paths = [leaves.paths[row] for row in complex_rows(adapter, leaves.columns[PARAMS])]
     for name, tree in gradients.items():
         found = trees.flatten(tree, name)
@@ -119,12 +119,12 @@ def _jobs(
             cache = _plan_cache(adapter, inplace, size, *part.columns, *part.paths)
         carried = {name: numbers[states.carried_key(route, name)] for name in route.recipe.carried}
         jobs[label] = Job(route, part, count, lr, carried, cache)
-    return jobs, numbers
+    return jobs, state, numbers
 
 
 def step(routes: Routes, state: State, params: Tree, grads: Tree, inplace: bool, fuse: bool) -> tuple[State, Tree]:
     leaves = leaves_of(params)
-    jobs, numbers = _jobs(routes, state, leaves, _gradients(routes, grads), inplace if fuse else None)
+    jobs, stored, numbers = _jobs(routes, state, leaves, _gradients(routes, grads), inplace if fuse else None)
     if not jobs:
         return state, params
     # A traced state keeps its format, since a loop such as lax.scan needs the same keys back.
@@ -132,10 +132,13 @@ def step(routes: Routes, state: State, params: Tree, grads: Tree, inplace: bool,
     header = states.host_entries(leaves.adapter, states.header(routes)) if is_outdated else {}
     if inplace:
         _check_writable(state, numbers, params, leaves, jobs)
-        engine.step(list(jobs.values()), True, partial(_record, state, header, list(jobs), numbers))
+        renewed = {**stored, **header} if header or stored is not state else {}
+        engine.step(list(jobs.values()), True, partial(_record, state, renewed, list(jobs), numbers))
         return state, params
     runs = engine.step(list(jobs.values()), False)
-    new = {**state, **header, **_new_numbers(list(jobs), numbers, runs), **_new_slots(runs)}
+    new = {**stored, **header, **_new_numbers(list(jobs), numbers, runs), **_new_slots(runs)}
+    for run in runs if stored is not state and states.RULE + routes.name not in new else ():
+        new = states.with_residuals_as_in(state, new, run.leaves.paths, run.columns[PARAMS])
     return new, _new_params(params, leaves, runs)
 
 
@@ -150,10 +153,12 @@ def _new_numbers(labels: list[str], old: Mapping[str, Any], runs: list[Run]) -> 
     return states.host_entries(runs[0].leaves.adapter, numbers)
 
 
-def _record(state: State, header: State, labels: list[str], old: Mapping[str, Any], runs: list[Run]) -> list[Write]:
+def _record(state: State, renewed: State, labels: list[str], old: Mapping[str, Any], runs: list[Run]) -> list[Write]:
     new = _new_numbers(labels, old, runs)
     writes: list[Write] = [partial(adapter_for(state[key]).write, state[key], new[key]) for key in new]
-    return [*writes, partial(state.update, header)] if header else writes
+    if renewed:  # its format or its storage has changed
+        writes += [partial(state.update, renewed), *[partial(state.pop, key, None) for key in state.keys() - renewed]]
+    return writes
 
 
 def _gradients(routes: Routes, grads: Tree) -> dict[str, Tree]:
@@ -218,7 +223,8 @@ def _stage(stage: str, jobs: Mapping[str, Job]) -> list[Run]:
 def refresh(routes: Routes, state: State, params: Tree, full_grads: Tree) -> State:
     if not routes.any.restart:
         raise TypeError(f"{routes.name} takes no full gradient")
-    new = _new_slots(_stage("restart", _jobs(routes, state, leaves_of(params), {GRADS: full_grads})[0]))
+    jobs, state, _ = _jobs(routes, state, leaves_of(params), {GRADS: full_grads})
+    new = _new_slots(_stage("restart", jobs))
     # Every array is new, so that stepping the result in place leaves the old state whole.
     return {key: new[key] if key in new else adapter_for(old).copy(old) for key, old in state.items()}
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from trackopt import _functional
-from trackopt._data.codecs import COMPANIONS, PARAMS
+from trackopt._data.codecs import PARAMS, RESIDUAL
 from trackopt._data.leaves import GRADIENTS
 from trackopt._data.state import State, adopted
 from trackopt._data.tree import Tree
@@ -17,8 +17,8 @@ from trackopt._recipe.source import CACHED, Given, Settings, copy_of, fields_of,
 from trackopt.backends.arrays import Array, Namespace
 
 LearningRate = float | Callable[[Any], Any]
-_RESERVED = (PARAMS, *COMPANIONS, *GRADIENTS, "format", "step", "scalar", "rule", "query")
-_SAME_SHAPE = Slot()
+_RESERVED = (PARAMS, RESIDUAL, "dropped", *GRADIENTS, "format", "step", "scalar", "rule", "query")
+_HOLDING: dict[Any, Slot] = {holds: Slot(holds=holds) for holds in ("exact", "mean", "square")}
 _GIVEN = "_given_arrays"
 
 
@@ -85,7 +85,7 @@ class Rule(Settings):
     # Writing a rule
 
     @property
-    def slots(self) -> Sequence[str] | Mapping[str, Slot]:
+    def slots(self) -> Sequence[str] | Mapping[str, Slot | str]:
         """The arrays that each parameter keeps: their names, or a `Slot` for each. A class attribute will do."""
         return ()
 
@@ -227,7 +227,8 @@ class Rule(Settings):
 
     def _recipe(self) -> Recipe:
         kind, second, passes = type(self), self.second_gradient, self.passes
-        slots = self.slots if isinstance(self.slots, Mapping) else dict.fromkeys(self.slots, _SAME_SHAPE)
+        declared = self.slots if isinstance(self.slots, Mapping) else dict.fromkeys(self.slots, "exact")
+        slots: Any = {name: _HOLDING.get(slot) if type(slot) is str else slot for name, slot in declared.items()}
         _check_definition(self, slots, passes)
         begin, restart, point = self.begin, self.restart, self.point
         has_anchor = second in ("previous", "snapshot")
@@ -259,8 +260,12 @@ def _check_definition(rule: Rule, slots: Mapping[str, Slot], passes: Sequence[Pa
         raise TypeError(f"{name} must be a @dataclass(frozen=True), or its kernel could hold old values")
     if getattr(rule, "staged", False) or hasattr(rule, "slot_shape"):
         raise TypeError(f"{name} has staged or slot_shape: use trackopt.Whole in passes, and trackopt.Slot in slots")
-    if isinstance(rule.slots, str) or isinstance(rule.scratch, str) or {*map(type, slots.values())} - {Slot}:
-        raise TypeError(f'{name}.slots must be a tuple of names, such as ("m",), or a dict of trackopt.Slot')
+    are_slots = all([type(slot) is Slot and slot.holds in _HOLDING for slot in slots.values()])  # noqa: C419
+    if isinstance(rule.slots, str) or isinstance(rule.scratch, str) or not are_slots:
+        raise TypeError(
+            f'{name}.slots must be a tuple of names, such as ("m",), '
+            'or a dict of "mean", "square", "exact" or trackopt.Slot'
+        )
     for slot in (*slots, *rule.scratch):
         if slot in _RESERVED or not slot.isidentifier():
             raise ValueError(f"{name} cannot have a slot named {slot!r}")

@@ -8,7 +8,7 @@ import optax
 
 from trackopt._data import state as states
 from trackopt._data import tree as trees
-from trackopt._data.codecs import COMPANIONS
+from trackopt._data.codecs import RESIDUAL, is_companion
 from trackopt._rule import Rule, routes_of
 from trackopt._step.traces import only_adds_to_params
 from trackopt.backends.arrays.jax import JAX
@@ -24,7 +24,7 @@ class TrackoptState(NamedTuple):
 
     Attributes:
         state: The counts and carried numbers, under their keys in the functional state; each slot, as a tree like the
-            parameters; and under "half" what half-precision parameters need.
+            parameters; and under "half" what half-precision parameters and `Compact` need.
     """
 
     state: dict[str, Any]
@@ -33,8 +33,8 @@ class TrackoptState(NamedTuple):
 def transform(rule: Rule) -> optax.GradientTransformationExtraArgs:
     """A rule as a whole optimizer, like `optax.adam`: its updates include the learning rate and the sign.
 
-    Give a schedule as the rule's `lr`. `update` needs `params` if the rule reads them, as weight decay does, and in
-    half precision.
+    Give a schedule as the rule's `lr`. `update` needs `params` if the rule reads them, as weight decay does, in half
+    precision and with `Compact`.
     """
     if not isinstance(rule, Rule):
         raise TypeError(f"rule must be a rule such as trackopt.AdaTrack(), not {rule!r}")
@@ -53,7 +53,7 @@ def transform(rule: Rule) -> optax.GradientTransformationExtraArgs:
             numbers = states.host_entries(JAX, states.header(routes) | states.first_numbers(routes))
             return TrackoptState(_nested(rule, numbers, params) | {HALF: jnp.zeros(())})
         flat = rule.init(leaves)
-        flat |= {f"{MISSED}/{path}": jnp.zeros_like(leaves[path]) for path in _paths_with(flat, COMPANIONS)}
+        flat |= {f"{MISSED}/{path}": jnp.zeros_like(leaves[path]) for path in _paths_with(flat, [RESIDUAL])}
         return TrackoptState(_nested(rule, flat, params))
 
     def update(updates: Any, state: TrackoptState, params: Any = None, **extra_args: Any) -> tuple[Any, TrackoptState]:
@@ -101,7 +101,7 @@ def eval_params(rule: Rule, state: Any, params: Any) -> Any:
     found = [flat for flat in found if _paths_with(flat, rule.slots)] or found
     if len(found) > 1:
         raise ValueError(f"the state holds {len(found)} states of {rule._name()}: pass each label's in turn")
-    paths = _paths_with(found[0], (*rule.slots, *COMPANIONS))
+    paths = _paths_with(found[0], (*rule.slots, RESIDUAL))
     leaves = _floating({path: x for path, x in _by_path(params).items() if path in paths})
     return _replaced(params, rule.eval_params(_state_of(found[0], leaves), _as_stepped(found[0], leaves)))
 
@@ -110,7 +110,7 @@ def _is_state_of(rule: Rule, flat: Flat) -> bool:
     if not flat or states.rule_of(flat):
         return states.RULE + routes_of(rule).name in flat
     names = {key if states.is_host_key(key) else key.partition("/")[0] for key in flat}  # format 1 names no rule
-    return names - {"format", *COMPANIONS} == {*rule.slots, *states.first_numbers(routes_of(rule))}
+    return names - {"format", RESIDUAL} == {*rule.slots, *states.first_numbers(routes_of(rule))}
 
 
 def _by_path(tree: Any) -> Flat:
@@ -155,7 +155,8 @@ def _nested(rule: Rule, flat: Flat, params: Any) -> dict[str, Any]:
             params, {path: flat[f"{name}/{path}"] for path in _paths_with(flat, [name])}, keep_others=False
         )
 
-    half = {name: tree(name) for name in (*COMPANIONS, MISSED) if _paths_with(flat, [name])}
+    names = {key.partition("/")[0] for key in flat}
+    half = {name: tree(name) for name in sorted(names) if is_companion(name) or name == MISSED}
     return (
         {key: flat[key] for key in flat if states.is_host_key(key)}
         | {name: tree(name) for name in rule.slots}

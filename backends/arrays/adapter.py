@@ -120,6 +120,9 @@ class Adapter:
     def zeros_like(self, array: Array, dtype: str) -> Array:
         return self.xp.zeros(array.shape, dtype=self.dtype(dtype), device=self.device(array))
 
+    def zeros(self, shape: tuple[int, ...], dtype: str, like: Array) -> Array:
+        return self.from_numpy(np.zeros(shape, dtype), dtype, like)
+
     def empty_like(self, array: Array, dtype: str) -> Array:
         return self.xp.empty(array.shape, dtype=self.dtype(dtype), device=self.device(array))
 
@@ -137,6 +140,21 @@ class Adapter:
     def rounded(self, array: Array, dtype: str) -> Array:
         """A float32 array's nearest values of a half-precision dtype, still as float32."""
         return self.cast(self.cast(array, dtype), "float32")
+
+    def reinterpret(self, array: Array, dtype: str) -> Array:
+        """The same bits in another dtype of that size. The standard has no such function."""
+        return self.from_numpy(self.to_numpy(array).view(dtype), dtype, array)
+
+    def count_up(self, size: int, like: Array) -> Array:
+        return self.xp.arange(size, dtype=self.dtype("int32"), device=self.device(like))
+
+    def detached(self, array: Array) -> Array:
+        """The same values, without a derivative."""
+        return array
+
+    def underivable(self, array: Array, message: str) -> Array:
+        """The same array, unless it is being differentiated, which raises the message."""
+        return array
 
     def widest(self) -> str:
         return "float64"

@@ -17,14 +17,17 @@ _COPY = cupy.ElementwiseKernel("bool is_live, T value", "T out", "if (is_live) o
 
 
 def _clip(array: Array, min: Any = None, max: Any = None) -> Array:
-    """array-api-compat's indexes with a mask, which waits for the device."""
     array = array if min is None else cupy.maximum(array, min)
     return array if max is None else cupy.minimum(array, max)
 
 
+# array-api-compat's versions of these index with a mask, which waits for the device.
+_WITHOUT_WAITING = {"clip": _clip, "sign": lambda array: cupy.where(cupy.isnan(array), array, cupy.sign(array))}
+
+
 class CupyAdapter(Adapter):
     def function(self, name: str) -> Any:
-        return _clip if name == "clip" else getattr(xp, name)
+        return _WITHOUT_WAITING.get(name) or getattr(xp, name)
 
     def owns(self, array: object) -> bool:
         return isinstance(array, cupy.ndarray)
@@ -75,6 +78,9 @@ class CupyAdapter(Adapter):
     def scalar(self, value: Any, dtype: str, like: Array) -> Array:
         with like.device:
             return cupy.full((), value, self.dtype(dtype))
+
+    def reinterpret(self, array: Array, dtype: str) -> Array:
+        return array.view(dtype)
 
     def host_scalar(self, value: Any, dtype: str) -> Array:
         return np.asarray(value, dtype)

@@ -38,8 +38,22 @@ class JaxAdapter(Adapter):
         return jax.device_put(array, like.sharding)
 
     def rounded(self, array: Array, dtype: str) -> Array:
-        # XLA would drop the pair of casts as excess precision, and the residual with them.
+        # XLA would drop the pair of casts as excess precision.
         return self.cast(jax.lax.optimization_barrier(self.cast(array, dtype)), "float32")
+
+    def reinterpret(self, array: Array, dtype: str) -> Array:
+        return jax.lax.bitcast_convert_type(array, self.dtype(dtype))
+
+    def detached(self, array: Array) -> Array:
+        return jax.lax.stop_gradient(array)
+
+    def underivable(self, array: Array, message: str) -> Array:
+        def refuse(*arguments: Any) -> Any:
+            raise TypeError(message)
+
+        same = jax.custom_jvp(lambda a: a)
+        same.defjvp(refuse)
+        return same(array) if self.is_traced(array) else array
 
     def context(self, like: Array, inplace: bool = False) -> AbstractContextManager[object]:
         return jax.default_matmul_precision("highest")  # the default on a GPU is TF32

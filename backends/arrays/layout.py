@@ -9,6 +9,10 @@ import numpy as np
 
 ITEMSIZE = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 HALF = ("float16", "bfloat16")
+CODES = {"int16": 2, "int8": 1, "uint8": 1}  # the dtypes of coded state
+BYTES = ITEMSIZE | CODES
+BLOCK = 32  # codes that share an exponent
+INDEX_PERIOD = 2**16  # a codec sees an element's position modulo this, so that a long array can be cut there
 _MAX_WORK: Any = 100_000  # candidates that the exact overlap test may try
 
 
@@ -29,12 +33,12 @@ class Layout(NamedTuple):
         if self.size == 0:
             return 0, 0
         reaches = [stride * (n - 1) for stride, n in zip(self.strides, self.shape, strict=True)]
-        return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + ITEMSIZE[self.dtype]
+        return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + BYTES[self.dtype]
 
     def order(self) -> tuple[int, ...] | None:
         """The axes from slowest to fastest if the elements fill one block, else None."""
         axes = sorted((a for a, n in enumerate(self.shape) if n > 1), key=lambda a: -self.strides[a])
-        expected = ITEMSIZE[self.dtype]
+        expected = BYTES[self.dtype]
         for axis in reversed(axes):
             if self.strides[axis] != expected:
                 return None
@@ -43,7 +47,7 @@ class Layout(NamedTuple):
 
     def repeats_elements(self) -> bool:
         """Whether two indices may name one address, as in a broadcast view."""
-        reach = ITEMSIZE[self.dtype]
+        reach = BYTES[self.dtype]
         for stride, n in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
             if n > 1 and stride < reach:
                 return self.size > 0
@@ -51,7 +55,7 @@ class Layout(NamedTuple):
         return False
 
     def contiguous(self) -> "Layout":
-        strides = (ITEMSIZE[self.dtype] * prod(self.shape[a + 1 :]) for a in range(len(self.shape)))
+        strides = (BYTES[self.dtype] * prod(self.shape[a + 1 :]) for a in range(len(self.shape)))
         return self._replace(strides=tuple(strides))
 
     def bits_at(self, address: int) -> np.ndarray:
@@ -61,7 +65,7 @@ class Layout(NamedTuple):
             "data": (address, False),
             "shape": self.shape,
             "strides": self.strides,
-            "typestr": f"|u{ITEMSIZE[self.dtype]}",
+            "typestr": f"|u{BYTES[self.dtype]}",
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface))
 

@@ -31,6 +31,12 @@ class MlxAdapter(Adapter):
     def cast(self, array: Array, dtype: str) -> Array:
         return array.astype(self.dtype(dtype))
 
+    def reinterpret(self, array: Array, dtype: str) -> Array:
+        return array.view(self.dtype(dtype))
+
+    def count_up(self, size: int, like: Array) -> Array:
+        return mx.arange(size, dtype=mx.int32)
+
     def scalar(self, value: Any, dtype: str, like: Array) -> Array:
         return mx.array(value, self.dtype(dtype))
 

@@ -74,6 +74,9 @@ class NumpyAdapter(Adapter):
     def cast(self, array: Array, dtype: str) -> Array:
         return np.asarray(array, self.dtype(dtype))
 
+    def reinterpret(self, array: Array, dtype: str) -> Array:
+        return array.view(dtype)
+
     def host_scalar(self, value: Any, dtype: str) -> Array:
         return np.array(value, dtype)
 

@@ -24,16 +24,6 @@ _COMPILABLE = {
 }
 
 
-@torch.library.custom_op("trackopt::rounded", mutates_args=())
-def _opaque_rounding(array: Tensor, dtype: torch.dtype) -> Tensor:
-    """Inductor would drop the pair of casts as excess precision, and the residual with them."""
-    return array.to(dtype).float()
-
-
-_opaque_rounding.register_fake(lambda array, dtype: torch.empty_like(array))
-_opaque_rounding.register_autograd(lambda context, gradient: (gradient, None))
-
-
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
     """In full precision, also for users who allow their model TF32. That switch is global, so we leave it alone."""
     backend = torch.backends.cuda if a.is_cuda else torch.backends.mkldnn
@@ -137,10 +127,16 @@ class TorchAdapter(Adapter):
     def cast(self, array: Array, dtype: str) -> Array:
         return array.to(self.dtype(dtype))
 
-    def rounded(self, array: Array, dtype: str) -> Array:
-        if torch.compiler.is_compiling():
-            return _opaque_rounding(array, self.dtype(dtype))
-        return super().rounded(array, dtype)
+    def reinterpret(self, array: Array, dtype: str) -> Array:
+        return array.detach().view(self.dtype(dtype))
+
+    def detached(self, array: Array) -> Array:
+        return array.detach()
+
+    def underivable(self, array: Array, message: str) -> Array:
+        if array.requires_grad or (not self.is_compiling() and forward_ad.unpack_dual(array).tangent is not None):
+            raise TypeError(message)
+        return array
 
     def scalar(self, value: Any, dtype: str, like: Array) -> Array:
         if isinstance(value, Tensor):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from trackopt.backends.arrays import Adapter
-from trackopt.backends.arrays.layout import Layout
+from trackopt.backends.arrays.layout import BLOCK, Layout
 from trackopt.backends.cpu import jit, threads
 from trackopt.backends.cpu.source import CHUNK, llvm_source
 from trackopt.backends.ir.signature import Launch, Signature, cut
@@ -39,7 +39,7 @@ class Dense:
 
     def __init__(self, signature: Signature, adapter: Adapter, layouts: Sequence[Sequence[Layout]]) -> None:
         self.kernel, self.adapter = compile_kernel(signature), adapter
-        self.chunks = cut([arrays[0].size for arrays in layouts], CHUNK)
+        self.chunks = cut([max(array.size for array in arrays) for arrays in layouts], CHUNK)
         self.n_sums = len(signature.program.sums)
 
     def bind(self, addresses: bytes, scalars: bytes, scalar_stride: int, idle: Sequence[int]) -> Launch:
@@ -60,41 +60,49 @@ class Strided:
         self.kernel = compile_kernel(signature)
         (self.layouts,) = layouts
         self.n_loads, self.n_sums = len(signature.loads), len(signature.program.sums)
+        self.per_block = signature.per_block if signature.program.is_blocked else None
 
     def bind(self, addresses: bytes, scalars: bytes, scalar_stride: int, idle: Sequence[int]) -> Launch:
         starts = struct.unpack(f"{len(self.layouts)}P", addresses)
         views = [layout.bits_at(start) for layout, start in zip(self.layouts, starts, strict=True)]
         buffers = [np.empty(min(view.size, CHUNK), view.dtype) for view in views]
         table = struct.pack(f"{len(buffers)}P", *(buffer.ctypes.data for buffer in buffers))
-        blocks = list(_blocks(self.layouts[0].shape))
-        partials = np.empty((len(blocks), self.n_sums))
+        pieces: list[list[Any]]
+        if self.per_block is None:
+            pieces = [[piece] * len(views) for piece in _pieces(self.layouts[0].shape)]
+        else:  # whole chunks in C order, so that blocks and indices are the dense kernel's
+            lengths = [CHUNK // BLOCK if own else CHUNK for own in self.per_block]
+            count = -(-max(view.size for view in views) // CHUNK)
+            pieces = [[slice(i * length, (i + 1) * length) for length in lengths] for i in range(count)]
+            views = [view.reshape(-1) if view.flags.c_contiguous else view.flat for view in views]  # type: ignore[misc]
+        partials = np.empty((len(pieces), self.n_sums))
         computed = stored = 0
 
         def run() -> None:
             nonlocal computed, stored
-            while stored < len(blocks):
-                parts = [view[blocks[stored]] for view in views]
-                staged = [(p, b[: p.size].reshape(p.shape)) for p, b in zip(parts, buffers, strict=True)]
-                if computed == stored:  # or an interrupt came while this block's results were being stored
-                    for part, buffer in staged[: self.n_loads]:
-                        buffer[...] = part
-                    chunks = cut([parts[0].size], CHUNK).table
+            while stored < len(pieces):
+                parts = [view[piece] for view, piece in zip(views, pieces[stored], strict=True)]
+                staged = [buffer[: part.size].reshape(part.shape) for part, buffer in zip(parts, buffers, strict=True)]
+                if computed == stored:  # or an interrupt came while this piece's results were being stored
+                    for place in range(self.n_loads):
+                        staged[place][...] = parts[place]
+                    chunks = cut([max(part.size for part in parts)], CHUNK).table
                     self.kernel(chunks, table, scalars, 0, _Counters(), partials[stored].ctypes.data)
                     computed += 1
-                for part, buffer in staged[self.n_loads :]:
-                    part[...] = buffer
+                for place in range(self.n_loads, len(views)):
+                    views[place][pieces[stored][place]] = staged[place]
                 stored += 1
 
         return run, lambda: partials.sum(axis=0, keepdims=True)
 
 
-def _blocks(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:
+def _pieces(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:
     """Indices that cover an array in C order, a chunk at most at a time."""
     inner = prod(shape[1:])
     if prod(shape) <= CHUNK:
         yield (...,)
     elif inner > CHUNK:
-        yield from ((row, *rest) for row in range(shape[0]) for rest in _blocks(shape[1:]))
+        yield from ((row, *rest) for row in range(shape[0]) for rest in _pieces(shape[1:]))
     else:
         rows = CHUNK // inner
         yield from ((slice(row, row + rows),) for row in range(0, shape[0], rows))

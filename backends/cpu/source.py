@@ -12,14 +12,17 @@ serves pure and in-place steps, and it fixes the order of every sum whatever the
 
 import os
 
+from trackopt.backends.arrays.layout import BLOCK, BYTES, CODES, INDEX_PERIOD
 from trackopt.backends.ir.signature import Signature
 from trackopt.backends.ir.trace import LIBM, LIBM_BINARY, Node
+from trackopt.backends.ir.words import ARITHMETIC
 
-CHUNK = 65_536
+CHUNK = INDEX_PERIOD
 LANES = 16
 PREFETCH_BYTES = 2048  # the hardware stops prefetching at each page; a prefetch past the end cannot fault
 
 _STORED = {"float64": "double", "float32": "float", "float16": "half", "bfloat16": "i16"}
+_STORED |= {dtype: f"i{8 * size}" for dtype, size in CODES.items()}
 _INSTRUCTIONS = {
     "add": "fadd {T} {0}, {1}",
     "subtract": "fsub {T} {0}, {1}",
@@ -36,8 +39,18 @@ _INSTRUCTIONS = {
     "logical_or": "or {B} {0}, {1}",
     "logical_xor": "xor {B} {0}, {1}",
     "where": "select {B} {0}, {T} {1}, {T} {2}",
+    "word_add": "add {W} {0}, {1}",
+    "word_subtract": "sub {W} {0}, {1}",
+    "word_multiply": "mul {W} {0}, {1}",
+    "word_and": "and {W} {0}, {1}",
+    "word_or": "or {W} {0}, {1}",
+    "word_left": "shl {W} {0}, {1}",
+    "word_right": "ashr {W} {0}, {1}",
+    "word_less": "icmp slt {W} {0}, {1}",
+    "word_where": "select {B} {0}, {W} {1}, {W} {2}",
+    "whole": "fptosi {T} {0} to {W}",
 }
-_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt"}
+_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "word_maximum": "smax", "word_minimum": "smin"}
 
 _YIELD = "SwitchToThread" if os.name == "nt" else "sched_yield"
 
@@ -105,23 +118,32 @@ class _Writer:
         self.real = _STORED[self.dtype]
         self.lines: list[str] = []
         self.declarations: set[str] = set()
-        self.lanes = 1
+        self.lanes, self.mask = 1, ""  # a mask says which lanes of a last, short block exist
+        self.is_uniform: list[bool] = []  # for each node, whether a block has one value of it
+        for op, *operands in self.program.nodes:
+            is_derived = op in (*ARITHMETIC, "real") and all(self.is_uniform[i] for i in operands)
+            is_loaded = op == "load" and operands[0] in self.program.per_block
+            self.is_uniform.append(is_derived or is_loaded or op in ("word", "block_max"))
 
     def source(self) -> str:
         dtypes = (*self.signature.loads, *self.signature.stores)
         self.arrays = [self.entry("ptr", "%arrays", "%array.row", i) for i in range(len(dtypes))]
         doubles = [self.entry("double", "%scalars", "%scalar.row", i) for i in range(self.program.n_scalars)]
         self.scalars = [d if self.signature.double else self.emit(f"fptrunc double {d} to float") for d in doubles]
-        wide = self.loop("wide", LANES, entered_from="found", start="%start")
-        tail = self.loop("tail", 1, entered_from="wide.end", start="%wide.stop")
-        for position, (lanes, last) in enumerate(zip(wide, tail, strict=True)):
-            total = self.emit(f"extractelement <1 x double> {last}, i32 0")
-            for lane in range(LANES):
-                part = self.emit(f"extractelement <{LANES} x double> {lanes}, i32 {lane}")
+        width, last = (BLOCK, BLOCK) if self.program.is_blocked else (LANES, 1)
+        wide = self.loop("wide", width, entered_from="found", start="%start")
+        tail = self.loop("tail", last, entered_from="wide.end", start="%wide.stop")
+        for position, vectors in enumerate(zip(tail, wide, strict=True)):
+            total, *parts = [
+                self.emit(f"extractelement <{lanes} x double> {vector}, i32 {lane}")
+                for vector, lanes in zip(vectors, (last, width), strict=True)
+                for lane in range(lanes)
+            ]
+            for part in parts:
                 total = self.emit(f"fadd double {total}, {part}")
             place = self.place("double", "%partials", "%partial.row", position)
             self.lines.append(f"store double {total}, ptr {place}")
-        sizes = {"chunk": CHUNK, "lanes": LANES, "n_arrays": len(dtypes), "n_sums": len(wide)}
+        sizes = {"chunk": CHUNK, "lanes": width, "n_arrays": len(dtypes), "n_sums": len(wide)}
         kernel = _KERNEL.format(**sizes, give_way=_YIELD, body="\n".join(self.lines))
         return "\n".join(sorted(self.declarations)) + kernel
 
@@ -138,45 +160,100 @@ class _Writer:
             f"%{name}.more = icmp slt i64 {index}, %{name}.stop",
             f"br i1 %{name}.more, label %{name}.body, label %{name}.end\n{name}.body:",
         ]
+        self.mask = ""
+        if name == "tail" and lanes > 1:
+            left = self.emit(f"trunc i64 {self.emit(f'sub i64 %tail.stop, {index}')} to i32")
+            self.mask = self.emit(f"icmp slt {self.vector('i32')} {self.ramp()}, {self.splat('i32', left)}")
         values: list[str] = []
-        for node in self.program.nodes:
+        for node, is_uniform in zip(self.program.nodes, self.is_uniform, strict=True):
+            self.lanes = 1 if is_uniform and node[0] != "block_max" else lanes
             values.append(scalars[node[1]] if node[0] == "scalar" else self.evaluate(node, values, index))
         targets = self.arrays[len(self.program.loads) :]
-        for (_, stored), dtype, array in zip(self.program.stores, self.signature.stores, targets, strict=True):
-            value = self.convert(values[stored], self.dtype, dtype)
-            place = self.emit(f"getelementptr {_STORED[dtype]}, ptr {array}, i64 {index}")
-            self.lines.append(f"store {self.vector(_STORED[dtype])} {value}, ptr {place}, align 1")
+        for (own, stored), dtype, array in zip(self.program.stores, self.signature.stores, targets, strict=True):
+            self.lanes = 1 if own in self.program.per_block else lanes
+            self.store(self.operand(stored, values), dtype, self.address(own, dtype, array, index))
+        self.lanes = lanes
         for total, (_, *factors) in zip(sums, self.program.sums, strict=True):
-            a, b = (self.convert(values[factor], self.dtype, "float64") for factor in factors)
-            self.lines.append(f"{total}.next = fadd {doubles} {total}, {self.emit(f'fmul {doubles} {a}, {b}')}")
+            a, b = (self.convert(self.operand(factor, values), self.dtype, "float64") for factor in factors)
+            product = self.masked("double", self.emit(f"fmul {doubles} {a}, {b}"))
+            self.lines.append(f"{total}.next = fadd {doubles} {total}, {product}")
         self.lines += [f"{index}.next = add i64 {index}, {lanes}", f"br label %{name}\n{name}.end:"]
         return sums
 
+    def address(self, name: str, dtype: str, array: str, index: str) -> str:
+        index = self.emit(f"udiv i64 {index}, {BLOCK}") if name in self.program.per_block else index
+        return self.emit(f"getelementptr {_STORED[dtype]}, ptr {array}, i64 {index}")
+
+    def load(self, dtype: str, place: str) -> str:
+        kind = self.vector(_STORED[dtype])
+        if self.mask and self.lanes > 1:
+            arguments = {"ptr": place, "i32": "1", self.vector("i1"): self.mask, kind: "zeroinitializer"}
+            value = self.call(f"llvm.masked.load.{self.suffix(_STORED[dtype])}.p0", kind, list(arguments.items()))
+        else:
+            for line in range(0, self.lanes * BYTES[dtype] if self.lanes > 1 else 0, 64):
+                self.prefetch(place, line)
+            value = self.emit(f"load {kind}, ptr {place}, align 1")
+        if dtype in CODES:
+            return self.emit(f"{'zext' if dtype == 'uint8' else 'sext'} {kind} {value} to {self.vector('i32')}")
+        return self.convert(value, dtype, self.dtype)
+
+    def store(self, value: str, dtype: str, place: str) -> None:
+        kind = self.vector(_STORED[dtype])
+        if dtype in CODES:
+            value = self.emit(f"trunc {self.vector('i32')} {value} to {kind}")
+        else:
+            value = self.convert(value, self.dtype, dtype)
+        if self.mask and self.lanes > 1:
+            arguments = {kind: value, "ptr": place, "i32": "1", self.vector("i1"): self.mask}
+            self.call(f"llvm.masked.store.{self.suffix(_STORED[dtype])}.p0", "void", list(arguments.items()))
+        else:
+            self.lines.append(f"store {kind} {value}, ptr {place}, align 1")
+
+    def operand(self, node: int, values: list[str]) -> str:
+        """A node's value, in as many lanes as are being computed."""
+        if not self.is_uniform[node] or self.lanes == 1:
+            return values[node]
+        kind = self.real if self.program.nodes[node][0] == "real" else "i32"
+        return self.splat(kind, self.emit(f"extractelement <1 x {kind}> {values[node]}, i32 0"))
+
     def evaluate(self, node: Node, values: list[str], index: str) -> str:
-        op, reals = node[0], self.vector(self.real)
+        op, reals, words = node[0], self.vector(self.real), self.vector("i32")
         if op == "load":
             position = self.program.loads.index(node[1])
             dtype = self.signature.loads[position]
-            place = self.emit(f"getelementptr {_STORED[dtype]}, ptr {self.arrays[position]}, i64 {index}")
-            if self.lanes > 1:
-                self.prefetch(place)
-            value = self.emit(f"load {self.vector(_STORED[dtype])}, ptr {place}, align 1")
-            return self.convert(value, dtype, self.dtype)
-        operands = [values[i] for i in node[1:]]
-        if op == "round_half":
-            half = self.signature.params
-            return self.convert(self.convert(operands[0], self.dtype, half), half, self.dtype)
+            return self.load(dtype, self.address(node[1], dtype, self.arrays[position], index))
+        if op == "word":
+            return f"<i32 {node[1]}>"
+        if op == "index":
+            first = self.emit(f"and i32 {self.emit(f'trunc i64 {index} to i32')}, {INDEX_PERIOD - 1}")
+            return self.emit(f"add {words} {self.splat('i32', first)}, {self.ramp()}")
+        operands = [self.operand(i, values) for i in node[1:]]
+        if op == "bits":
+            return self.emit(
+                f"bitcast {self.vector('float')} {self.convert(operands[0], self.dtype, 'float32')} to {words}"
+            )
+        if op == "real":
+            return self.convert(
+                self.emit(f"bitcast {words} {operands[0]} to {self.vector('float')}"), "float32", self.dtype
+            )
+        if op == "block_max":
+            function = f"llvm.vector.reduce.smax.{self.suffix('i32')}"
+            top = self.call(function, "i32", [(words, self.masked("i32", operands[0]))])
+            return self.emit(f"bitcast i32 {top} to <1 x i32>")
         if op in _INTRINSICS:
-            function = f"llvm.{_INTRINSICS[op]}.v{self.lanes}f{self.dtype[-2:]}"
-            return self.call(function, reals, operands)
+            kind = "i32" if op in ARITHMETIC else self.real
+            typed = [(self.vector(kind), operand) for operand in operands]
+            return self.call(f"llvm.{_INTRINSICS[op]}.{self.suffix(kind)}", self.vector(kind), typed)
         if op in (*LIBM, *LIBM_BINARY):
             result = "poison"
             for lane in range(self.lanes):
                 parts = [self.emit(f"extractelement {reals} {operand}, i32 {lane}") for operand in operands]
-                part = self.call(op if self.signature.double else f"{op}f", self.real, parts)
+                part = self.call(
+                    op if self.signature.double else f"{op}f", self.real, [(self.real, part) for part in parts]
+                )
                 result = self.emit(f"insertelement {reals} {result}, {self.real} {part}, i32 {lane}")
             return result
-        return self.emit(_INSTRUCTIONS[op].format(*operands, T=reals, B=self.vector("i1")))
+        return self.emit(_INSTRUCTIONS[op].format(*operands, T=reals, W=words, B=self.vector("i1")))
 
     def convert(self, value: str, source: str, target: str) -> str:
         if source == target:
@@ -185,19 +262,14 @@ class _Writer:
         if source == "bfloat16":
             bits = self.words("shl", self.emit(f"zext {halves} {value} to {words}"), 16)
             return self.convert(self.emit(f"bitcast {words} {bits} to {floats}"), "float32", target)
-        if target == "bfloat16":  # to nearest, ties to even; the carry could turn a NaN into something else
-            bits = self.emit(f"bitcast {floats} {value} to {words}")
-            bias = self.words("add", self.words("and", self.words("lshr", bits, 16), 1), 0x7FFF)
-            top = self.words("lshr", self.emit(f"add {words} {bits}, {bias}"), 16)
-            is_nan = self.emit(f"fcmp uno {floats} {value}, {value}")
-            nan = self.splat("i32", "32704")
-            top = self.emit(f"select {self.vector('i1')} {is_nan}, {words} {nan}, {words} {top}")
+        if target == "bfloat16":  # the codec has rounded it
+            top = self.words("lshr", self.emit(f"bitcast {floats} {value} to {words}"), 16)
             return self.emit(f"trunc {words} {top} to {halves}")
         op = "fpext" if source < target else "fptrunc"
         return self.emit(f"{op} {self.vector(_STORED[source])} {value} to {self.vector(_STORED[target])}")
 
-    def prefetch(self, place: str) -> None:
-        ahead = self.emit(f"getelementptr i8, ptr {place}, i64 {PREFETCH_BYTES}")
+    def prefetch(self, place: str, offset: int) -> None:
+        ahead = self.emit(f"getelementptr i8, ptr {place}, i64 {PREFETCH_BYTES + offset}")
         self.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
         self.lines.append(f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 3, i32 1)")
 
@@ -217,9 +289,24 @@ class _Writer:
     def words(self, op: str, value: str, constant: int) -> str:
         return self.emit(f"{op} {self.vector('i32')} {value}, {self.splat('i32', str(constant))}")
 
-    def call(self, function: str, kind: str, operands: list[str]) -> str:
-        self.declarations.add(f"declare {kind} @{function}({', '.join(kind for _ in operands)})")
-        return self.emit(f"call {kind} @{function}({', '.join(f'{kind} {o}' for o in operands)})")
+    def ramp(self) -> str:
+        return f"<{', '.join(f'i32 {lane}' for lane in range(self.lanes))}>"
+
+    def masked(self, kind: str, value: str) -> str:
+        if not self.mask:
+            return value
+        vector = self.vector(kind)
+        return self.emit(f"select {self.vector('i1')} {self.mask}, {vector} {value}, {vector} zeroinitializer")
+
+    def suffix(self, kind: str) -> str:
+        return f"v{self.lanes}" + {"double": "f64", "float": "f32", "half": "f16"}.get(kind, kind)
+
+    def call(self, function: str, result: str, operands: list[tuple[str, str]]) -> str:
+        self.declarations.add(f"declare {result} @{function}({', '.join(kind for kind, _ in operands)})")
+        text = f"call {result} @{function}({', '.join(map(' '.join, operands))})"
+        if result == "void":
+            self.lines.append(text)
+        return "" if result == "void" else self.emit(text)
 
     def place(self, kind: str, table: str, row: str, column: int) -> str:
         return self.emit(f"getelementptr {kind}, ptr {table}, i64 {self.emit(f'add i64 {row}, {column}')}")

@@ -11,6 +11,7 @@ import cupy
 import numpy as np
 
 from trackopt.backends.arrays import Adapter
+from trackopt.backends.arrays.cupy import CUPY
 from trackopt.backends.arrays.layout import Layout
 from trackopt.backends.cuda import source
 from trackopt.backends.ir.signature import Launch, Signature, cut
@@ -60,7 +61,7 @@ class Dense(_Kernel):
 
     def __init__(self, signature: Signature, adapter: Adapter, layouts: Sequence[Sequence[Layout]]) -> None:
         super().__init__(signature, adapter, layouts)
-        self.chunks = cut([arrays[0].size for arrays in layouts], source.chunk_size(signature))
+        self.chunks = cut([max(array.size for array in arrays) for arrays in layouts], source.chunk_size(signature))
         self.kernel = multi_tensor_kernel(signature)
         with self.context():
             self.kernel.compile()  # now, so that a failure comes before any write
@@ -81,20 +82,21 @@ class Dense(_Kernel):
 
 
 class Strided(_Kernel):
-    """One tensor with any strides. Its sums are taken on contiguous copies."""
+    """One tensor with any strides. Sums and blocks of codes need contiguous copies of its strided arrays."""
 
     def __init__(self, signature: Signature, adapter: Adapter, layouts: Sequence[Sequence[Layout]]) -> None:
         super().__init__(signature, adapter, layouts)
         (self.layouts,) = layouts
-        self.summing = Dense(signature, adapter, layouts) if signature.program.sums else None
+        needs_copies = signature.program.sums or signature.program.is_blocked
+        self.dense = Dense(signature, adapter, layouts) if needs_copies else None
         self.is_compiled = False
 
     def bind(self, addresses: bytes, scalars: bytes, scalar_stride: int, idle: Sequence[int]) -> Launch:
         row = f"{len(self.layouts)}P"
         with self.context():
             arrays = list(map(_view, self.layouts, struct.unpack(row, addresses)))
-            if self.summing:
-                return self._sums(self.summing, list(map(cupy.ascontiguousarray, arrays)), row, scalars)
+            if self.dense:
+                return self._on_copies(self.dense, arrays, row, scalars)
             n_loads, kernel = len(self.signature.loads), elementwise_kernel(self.signature)
             with np.errstate(over="ignore"):
                 numbers = np.frombuffer(scalars).astype(np.float64 if self.signature.double else np.float32)
@@ -104,11 +106,24 @@ class Strided(_Kernel):
                 self.is_compiled = True
         return self.once(kernel, np.True_, *arguments), None
 
-    @staticmethod
-    def _sums(dense: Dense, copies: list[Any], row: str, scalars: bytes) -> Launch:
-        run, sums = dense.bind(struct.pack(row, *(copy.data.ptr for copy in copies)), scalars, 0, ())
-        run()  # at once, since it writes nothing, and so that the copies need not outlive this call
-        return tuple, sums
+    def _on_copies(self, dense: Dense, arrays: list[Any], row: str, scalars: bytes) -> Launch:
+        n_loads = len(self.signature.loads)
+        copies = list(map(cupy.ascontiguousarray, arrays[:n_loads]))
+        copies += [a if a.flags.c_contiguous else cupy.empty(a.shape, a.dtype) for a in arrays[n_loads:]]
+        pairs = list(zip(arrays, copies, strict=True))
+        writes = [CUPY.writer(array, copy) for array, copy in pairs[n_loads:] if copy is not array]
+        launch, sums = dense.bind(struct.pack(row, *(copy.data.ptr for copy in copies)), scalars, 0, ())
+        if sums and self.signature.program.sums:
+            launch()  # at once, since it writes nothing, and so that the copies need not outlive this call
+            return tuple, sums
+
+        def run(kept_alive: list[Any] = copies) -> None:
+            launch()
+            with self.context():
+                for write in writes:
+                    write()
+
+        return run, None
 
 
 def _view(layout: Layout, address: int) -> Any:

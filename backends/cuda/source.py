@@ -5,6 +5,7 @@ Half-precision values travel as their 16 bits, so that the source needs no heade
 
 from typing import NamedTuple
 
+from trackopt.backends.arrays.layout import BLOCK, CODES, HALF, INDEX_PERIOD
 from trackopt.backends.ir.signature import Signature
 from trackopt.backends.ir.trace import LIBM, LIBM_BINARY
 
@@ -13,7 +14,9 @@ WIDTH = 4  # elements in one load
 OPTIONS = ("--fmad=false",)  # a fused multiply-add rounds differently from every other path
 
 STORED_AS = {"float64": "float64", "float32": "float32", "float16": "uint16", "bfloat16": "uint16"}
+STORED_AS |= {dtype: dtype for dtype in CODES}
 _C_TYPE = {"float64": "double", "float32": "float", "uint16": "unsigned short"}
+_C_TYPE |= {"int16": "short", "int8": "signed char", "uint8": "unsigned char"}
 _EXPRESSIONS = {
     "add": "{0} + {1}",
     "subtract": "{0} - {1}",
@@ -30,7 +33,21 @@ _EXPRESSIONS = {
     "logical_or": "{0} || {1}",
     "logical_xor": "{0} != {1}",
     "where": "{0} ? {1} : {2}",
-    "round_half": "from_{half}(to_{half}({0}))",
+    "word_add": "(int)((unsigned){0} + {1})",
+    "word_subtract": "(int)((unsigned){0} - {1})",
+    "word_multiply": "(int)((unsigned){0} * {1})",
+    "word_and": "{0} & {1}",
+    "word_or": "{0} | {1}",
+    "word_left": "(int)((unsigned){0} << {1})",
+    "word_right": "{0} >> {1}",
+    "word_maximum": "max({0}, {1})",
+    "word_minimum": "min({0}, {1})",
+    "word_less": "{0} < {1}",
+    "word_where": "{0} ? {1} : {2}",
+    "bits": "__float_as_int((float){0})",
+    "real": "({real})__int_as_float({0})",
+    "whole": "(int){0}",
+    "index": "index",
     "abs": "fabs{f}({0})",
     **{name: name + "{f}({0})" for name in ("sqrt", *LIBM)},
     **{name: name + "{f}({0}, {1})" for name in LIBM_BINARY},
@@ -46,10 +63,7 @@ __device__ inline unsigned short to_float16(float value) {
 """
 _BFLOAT16 = """
 __device__ inline float from_bfloat16(unsigned short bits) { return __uint_as_float((unsigned)bits << 16); }
-__device__ inline unsigned short to_bfloat16(float value) {
-  const unsigned bits = __float_as_uint(value);
-  return value != value ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-}
+__device__ inline unsigned short to_bfloat16(float rounded) { return __float_as_uint(rounded) >> 16; }
 """
 
 # A thread takes the same elements whether or not a wide load is possible, so alignment changes no sum.
@@ -59,6 +73,7 @@ template <typename T> struct Pack {{ T at[{width}]; }};
 // Packs move as CUDA's own vector types; as structs, the compiler would store them an element at a time.
 template <int bytes> struct Word {{ using type = uint4; }};
 template <> struct Word<8> {{ using type = uint2; }};
+template <> struct Word<4> {{ using type = unsigned; }};
 
 template <typename T> __device__ inline Pack<T> load(const T* from) {{
   using W = typename Word<sizeof(Pack<T>)>::type;
@@ -93,7 +108,11 @@ trackopt_many(const long long* table, long long scalar_stride, double* partials)
   const long long start = (chunk - first[tensor]) * {chunk};
   const long long stop = sizes[tensor] < start + {chunk} ? sizes[tensor] : start + {chunk};
   {declare}
-  long long at = start + threadIdx.x * {width};
+  {loop}
+  {reduce}
+}}
+"""
+_LOOP = """long long at = start + threadIdx.x * {width};
   if ({aligned})
     for (; at + {width} <= stop; at += {threads} * {width}) {{
       {load}
@@ -102,10 +121,33 @@ trackopt_many(const long long* table, long long scalar_stride, double* partials)
       {store}
     }}
   for (; at < stop; at += {threads} * {width})
-    for (long long one = at; one < at + {width} && one < stop; ++one) element({single});
-  {reduce}
-}}
-"""
+    for (long long one = at; one < at + {width} && one < stop; ++one) element({single});"""
+
+# Neighbouring threads hold a block, so all of them take each turn, with `count` elements or none. The first calls
+# of `element` only find the block's maxima; the compiler keeps what they computed for the second ones.
+_BLOCKED_LOOP = """const bool aligned = {aligned};
+  for (long long turn = start; turn < stop; turn += {threads} * {width}) {{
+    const long long at = turn + threadIdx.x * {width};
+    const int count = stop - at < {width} ? stop - at : {width};
+    {load}
+    {maxima}
+    #pragma unroll
+    for (int lane = 0; lane < {width}; ++lane) if (lane < count) element({packed});
+    {store}
+  }}"""
+_MAXIMA = """int own[{n}], top[{n}] = {{}};
+    #pragma unroll
+    for (int lane = 0; lane < {width}; ++lane) {{
+      element({packed});
+      for (int j = 0; j < {n}; ++j) if (lane < count) top[j] = max(top[j], own[j]);
+    }}
+    for (int j = 0; j < {n}; ++j)
+      for (int apart = 1; apart < {block} / {width}; apart *= 2)
+        top[j] = max(top[j], __shfl_xor_sync(~0u, top[j], apart));"""
+_BLOCKED_LOAD = """if (aligned && count == {width}) pack{i} = load(array{i} + at);
+    else for (int lane = 0; lane < {width}; ++lane) pack{i}.at[lane] = lane < count ? array{i}[at + lane] : 0;"""
+_BLOCKED_STORE = """if (aligned && count == {width}) store(array{i} + at, pack{i});
+    else for (int lane = 0; lane < {width}; ++lane) if (lane < count) array{i}[at + lane] = pack{i}.at[lane];"""
 
 # A fixed tree, not atomics, so that every run gives the same bits.
 _REDUCE = """__shared__ double shared[{n_sums}][{threads}];
@@ -149,19 +191,12 @@ def multi_tensor_source(signature: Signature) -> str:
     real = "double" if signature.double else "float"
     types = [_C_TYPE[STORED_AS[dtype]] for dtype in (*signature.loads, *signature.stores)]
     every = range(len(types))
-    loads, stores = every[: len(signature.loads)], every[len(signature.loads) :]
     scalars, sums = range(signature.program.n_scalars), range(len(signature.program.sums))
     declare = [
         *(f"{types[i]}* const array{i} = ({types[i]}*)arrays[{i}];" for i in every),
         *(f"const {real} k{i} = scalars[{i}];" for i in scalars),
         *(f"double sum{i} = 0;" for i in sums),
     ]
-    load = [f"Pack<{types[i]}> pack{i}" + (f" = load(array{i} + at);" if i in loads else ";") for i in every]
-
-    def arguments(value: str) -> str:
-        ins, outs = ([value.format(i) for i in places] for places in (loads, stores))
-        return ", ".join([*ins, *(f"k{i}" for i in scalars), *outs, *(f"sum{i}" for i in sums)])
-
     share = " ".join(f"shared[{i}][threadIdx.x] = sum{i};" for i in sums)
     return _element(signature) + _MULTI_TENSOR.format(
         width=WIDTH,
@@ -169,12 +204,52 @@ def multi_tensor_source(signature: Signature) -> str:
         chunk=chunk_size(signature),
         n_arrays=len(types),
         declare="\n  ".join(declare),
+        loop=(_blocked_loop if signature.program.is_blocked else _loop)(signature, types),
+        reduce=_REDUCE.format(n_sums=len(sums), threads=THREADS, share=share) if sums else "",
+    )
+
+
+def _arguments(signature: Signature, arrays: list[str]) -> str:
+    program, n_loads = signature.program, len(signature.loads)
+    scalars, sums = (f"k{i}" for i in range(program.n_scalars)), (f"sum{i}" for i in range(len(program.sums)))
+    return ", ".join([*arrays[:n_loads], *scalars, *arrays[n_loads:], *sums])
+
+
+def _loop(signature: Signature, types: list[str]) -> str:
+    every, n_loads = range(len(types)), len(signature.loads)
+    load = [f"Pack<{types[i]}> pack{i}" + (f" = load(array{i} + at);" if i < n_loads else ";") for i in every]
+    return _LOOP.format(
+        width=WIDTH,
+        threads=THREADS,
         aligned=" && ".join(f"is_aligned(array{i})" for i in every),
         load="\n      ".join(load),
-        packed=arguments("pack{}.at[lane]"),
-        single=arguments("array{}[one]"),
-        store="\n      ".join(f"store(array{i} + at, pack{i});" for i in stores),
-        reduce=_REDUCE.format(n_sums=len(sums), threads=THREADS, share=share) if sums else "",
+        packed=_arguments(signature, [f"pack{i}.at[lane]" for i in every]),
+        single=_arguments(signature, [f"array{i}[one]" for i in every]),
+        store="\n      ".join(f"store(array{i} + at, pack{i});" for i in every[n_loads:]),
+    )
+
+
+def _blocked_loop(signature: Signature, types: list[str]) -> str:
+    load, store, arrays = [], [], []
+    for i, is_per_block in enumerate(signature.per_block):
+        arrays.append(f"one{i}" if is_per_block else f"pack{i}.at[lane]")
+        load.append(f"{types[i]} one{i} = 0;" if is_per_block else f"Pack<{types[i]}> pack{i};")
+        if i < len(signature.loads):
+            own = f"if (count > 0) one{i} = array{i}[at / {BLOCK}];"
+            load.append(own if is_per_block else _BLOCKED_LOAD.format(i=i, width=WIDTH))
+        else:
+            own = f"if (count > 0 && at % {BLOCK} == 0) array{i}[at / {BLOCK}] = one{i};"
+            store.append(own if is_per_block else _BLOCKED_STORE.format(i=i, width=WIDTH))
+    n = sum(op == "block_max" for op, *_ in signature.program.nodes)
+    packed = f"{_arguments(signature, arrays)}, (at + lane) & {INDEX_PERIOD - 1}" + ", own, top" * bool(n)
+    return _BLOCKED_LOOP.format(
+        width=WIDTH,
+        threads=THREADS,
+        aligned=" && ".join(f"is_aligned(array{i})" for i, own in enumerate(signature.per_block) if not own),
+        load="\n    ".join(load),
+        maxima=_MAXIMA.format(n=n, width=WIDTH, block=BLOCK, packed=packed) if n else "",
+        packed=packed,
+        store="\n    ".join(store),
     )
 
 
@@ -184,17 +259,23 @@ def _element(signature: Signature) -> str:
     real, suffix = ("double", "") if signature.double else ("float", "f")
 
     def convert(direction: str, dtype: str, value: str) -> str:
-        return f"{direction}_{dtype}({value})" if STORED_AS[dtype] != dtype else value
+        return f"{direction}_{dtype}({value})" if dtype in HALF else value
 
-    lines = []
+    lines, n_maxima = [], 0
     for index, (op, *operands) in enumerate(program.nodes):
         if op == "load":
             position = program.loads.index(operands[0])
-            value = f"({real})" + convert("from", signature.loads[position], f"in{position}")
+            dtype = signature.loads[position]
+            value = f"({'int' if dtype in CODES else real})" + convert("from", dtype, f"in{position}")
+        elif op == "word":
+            value = f"(int){operands[0]}"
+        elif op == "block_max":
+            lines.append(f"own[{n_maxima}] = v{operands[0]};")
+            value, n_maxima = f"top[{n_maxima}]", n_maxima + 1
         elif op == "scalar":
             value = f"k{operands[0]}"
         else:
-            value = _EXPRESSIONS[op].format(*(f"v{i}" for i in operands), f=suffix, half=signature.params)
+            value = _EXPRESSIONS[op].format(*(f"v{i}" for i in operands), f=suffix, real=real)
         lines.append(f"const auto v{index} = {value};")
     for i, ((_, node), dtype) in enumerate(zip(program.stores, signature.stores, strict=True)):
         lines.append(f"out{i} = {convert('to', dtype, f'v{node}')};")
@@ -204,6 +285,8 @@ def _element(signature: Signature) -> str:
         *(f"{real} k{i}" for i in range(program.n_scalars)),
         *(f"{_C_TYPE[STORED_AS[dtype]]}& out{i}" for i, dtype in enumerate(signature.stores)),
         *(f"double& sum{i}" for i in range(len(program.sums))),
+        *["int index"] * program.is_blocked,
+        *["int* own", "const int* top"] * bool(n_maxima),
     ]
     body = "\n  ".join(lines)
-    return f"{FLOAT16}{_BFLOAT16}\n__device__ inline void element({', '.join(parameters)}) {{\n  {body}\n}}\n"
+    return f"{FLOAT16}{_BFLOAT16}\n__device__ __forceinline__ void element({', '.join(parameters)}) {{\n  {body}\n}}\n"

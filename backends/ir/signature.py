@@ -27,6 +27,11 @@ class Signature(NamedTuple):
         """Whether the arithmetic is float64; it is float32 otherwise."""
         return self.params == "float64"
 
+    @property
+    def per_block(self) -> list[bool]:
+        """For each array, whether it has one element for each block."""
+        return [name in self.program.per_block for name in (*self.program.loads, *dict(self.program.stores))]
+
 
 class Chunks(NamedTuple):
     """Tensors cut into pieces of at most one chunk. The cuts depend on the sizes alone."""

@@ -1,6 +1,6 @@
 """Runs array API code on symbols, and records it as a program for one element."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cache
 from math import e, inf, nan, pi
@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 
 from trackopt.backends.ir.formula import Formula
 
-# ("load", array name), ("scalar", position), or an operation and the positions of earlier nodes.
+# ("load", array name), ("scalar", position), ("word", integer), or an operation and the positions of earlier nodes.
 Node = tuple[Any, ...]
+LEAVES = ("load", "scalar", "word")
 
 COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
 LOGIC = ("logical_and", "logical_or", "logical_xor")
@@ -30,9 +31,9 @@ class InPlaceWrite(TypeError):
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Straight-line code on floats and booleans. Equal programs are one object.
+    """Straight-line code on floats, booleans and a codec's words. Equal programs are one object.
 
-    It holds no number: each one is a "scalar" node, whose value arrives with the launch.
+    It holds no real number: each one is a "scalar" node, whose value arrives with the launch.
     """
 
     nodes: tuple[Node, ...]
@@ -40,6 +41,12 @@ class Program:
     sums: tuple[tuple[str, int, int], ...]  # each adds up the product of two nodes, in float64
     loads: tuple[str, ...]
     n_scalars: int
+    per_block: frozenset[str]  # the arrays that have one element for each block
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether an element's place counts, so that the arrays must be walked in C order."""
+        return bool(self.per_block) or ("index",) in self.nodes
 
 
 _intern = cache(Program)
@@ -146,7 +153,7 @@ class Tracer:
         raise Untraceable(reason)
 
     def load(self, name: str) -> Symbol:
-        return self._emit("load", name)
+        return self.emit("load", name)
 
     def argument(self, name: str, value: Any) -> Symbol:
         """`value` as a float array that is lent to the traced code, which must not write into it."""
@@ -155,10 +162,12 @@ class Tracer:
     def scalar(self, source: Any, is_flag: bool = False) -> Symbol:
         """A number that the launch supplies: a tuple that names it, or a constant of the traced code."""
         self._sources.append(source)
-        symbol = self._emit("scalar", len(self._sources) - 1)
+        symbol = self.emit("scalar", len(self._sources) - 1)
         return symbol != 0 if is_flag else symbol
 
-    def finish(self, stores: Mapping[str, Any], sums: Mapping[str, tuple[Any, Any]]) -> tuple[Program, list[Any]]:
+    def finish(
+        self, stores: Mapping[str, Any], sums: Mapping[str, tuple[Any, Any]], per_block: Collection[str] = ()
+    ) -> tuple[Program, list[Any]]:
         """The program without its unused nodes, and its scalars: the names, then the constants."""
         if self._refusal or self.dtypes_read:  # `is` cannot be watched, so every dtype must have gone to astype
             self.refuse(self._refusal or _READS_DTYPE)
@@ -167,7 +176,7 @@ class Tracer:
         nodes = list(self._nodes)
         needed = {i for _, i in stored} | {i for _, a, b in summed for i in (a, b)}
         for index in reversed(range(len(nodes))):
-            if index in needed and nodes[index][0] not in ("load", "scalar"):
+            if index in needed and nodes[index][0] not in LEAVES:
                 needed.update(nodes[index][1:])
         moved = {old: new for new, old in enumerate(sorted(needed))}
         used = [nodes[old][1] for old in moved if nodes[old][0] == "scalar"]
@@ -175,15 +184,17 @@ class Tracer:
         sources = [self._sources[source] for source in used]
         kept: list[Node] = []
         for op, *operands in (nodes[old] for old in moved):
-            if op != "load":
+            if op not in ("load", "word"):
                 operands = [used.index(i) if op == "scalar" else moved[i] for i in operands]
             kept.append((op, *operands))
+        loads = tuple(node[1] for node in kept if node[0] == "load")
         program = _intern(
             tuple(kept),
             tuple((name, moved[i]) for name, i in stored),
             tuple((name, moved[a], moved[b]) for name, a, b in summed),
-            tuple(node[1] for node in kept if node[0] == "load"),
+            loads,
             len(sources),
+            frozenset(per_block) & {*loads, *stores},
         )
         return program, sources
 
@@ -191,7 +202,7 @@ class Tracer:
         if _kind(value) is not float:
             self.refuse("it uses the dtype of a condition")
 
-    def _emit(self, *node: Any, kind: type = float) -> Symbol:
+    def emit(self, *node: Any, kind: type = float) -> Symbol:
         return Symbol(self, self._nodes.setdefault(node, len(self._nodes)), kind)
 
     def _float(self, value: Any) -> int:
@@ -210,17 +221,16 @@ class Tracer:
         kinds = set(map(_kind, operands))
         if float not in kinds and (int not in kinds or op not in _INTEGRAL):
             self.refuse(f"it applies {op} to conditions, on which libraries disagree; astype makes them numbers")
-        return self._emit(op, *condition, *map(self._float, operands), kind=float if float in kinds else int)
+        return self.emit(op, *condition, *map(self._float, operands), kind=float if float in kinds else int)
 
     def __getattr__(self, op: str) -> Callable[..., Symbol]:
         if op in LOGIC:
-            return lambda a, b: self._emit(op, self._bool(a), self._bool(b), kind=bool)
+            return lambda a, b: self.emit(op, self._bool(a), self._bool(b), kind=bool)
         if op in COMPARISONS:
-            return lambda a, b: self._emit(op, self._float(a), self._float(b), kind=bool)
+            return lambda a, b: self.emit(op, self._float(a), self._float(b), kind=bool)
         if op in ("add", "subtract", "multiply", "divide", *LIBM_BINARY):
             return lambda a, b: self._arithmetic(op, a, b)
-        # "round_half" rounds to the parameters' dtype.
-        if op in ("negative", "abs", "sqrt", "round_half", *LIBM):
+        if op in ("negative", "abs", "sqrt", *LIBM):
             return lambda a: self._arithmetic(op, a)
         self.refuse(f"xp.{op} is not an elementwise operation that kernels have")
 

@@ -4,6 +4,7 @@ python docs/examples/finetune_gpt2.py my.txt
 """
 
 import argparse
+import resource
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("text", type=Path, help="a UTF-8 text file; its last tenth is held out")
 parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on huggingface.co, or a folder")
 parser.add_argument("--optimizer", choices=OPTIMIZERS, default="adatrack")
+parser.add_argument("--compact", action="store_true", help="bfloat16 weights, 8-bit state and no stored gradients")
 parser.add_argument("--steps", type=int, default=40)
 parser.add_argument("--lr", type=float, default=1e-4)
 parser.add_argument("--block", type=int, default=64, help="tokens in a sample")
@@ -24,6 +26,19 @@ parser.add_argument("--out", type=Path, default=Path("results/finetuned"), help=
 args = parser.parse_args()
 if args.block < 2:
     parser.error("--block must be at least 2, so that there is a token to predict")
+if args.compact and args.optimizer != "adatrack":
+    parser.error("--compact needs --optimizer adatrack")
+
+
+class InBackwardTrainer(Trainer):
+    def training_step(self, *arguments):
+        with self.optimizer.optimizer.step_in_backward():  # the outer one is accelerate's wrapper
+            return super().training_step(*arguments)
+
+
+def peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+
 
 try:
     text = args.text.read_text(encoding="utf-8-sig")
@@ -37,13 +52,16 @@ samples = [{"input_ids": block, "labels": block} for block in tokens.unfold(0, a
 held_out = max(1, len(samples) // 10)
 
 kind, options = OPTIMIZERS[args.optimizer]
-trainer = Trainer(
-    AutoModelForCausalLM.from_pretrained(args.model),
+options, before_model = options | ({"compact": True} if args.compact else {}), peak_megabytes()
+trainer = (InBackwardTrainer if args.compact else Trainer)(
+    AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16 if args.compact else torch.float32),
     TrainingArguments(
         args.out,
         max_steps=args.steps,
         per_device_train_batch_size=4,
+        per_device_eval_batch_size=4,
         weight_decay=0.01,
+        max_grad_norm=0 if args.compact else 1,  # clipping needs all gradients at once
         logging_steps=10,
         save_strategy="no",
     ),
@@ -57,4 +75,5 @@ before = trainer.evaluate()["eval_loss"]
 trainer.train()
 after = trainer.evaluate()["eval_loss"]
 trainer.save_model()
+print(f"Peak memory beyond the imports: {peak_megabytes() - before_model:.0f} MB")
 print(f"Held-out loss with {args.optimizer}: {before:.4f} before, {after:.4f} after. The model is in {args.out}")

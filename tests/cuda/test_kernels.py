@@ -1,5 +1,7 @@
 """Both CUDA kernels, on the real CuPy: on a GPU if there is one, and on the host if not."""
 
+from dataclasses import replace
+
 import cupy
 import numpy as np
 import pytest
@@ -14,9 +16,16 @@ from trackopt.backends.cuda import kernels, source
 from trackopt.backends.ir.signature import Signature
 from trackopt.testing import assert_backends_agree
 from trackopt.testing._catalogue import catalogue
+from trackopt.testing._libraries import probe
 
 CASES = {**catalogue(), **{kind.__name__: (kind(),) for kind in (user_rules.EveryOperation, user_rules.Normalised)}}
-IN_EVERY_DTYPE = ("AdaTrack", "AutoBayes", "EveryOperation")
+# Half precision is the same code for every rule.
+DTYPES = {
+    "AdaTrack": None,
+    "Compact": None,
+    "AutoBayes": ("float64", "bfloat16"),
+    "EveryOperation": ("float64", "float32"),
+}
 
 
 @pytest.fixture
@@ -28,9 +37,13 @@ def launched(monkeypatch):
 
 @pytest.mark.parametrize("name", CASES)
 def test_both_kernels_equal_the_reference(launched, name):
-    dtypes = None if name in IN_EVERY_DTYPE else "float32"
+    dtypes, library = DTYPES.get(name, "float32"), probe("cupy")
     assert CASES[name][0].backend(cupy.ones(1)) == "cuda"
-    assert_backends_agree(*CASES[name], steps=4, dtypes=dtypes, libraries=["cupy"])
+    libraries = [
+        replace(library, paths=library.paths[:2]),
+        replace(library, paths=library.paths[2:], has_kernels=False),
+    ]
+    assert_backends_agree(*CASES[name], steps=4, dtypes=dtypes, libraries=libraries)
     assert "Dense" in launched
     assert "Strided" in launched or CASES[name][-1] is not None
 
@@ -40,8 +53,9 @@ def test_rules_with_their_own_shapes_reach_the_elementwise_kernel(launched, name
     rule, start = CASES[name]
     grads = {key: cupy.asarray(x) for key, x in start.items()}
     found, expected = (rule.init(grads), grads), (rule.init(start), start)
+    grads = {key: x.copy(order="F") for key, x in grads.items()}
     for _ in range(3):
-        found = rule.step(found[0], {key: x.copy(order="F") for key, x in found[1].items()}, grads)
+        found = rule.step(found[0], found[1], grads)
         expected = rule.step_reference(*expected, start)
     assert "Strided" in launched
     for key, x in start.items():

@@ -131,6 +131,48 @@ def mixed_parameters(distribute):
     return torch.stack([p.full_tensor() if isinstance(p, DTensor) else p for p in params]).detach()
 
 
+def compact(size, wrap=None):
+    """A bfloat16 weight of 67 rows, whose shards are uneven and end in short blocks."""
+    torch.manual_seed(0)
+    model = nn.Linear(19, 67, dtype=torch.bfloat16)
+    model = wrap(model) if wrap else fully_shard(model, mesh=init_device_mesh("cpu", (size,))) if size > 1 else model
+    return model, front.AdamW(model.parameters(), compact=True)
+
+
+def train_compact(model, optimizer, times, rank=0):
+    """The whole weights and state, as a checkpoint has them."""
+    for t in times:
+        batch = torch.randn(4, 19, generator=torch.Generator().manual_seed(10 * t + rank)).bfloat16()
+        step(optimizer, lambda batch=batch: model(batch).square().mean())
+    weights, state = get_state_dict(model, optimizer)
+    arrays = {**weights, **state["state"]["weight"]}
+    return {key: (a.full_tensor() if isinstance(a, DTensor) else a).clone() for key, a in arrays.items()}
+
+
+def resumed_compact(size, folder):
+    model, optimizer = compact(size)
+    saved = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    dcp.load(saved, checkpoint_id=folder / "compact")
+    set_state_dict(model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"])
+    assert optimizer.state[model.weight]["exp_avg"].dtype == torch.int8
+    return train_compact(model, optimizer, []), train_compact(model, optimizer, range(SAVED_AT, STEPS))
+
+
+def compact_engines(rank, size, folder):
+    model, optimizer = compact(size, nn.parallel.DistributedDataParallel)
+    results = {"compact DDP": train_compact(model, optimizer, range(STEPS), rank)}
+    try:
+        optimizer.step_in_backward().__enter__()
+    except RuntimeError as error:
+        results["in backward"] = str(error)
+    model, optimizer = compact(size)
+    at_save = train_compact(model, optimizer, range(SAVED_AT))
+    saved = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    dcp.save(saved, checkpoint_id=folder / "compact")
+    results["compact FSDP2"] = at_save, train_compact(model, optimizer, range(SAVED_AT, STEPS))
+    return results | {"compact resumed": resumed_compact(size, folder)}
+
+
 def engines(rank, size, folder):
     results = {}
     for name, rule in RULES.items():
@@ -172,11 +214,11 @@ def engines(rank, size, folder):
     }
     mesh = init_device_mesh("cpu", (size,))
     results["mixed"] = mixed_parameters(lambda x, placement: distribute_tensor(x, mesh, [placement]))
-    return results | agents(rank, size)
+    return results | agents(rank, size) | compact_engines(rank, size, folder)
 
 
 def resume(rank, size, folder):
-    results = {}
+    results = {"compact": resumed_compact(size, folder)}
     for name, rule in RULES.items():
         model = sharded_model(size) if size > 1 else new_model()
         optimizer = front.Optimizer(model.parameters(), rule)

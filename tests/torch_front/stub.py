@@ -34,6 +34,7 @@ def class_of(kind):
     types = {
         "params": "ParamsT",
         "module": "Module | None",
+        "compact": "bool",
         "foreach": "bool | None",
         "fused": "bool | None",
         "capturable": "bool",

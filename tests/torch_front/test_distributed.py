@@ -96,6 +96,22 @@ def test_a_checkpoint_of_two_processes_resumes(ran, size):
     for results in launch("resume", size, ran(2)[0]):
         for name in RULES:
             assert_same_change(results[name], alone(name), START, 1e-9)
+        # Other shards have other blocks, whose smallest values may round otherwise.
+        (loaded, ended), (saved, expected) = results["compact"], ran(2)[1][0]["compact FSDP2"]
+        for key, array in saved.items():
+            torch.testing.assert_close(loaded[key], array, rtol=0, atol=2.0**-15 * array.abs().max().item())
+        apart, moved = (
+            (end["weight"] - start["weight"]).float().norm() for end, start in ((ended, expected), (ended, saved))
+        )
+        assert apart < 0.2 * moved
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_compact_replicas_and_resumed_shards_have_the_same_bits(ran, size):
+    for results in ran(size)[1]:
+        torch.testing.assert_close(results["compact DDP"], ran(size)[1][0]["compact DDP"], rtol=0, atol=0)
+        torch.testing.assert_close(results["compact resumed"], results["compact FSDP2"], rtol=0, atol=0)
+        assert "is not yet reduced" in results["in backward"]
 
 
 @pytest.mark.parametrize("size", [2, 3])

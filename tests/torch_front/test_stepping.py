@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import trackopt as to
 import trackopt.torch as front
 from tests import oracles, problem
-from tests.backend import assert_same_change
+from tests.backend import assert_same_change, exact
 from tests.test_kernels import SIZES
 from tests.torch_front import stub
 from tests.torch_front.common import (
@@ -499,7 +499,7 @@ def test_half_precision_follows_float32(rule, dtype):
         assert all(
             optimizer.state[param][key].dtype == torch.float32 for key in optimizer._groups.all[0].slot_keys.values()
         )
-        ends.append(param.float() + optimizer.state[param].get("residual", 0))
+        ends.append(torch.tensor(exact(param.detach(), optimizer.state[param].get("residual"))))
     assert torch.equal(*ends)
     assert (ends[0] < 1).all() or isinstance(rule, to.Adadelta)
 

@@ -1,53 +1,173 @@
-"""How values are stored. A codec is array API code, so the reference runs it and kernels include it."""
+"""How values are stored. A codec is written once, on integer words, so the reference runs it and kernels include it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from trackopt.backends.arrays import Array, Namespace
-from trackopt.backends.arrays.layout import HALF
+from trackopt._recipe.recipe import Recipe
+from trackopt.backends.arrays import Array
+from trackopt.backends.arrays.layout import BYTES, CODES, HALF
 
 PARAMS, RESIDUAL = "params", "residual"
-COMPANIONS = (RESIDUAL,)  # the arrays that codecs add to the state, each for some leaves only
+EXPONENT = ":exponent"  # follows a coded slot's name, for the array that has a byte for each of its blocks
+LEAST_COMPACT = 1024  # smaller tensors stay exact
 
-Values = dict[str, Array]  # by name, in the arithmetic dtype
-Rounding = Callable[[Array], Array]  # to the parameters' dtype
+Values = dict[str, Array]
+Words = Any  # of `backends.arrays.words`, or of `backends.ir.words`
+
+_CODE_OF = {"mean": "int8", "square": "uint8"}
+_OCTAVES = {"int8": 15, "uint8": 31}
+_SPARE_BITS = {"bfloat16": 16, "float16": 13}  # of a float32's
+_SIGN, _SIZE, _INF, _NAN = -(2**31), 2**31 - 1, 0x7F800000, 0x7FC00000
+_LARGEST_CODED = 0x7F700000
+_OCTAVE = 1 << 23
+_LOWEST_BASE = 3  # so that even the least code is a normal float32, which no library flushes
+_FLOAT16_NORMAL, _FLOAT16_NORMAL_BITS = 2.0**-14, 113 * _OCTAVE
+# The dither has the 20 bits that a code drops. Over steps and over elements it advances by irrational shares of that.
+_DITHER_BITS, _PER_STEP, _PER_ELEMENT, _PER_ARRAY = 20, 0x9E377, 0xC13FB, 0x6A09F
 
 
-class Codec:
-    """Stores every value as it is."""
+def is_companion(name: str) -> bool:
+    """Whether it is an array that codecs add to the state, for some leaves only."""
+    return name == RESIDUAL or name.endswith(EXPONENT)
 
-    companions: Mapping[str, str] = {}  # the dtype of each
 
-    def decode(self, xp: Namespace, stored: Values, round_half: Rounding) -> Values:
-        return stored
+def phase_after(count: Any) -> Any:
+    """Where the dither starts, in the step that follows `count` others."""
+    return (count * _PER_STEP) & (2**_DITHER_BITS - 1)
 
-    def encode(self, values: Values, round_half: Rounding) -> Values:
+
+class Codec(NamedTuple):
+    """One leaf's storage: its dtype if that is half precision, and the dtype of each array that holds codes."""
+
+    half: str
+    codes: tuple[tuple[str, str], ...]
+
+    @property
+    def dtypes(self) -> dict[str, str]:
+        exponents = {name + EXPONENT: "uint8" for name, _ in self.codes if name != RESIDUAL}
+        return {**dict(self.codes), **exponents}
+
+    @property
+    def companions(self) -> list[str]:
+        return [name for name in self.dtypes if is_companion(name)]
+
+    def decode(self, w: Words, stored: Values) -> Values:
+        """Reals, from reals and words."""
+        values = dict(stored)
+        for name, dtype in self.codes:
+            if name == RESIDUAL:
+                values[PARAMS] = exact_weight(w, self.half, values[PARAMS], values.pop(name), dtype)
+            else:
+                values[name] = decoded(w, dtype, values[name], values.pop(name + EXPONENT))
         return values
 
-
-class _Residual(Codec):
-    """Half-precision parameters, with what rounding dropped from them."""
-
-    companions = {RESIDUAL: "float32"}  # noqa: RUF012
-
-    def decode(self, xp: Namespace, stored: Values, round_half: Rounding) -> Values:
-        values = dict(stored)
-        near, exact = values[PARAMS], values[PARAMS] + values.pop(RESIDUAL)
-        # A residual that no longer rounds away belongs to a weight that the user has since replaced.
-        return {**values, PARAMS: xp.where(round_half(exact) == near, exact, near)}
-
-    def encode(self, values: Values, round_half: Rounding) -> Values:
-        if PARAMS not in values:
-            return values
-        near = round_half(values[PARAMS])
-        return {**values, PARAMS: near, RESIDUAL: values[PARAMS] - near}
+    def encode(self, w: Words, values: Values, phase: Array | None) -> Values:
+        """Reals and words, for the values that are given. Only 8-bit codes need the `phase`."""
+        stored = dict(values)
+        for salt, (name, dtype) in enumerate(self.codes):
+            if name == RESIDUAL and PARAMS in values:
+                stored[PARAMS], stored[name] = _split_weight(w, self.half, values[PARAMS], dtype, phase, salt)
+            elif name in values:
+                stored[name], stored[name + EXPONENT] = encoded(w, dtype, values[name], phase, salt)
+        return stored
 
 
-EXACT, _WITH_RESIDUAL = Codec(), _Residual()
+EXACT = Codec("", ())
 
 
-def codec_for(params_dtype: str) -> Codec:
-    return _WITH_RESIDUAL if params_dtype in HALF else EXACT
+def codec_for(recipe: Recipe, params_dtype: str, size: int) -> Codec:
+    """The storage that a recipe asks for."""
+    is_compact = recipe.is_compact and size >= LEAST_COMPACT
+    dtypes = {
+        name: _CODE_OF.get(slot.holds, "") for name, slot in recipe.slots.items() if is_compact and not slot.shape
+    }
+    residual = {RESIDUAL: "int8" if is_compact else "int16"} if params_dtype in HALF else {}
+    return codec_of({PARAMS: params_dtype, **dtypes, **residual})
+
+
+def codec_of(dtypes: Mapping[str, str]) -> Codec:
+    """The storage that a leaf's arrays have."""
+    codes = [(name, dtype) for name, dtype in dtypes.items() if dtype in CODES and not name.endswith(EXPONENT)]
+    return Codec(dtypes[PARAMS] if dtypes[PARAMS] in HALF else "", tuple(codes))
 
 
 def arithmetic_dtype(params_dtype: str) -> str:
     return "float32" if params_dtype in HALF else params_dtype
+
+
+def _dither(w: Words, like: Array, phase: Array, salt: int) -> Array:
+    return (w.index(like) * _PER_ELEMENT + (w.whole(phase) + salt * _PER_ARRAY)) & (2**_DITHER_BITS - 1)
+
+
+def _folded(w: Words, size: Array, least_bits: Array, half_least: Array) -> Array:
+    """Maps all below the least normal value into the octave under it, where dropping bits gives subnormals' grid."""
+    return w.where(size < least_bits, w.bits(w.real(size) * 0.5 + half_least), size)
+
+
+def _unfolded(w: Words, size: Array, least: Array) -> Array:
+    real = w.real(size)
+    return w.bits(real - w.real(w.maximum(w.bits(least - real), 0)))
+
+
+# A half-precision weight and its residual are the upper and lower bits of one float32.
+
+
+def _weight_size(w: Words, half: str, bits: Array) -> Array:
+    size = bits & _SIZE
+    return _folded(w, size, _FLOAT16_NORMAL_BITS, _FLOAT16_NORMAL / 2) if half == "float16" else size
+
+
+def _weight(w: Words, half: str, size: Array, signed: Array) -> Array:
+    return w.real((_unfolded(w, size, _FLOAT16_NORMAL) if half == "float16" else size) | (signed & _SIGN))
+
+
+def _shifted(word: Array, bits: int) -> Array:
+    return word << bits if bits > 0 else word >> -bits if bits else word
+
+
+def exact_weight(w: Words, half: str, near: Array, residual: Array, dtype: str) -> Array:
+    """A residual is a share of the weight's last place, a half at most, so it never undoes a user's edit."""
+    bits, low = w.bits(near), _shifted(residual, _SPARE_BITS[half] - 8 * BYTES[dtype])
+    low = w.where(((bits & _SIZE) > 0) & ((bits & _SIZE) < _INF), low, 0)
+    exact = _weight(w, half, _weight_size(w, half, bits) + low, bits) if half == "float16" else w.real(bits + low)
+    return w.with_derivative_of(near, exact)
+
+
+def _split_weight(w: Words, half: str, exact: Array, dtype: str, phase: Array, salt: int) -> tuple[Array, Array]:
+    bits, spare = w.bits(exact), _SPARE_BITS[half]
+    size, dropped = w.minimum(_weight_size(w, half, bits), _NAN), spare - 8 * BYTES[dtype]
+    if dropped > 0:
+        size = size + (_dither(w, size, phase, salt) >> _DITHER_BITS - dropped)
+    near = (size + 2 ** (spare - 1)) & -(2**spare)  # a tie goes away from zero, so that its residual fits
+    return w.with_derivative_of(exact, _weight(w, half, near, bits)), _shifted(size - near, -dropped)
+
+
+def residual_of(w: Words, half: str, near: Array, exact: Array) -> Array:
+    """The 16-bit residual that takes `near` to `exact`, or as close as it can."""
+    spare, (start, end) = _SPARE_BITS[half], (_weight_size(w, half, w.bits(real)) for real in (near, exact))
+    return w.minimum(w.maximum(end - start, -(2 ** (spare - 1))), 2 ** (spare - 1) - 1) << 16 - spare
+
+
+# A slot's code is a float with 3 bits of mantissa, and an exponent that counts from its block's base.
+
+
+def _base(w: Words, exponents: Array, like: Array) -> Array:
+    return w.spread((exponents + _LOWEST_BASE) << 23, like)
+
+
+def decoded(w: Words, dtype: str, codes: Array, exponents: Array) -> Array:
+    base, unsigned = _base(w, exponents, codes), codes & 127 if dtype == "int8" else codes
+    size = _unfolded(w, (unsigned << _DITHER_BITS) + base, w.real(base + _OCTAVE))
+    return w.real(size | (codes & _SIGN) if dtype == "int8" else size)
+
+
+def encoded(w: Words, dtype: str, real: Array, phase: Array, salt: int) -> tuple[Array, Array]:
+    bits = w.bits(w.without_derivative(real))
+    size = bits & _SIZE if dtype == "int8" else w.where(real < 0, _NAN, bits & _SIZE)
+    size = w.where(size < _INF, w.minimum(size, _LARGEST_CODED), w.minimum(size, _NAN))
+    top = (w.block_max(size) + (2**_DITHER_BITS - 1)) >> 23  # the dither may round it up
+    exponents = w.maximum(top - (_OCTAVES[dtype] + _LOWEST_BASE), 0)
+    base = _base(w, exponents, size)
+    codes = (_folded(w, size, base + _OCTAVE, w.real(base)) - base + _dither(w, size, phase, salt)) >> _DITHER_BITS
+    # A square that was stored as 0 would lengthen a step without bound.
+    return codes | ((bits >> 24) & -128) if dtype == "int8" else w.maximum(codes, w.minimum(size, 1)), exponents

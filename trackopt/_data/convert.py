@@ -3,6 +3,7 @@
 from trackopt._data import tree as trees
 from trackopt._data.codecs import arithmetic_dtype
 from trackopt._data.leaves import check_array
+from trackopt._data.recode import holds_codes
 from trackopt._data.state import is_host_key
 from trackopt._data.tree import Tree
 from trackopt.backends.arrays import Array, adapter_for, is_array
@@ -30,6 +31,9 @@ def convert(tree: Tree, like: Array) -> Tree:
         if source.owns(array) and any(path.startswith(at) and is_host_key(path[len(at) :]) for at in states):
             is_integer = "int" in source.dtype_name(array)
             converted[path] = target.host_scalar(*((int(array), "int64") if is_integer else (float(array), "float64")))
+            continue
+        if holds_codes(source, array) and any(map(path.startswith, states)):
+            converted[path] = target.from_numpy(source.to_numpy(array), source.dtype_name(array), like)
             continue
         is_complex = source.is_complex(array)
         array = source.as_real(array) if is_complex else array

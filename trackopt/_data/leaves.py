@@ -1,15 +1,18 @@
 """The arrays of a step as columns, and the checks that they pass before anything is written."""
 
 from collections.abc import Callable, Mapping, Sequence
+from math import prod
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from trackopt._data import tree as trees
-from trackopt._data.codecs import COMPANIONS, PARAMS, arithmetic_dtype, codec_for
+from trackopt._data.codecs import EXPONENT, PARAMS, arithmetic_dtype, codec_for, is_companion
+from trackopt._data.recode import as_codes, holds_codes
 from trackopt._data.tree import Tree, label
 from trackopt._recipe.recipe import Match, Recipe, Shape
 from trackopt.backends.arrays import NUMPY, Adapter, Array, adapter_for, is_array, to_float64
+from trackopt.backends.arrays.layout import BLOCK, CODES
 
 GRADS, ANCHOR_GRADS = GRADIENTS = ("grads", "anchor_grads")
 Columns = dict[str, list[Array]]
@@ -44,7 +47,7 @@ class Leaves(NamedTuple):
     def arrays(self) -> list[Array]:
         arrays: list[Array] = []
         for name, column in self.columns.items():
-            arrays += [array for array in column if array is not None] if name in COMPANIONS else column
+            arrays += [array for array in column if array is not None] if is_companion(name) else column
         return arrays
 
     def cells(self) -> list[tuple[str, int]]:
@@ -53,7 +56,7 @@ class Leaves(NamedTuple):
             (name, row)
             for name, column in self.columns.items()
             for row, array in enumerate(column)
-            if array is not None or name not in COMPANIONS
+            if array is not None or not is_companion(name)
         ]
 
     def shard(self, row: int) -> Shard | None:
@@ -132,7 +135,8 @@ def stored(recipe: Recipe, leaves: Leaves, row: int) -> dict[str, tuple[Shape, s
         name: (shape if slot.shape is None else tuple(slot.shape(leaves.whole_shape(row))), arithmetic_dtype(dtype))
         for name, slot in recipe.slots.items()
     }
-    return slots | {name: (shape, own) for name, own in codec_for(dtype).companions.items()}
+    codes, blocks = codec_for(recipe, dtype, prod(leaves.whole_shape(row))).dtypes, (-(-prod(shape) // BLOCK),)
+    return slots | {name: (blocks if name.endswith(EXPONENT) else shape, own) for name, own in codes.items()}
 
 
 def blank_state(recipe: Recipe, leaves: Leaves, given: Mapping[str, list[np.ndarray]]) -> Columns:
@@ -140,16 +144,20 @@ def blank_state(recipe: Recipe, leaves: Leaves, given: Mapping[str, list[np.ndar
     adapter, columns = leaves.adapter, {}
     for row, x in enumerate(leaves.columns[PARAMS]):
         shard = leaves.shard(row)
-        for name, (shape, dtype) in stored(recipe, leaves, row).items():
-            has_own_shape = name in recipe.slots and recipe.slots[name].shape is not None
+        arrays: dict[str, Array] = {}
+        state = stored(recipe, leaves, row)
+        for name, (shape, dtype) in state.items():
+            has_own_shape = name.endswith(EXPONENT) or (name in recipe.slots and recipe.slots[name].shape is not None)
             if name in given:
-                array = adapter.from_numpy(given[name][row], dtype, x)
+                array = adapter.from_numpy(given[name][row], "float32" if dtype in CODES else dtype, x)
                 array = array if shard is None or has_own_shape else shard.part(array)
-            else:
-                array = adapter.from_numpy(np.zeros(shape), dtype, x) if has_own_shape else adapter.zeros_like(x, dtype)
+                arrays |= as_codes(adapter, array, name, dtype) if dtype in CODES else {name: array}
+            elif name not in arrays:
+                arrays[name] = adapter.zeros(shape, dtype, x) if has_own_shape else adapter.zeros_like(x, dtype)
+        for name in state:
             if name not in columns:
                 columns[name] = [None] * len(leaves.paths)
-            columns[name][row] = array
+            columns[name][row] = arrays[name]
     return columns
 
 
@@ -172,8 +180,9 @@ def check(recipe: Recipe, leaves: Leaves, inplace: bool) -> None:
         state, own_shape = stored(recipe, leaves, row), (tuple(x.shape), None)
         for column in (PARAMS, *state, *[name for name in GRADIENTS if name in leaves.columns]):
             array, name = leaves.columns[column][row], leaves.label(column, row)
-            check_array(adapter, array, name)
             shape, dtype = state.get(column, own_shape)
+            if dtype not in CODES or not holds_codes(adapter, array):
+                check_array(adapter, array, name)
             if tuple(array.shape) != shape:
                 raise ValueError(f"{name} has shape {tuple(array.shape)}, but its parameter needs {shape}")
             if adapter.device(array) != adapter.device(x):

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from math import prod
 from typing import Any
 
-from trackopt._data.codecs import COMPANIONS, PARAMS, codec_for
+from trackopt._data import recode
+from trackopt._data.codecs import EXPONENT, PARAMS, RESIDUAL, arithmetic_dtype, codec_for, is_companion
 from trackopt._data.leaves import Columns, Leaves, checked, one_of_each_dtype
 from trackopt._data.tree import first_few
 from trackopt._recipe.recipe import NESTED, Recipe, Route, Routes, level_of
 from trackopt.backends.arrays import Adapter, Array, adapter_for, is_array
+from trackopt.backends.arrays.layout import HALF
 
 State = dict[str, Array]
 FORMAT = 2
@@ -69,8 +72,12 @@ def rule_of(state: Any) -> str | None:
     return next((key.removeprefix(RULE) for key in state if str(key).startswith(RULE)), None)
 
 
-def read(routes: Routes, state: Any, parts: Mapping[str, Leaves]) -> dict[str, Any]:
-    """Give the leaves of each label their columns of the state, and return its counts and carried numbers."""
+def read(routes: Routes, state: Any, parts: Mapping[str, Leaves]) -> tuple[State, dict[str, Any]]:
+    """Give the leaves of each label their columns of the state.
+
+    Returns:
+        The state, which is a new one if it was stored otherwise than the rule asks, and its counts and carried numbers.
+    """
     is_named = type(state) is dict and RULE + routes.name in state and "format" in state
     if not is_named and (other := rule_of(state)) not in (None, routes.name):
         raise ValueError(f"the state is of {other}, not of {routes.name}; rule.adopt(state) takes it over on purpose")
@@ -80,11 +87,17 @@ def read(routes: Routes, state: Any, parts: Mapping[str, Leaves]) -> dict[str, A
     is_named = is_named or RULE + routes.name in state or (type(version) is int and version != 1)
     numbers, expected = first_numbers(routes), ["format", RULE + routes.name][: 1 + is_named]
     expected += numbers
+    keys = {}
+    residuals: dict[str, str] = {}
     for label, leaves in parts.items():
-        for name, keys in _keys(routes.by_label[label], leaves).items():
-            leaves.columns[name] = leaves.adapter.plain(list(map(state.get, keys)))
-            expected += [key for key in keys if key] if name in COMPANIONS else keys
-    if len(expected) != len(state) or not all(map(state.__contains__, expected)):
+        keys[label] = _keys(routes.by_label[label], leaves, residuals)
+        for name, own in keys[label].items():
+            expected += [key for key in own if key] if is_companion(name) else own
+    fits = len(expected) == len(state) and all(map(state.__contains__, expected))
+    if not fits or any([_dtype(state[key]) != dtype for key, dtype in residuals.items()]):  # noqa: C419
+        state = _recoded(routes, state, parts)
+        fits = state.keys() == set(expected)
+    if not fits:
         for leaves in parts.values():
             checked(Leaves(leaves.adapter, leaves.paths, {PARAMS: leaves.columns[PARAMS]}))
         problems = [f"{key!r} is missing" for key in sorted(set(expected) - set(state))]
@@ -92,20 +105,63 @@ def read(routes: Routes, state: Any, parts: Mapping[str, Leaves]) -> dict[str, A
         raise ValueError(f"the state does not fit this {routes.name} and these params: {first_few(problems)}")
     for key in numbers:
         numbers[key] = _number(state, key)
-    return numbers
+    for label, leaves in parts.items():
+        for name, own in keys[label].items():
+            leaves.columns[name] = leaves.adapter.plain(list(map(state.get, own)))
+    return state, numbers
 
 
-def _keys(route: Route, leaves: Leaves) -> dict[str, list[Any]]:
-    adapter, paths, params = leaves.adapter, leaves.paths, leaves.columns[PARAMS]
+def _dtype(array: Any) -> str | None:
+    return adapter_for(array).dtype_name(array) if is_array(array) else None
+
+
+def _recoded(routes: Routes, state: State, parts: Mapping[str, Leaves]) -> State:
+    state = dict(state)
+    for label, leaves in parts.items():
+        recipe, adapter = routes.by_label[label].recipe, leaves.adapter
+        names = [*recipe.slots, *[name + EXPONENT for name in recipe.slots]]
+        for path, x in zip(leaves.paths, checked(leaves).columns[PARAMS], strict=True):
+            dtype = adapter.dtype_name(x)
+            own = {
+                name: state.pop(name + path) for name in (*names, *[RESIDUAL] * (dtype in HALF)) if name + path in state
+            }
+            if adapter.owns(old := own.get(RESIDUAL)) and (_dtype(old), old.shape) == ("float32", x.shape):  # type: ignore[union-attr]
+                own[RESIDUAL] = recode.residual_from_difference(adapter, x, old)
+            wanted = dict(codec_for(recipe, dtype, prod(x.shape)).codes)
+            own = recode.recoded(adapter, own, wanted, arithmetic_dtype(dtype))
+            state |= {name + path: array for name, array in own.items()}
+    return state
+
+
+def with_residuals_as_in(old: State, new: State, paths: Sequence[str], params: Sequence[Array]) -> State:
+    """For a traced state of format 1, whose residuals must stay the float32 differences that they were."""
+    for path, x in zip(paths, params, strict=True):
+        if _dtype(old.get(RESIDUAL + path)) == "float32":
+            adapter = adapter_for(x)
+            exact = recode.exact_weights(adapter, x, new[RESIDUAL + path])
+            new = {**new, RESIDUAL + path: exact - adapter.cast(x, "float32")}
+    return new
+
+
+def _keys(route: Route, leaves: Leaves, residuals: dict[str, str]) -> dict[str, list[Any]]:
+    """The key of each cell. It adds the dtype that each residual should have to `residuals`."""
+    adapter, paths, params, recipe = leaves.adapter, leaves.paths, leaves.columns[PARAMS], route.recipe
     keys_of = _slot_keys if adapter.is_compiling() else _remembered_slot_keys
-    keys: dict[str, list[Any]] = dict(keys_of(tuple(route.recipe.slots), tuple(paths)))
-    if all(adapter.owns(x) and not codec_for(adapter.dtype_name(x)).companions for x in one_of_each_dtype(params)):
+    keys: dict[str, list[Any]] = dict(keys_of(tuple(recipe.slots), tuple(paths)))
+    if not recipe.is_compact and all(adapter.owns(x) and not adapter.is_half(x) for x in one_of_each_dtype(params)):
         return keys
+    known: dict[Any, dict[str, str]] = {}
     for row, x in enumerate(params):
-        for name in codec_for(adapter.dtype_name(x)).companions if adapter.owns(x) else ():
-            if name not in keys:
-                keys[name] = [None] * len(paths)
-            keys[name][row] = name + paths[row]
+        if adapter.owns(x):
+            kind = adapter.dtype_name(x), prod(x.shape) if recipe.is_compact else 0
+            if kind not in known:
+                known[kind] = {n: dtype for n, dtype in codec_for(recipe, *kind).dtypes.items() if is_companion(n)}
+            for name, dtype in known[kind].items():
+                if name not in keys:
+                    keys[name] = [None] * len(paths)
+                keys[name][row] = name + paths[row]
+                if name == RESIDUAL:
+                    residuals[name + paths[row]] = dtype
     return keys
 
 
@@ -137,12 +193,13 @@ def adopted(routes: Routes, state: Any) -> State:
     """A copy of another rule's state for this one. Names must match, but wrappers without slots may come or go."""
     other = rule_of(state) or "this state"
     check_format(_number(state, "format"))
-    slots = {key.partition("/")[0] for key in state if not is_host_key(key)} - {*COMPANIONS}
+    slots = {name for key in state if not is_host_key(key) and not is_companion(name := key.partition("/")[0])}
     carried: dict[str, list[str]] = {}  # a name has a key for each label
     for key in state:
         if key.startswith(SCALAR):
             carried.setdefault(key.split("/")[1], []).append(key)
-    numbers, sources = first_numbers(routes), {name: name for name in COMPANIONS}
+    numbers = first_numbers(routes)
+    sources: dict[str, str] = {}
     for label, route in routes.by_label.items():
         counts = {_number(state, key) for key in state if key.startswith(STEP)} - {0}
         if count_key(label) not in state and len(counts) > 1:
@@ -158,9 +215,9 @@ def adopted(routes: Routes, state: Any) -> State:
             if len(keys) > 1:
                 raise ValueError(f"{other} has {found[name]!r} for several labels, so {routes.name} cannot adopt it")
             numbers[own] = _number(state, keys[0])
-    if {*sources.values()} - {*COMPANIONS} != slots:
-        wanted = sorted(sources.keys() - {*COMPANIONS})
-        raise ValueError(f"{routes.name} has the slots {wanted}, and cannot adopt {other}'s {sorted(slots)}")
+    if {*sources.values()} != slots:
+        raise ValueError(f"{routes.name} has the slots {sorted(sources)}, and cannot adopt {other}'s {sorted(slots)}")
+    sources |= {RESIDUAL: RESIDUAL} | {name + EXPONENT: source + EXPONENT for name, source in sources.items()}
     arrays = {
         name + key.removeprefix(source): adapter_for(array).copy(array)
         for name, source in sources.items()

@@ -86,15 +86,14 @@ Pass = Numbers | Sums | Update | Gradient | Whole | Assign | Skip
 class _Named:
     """A SimpleNamespace that torch.compile can follow. That of torch 2.8 cannot read `vars`."""
 
-    __slots__ = ("_values",)
     _values: dict[str, Any]
 
     def __init__(self, values: dict[str, Any]) -> None:
         object.__setattr__(self, "_values", values)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in self._values:
-            raise AttributeError(f"{name!r} is not set; there are {', '.join(self._values) or 'none'}")
+        if name == "_values" or name not in self._values:
+            raise AttributeError(f"{name!r} is not set")
         return self._values[name]
 
     def __setattr__(self, name: str, value: Any) -> None:

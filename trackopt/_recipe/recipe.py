@@ -1,7 +1,7 @@
 """All that the engine knows of a rule, and how a wrapper builds on it."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -23,12 +23,15 @@ class Slot(NamedTuple):
         optional: Whether an option may add it in the middle of a run, when it starts at 0.
         stand_in: Another slot, whose values it starts from when it takes over a state that lacks it.
         is_average: Whether it is an average of the parameters, which an edit in eval mode moves too.
+        holds: "mean" for an average that forgets, and "square" for one that is never negative. `Compact` stores
+            those in 8 bits.
     """
 
     shape: Callable[[Shape], Sequence[int]] | None = None
     optional: bool = False
     stand_in: str | None = None
     is_average: bool = False
+    holds: Literal["exact", "mean", "square"] = "exact"
 
 
 class Source(NamedTuple):
@@ -61,6 +64,7 @@ class Recipe(NamedTuple):
     second_gradient: str | None
     anchor: str | None  # the slot at which the second gradient is taken
     n_batches: str | None  # the carried number that counts the caller's table
+    is_compact: bool = False
     source: Any = None  # a Source, on the outermost recipe
 
     def nested(self) -> "Recipe":

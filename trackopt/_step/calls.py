@@ -56,10 +56,12 @@ def runtime(layout: Layout) -> Any:
     return cuda
 
 
-def is_dense(layouts: Sequence[Layout]) -> bool:
-    """Whether walking through each array's memory visits the same indices in the same order."""
-    order = layouts[0].order()
-    return order is not None and all(layout.order() == order for layout in layouts[1:])
+def is_dense(program: Program, layouts: Sequence[Layout]) -> bool:
+    """Whether walking through each array's memory visits the same indices in one order, which for blocks is C's."""
+    orders = [layout.order() for layout in layouts]
+    if program.is_blocked:
+        return all(order is not None and list(order) == sorted(order) for order in orders)
+    return orders[0] is not None and orders.count(orders[0]) == len(orders)
 
 
 def plan_calls(
@@ -77,7 +79,7 @@ def plan_calls(
         places = [reads[name] for name in program.loads] + [writes[name] for name, _ in program.stores]
         dtypes = tuple(layouts[place].dtype for place in places)
         signature = Signature(program, params.dtype, dtypes[: len(program.loads)], dtypes[len(program.loads) :])
-        alone = None if is_dense([layouts[place] for place in places]) else row
+        alone = None if is_dense(program, [layouts[place] for place in places]) else row
         groups.setdefault((signature, variant, params.gpu, alone), []).append((row, places))
     calls = []
     for (signature, variant, _, alone), members in groups.items():

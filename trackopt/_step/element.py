@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from trackopt._data.codecs import PARAMS, Codec, Values
+from trackopt._data.codecs import PARAMS, Codec, Values, Words
 from trackopt._data.leaves import ANCHOR_GRADS, GRADS
 from trackopt._recipe.passes import Assign, Gradient, Pass, Scope, Sums, scope, values_of
 from trackopt._recipe.recipe import NESTED, Passes, Recipe, level_of
@@ -30,20 +30,25 @@ class Element(ABC):
     """One leaf on its way through passes."""
 
     xp: Namespace
+    words: Words
+    phase: Array | None = None  # of the dither
     lends_copies = False
 
     def __init__(self, recipe: Recipe, codec: Codec, columns: Values) -> None:
         self.recipe, self.codec = recipe, codec
         newer = {name.removeprefix(NEW): value for name, value in columns.items() if name.startswith(NEW)}
         stored = {name: value for name, value in columns.items() if not name.startswith(NEW)}
-        self.values = {**codec.decode(self.xp, stored, self.round_half), **newer}
+        self.values = {**codec.decode(self.words, stored), **newer}
+        # What an earlier segment has finished is copied into its slot, unless it must be encoded first.
+        self._to_encode = [name for name in newer if recipe.is_compact and name in recipe.slots]
         if GRADS in newer:
             self.values.pop(ANCHOR_GRADS, None)
         self.changed: Values = {}
         self._lent: Values = {}
 
-    @abstractmethod
-    def round_half(self, array: Array) -> Array: ...
+    def part(self, name: str, value: Array) -> Array:
+        """The part of a value that this process stores."""
+        return value
 
     @abstractmethod
     def numbers(self, place: int, frame: Frame) -> Scope:
@@ -58,7 +63,9 @@ class Element(ABC):
         """What a pass has computed, as a float array of the right shape."""
 
     def run(self, segment: Segment, frames: Sequence[Frame]) -> Mapping[str, tuple[Any, Any]]:
-        """The factors of the sums, if the segment ends in any."""
+        """The factors of the sums, if the segment ends in any. A frame beyond its passes has the dither's phase."""
+        if len(frames) > len(segment.places):
+            self.phase = self.numbers(len(segment.places), frames[-1]).phase
         for place, (level, step) in enumerate(segment.passes(self.recipe)):
             x, g, s = self.arguments(level)
             result = step.function(self.xp, self.numbers(place, frames[place]), x, g, s)  # type: ignore[misc]
@@ -97,11 +104,12 @@ class Element(ABC):
     def results(self, segment: Segment) -> Values:
         """By column: what later passes need, or at the end what is to be stored."""
         if not segment.is_last:
-            return {NEW + name: value for name, value in self.changed.items()}
-        values = {name: value for name, value in self.changed.items() if name in self.recipe.slots}
+            return {NEW + name: self.part(name, value) for name, value in self.changed.items()}
+        names = [name for name in self.changed if name in self.recipe.slots]
+        names += [name for name in self._to_encode if self.recipe.slots[name].holds != "exact"]
         if segment.stage not in ("begin", "restart"):
-            values = {PARAMS: self.values[PARAMS], **values}
-        return self.codec.encode(values, self.round_half)
+            names.insert(0, PARAMS)
+        return self.codec.encode(self.words, {name: self.part(name, self.values[name]) for name in names}, self.phase)
 
     def _names(self, level: int) -> list[str]:
         return [name for name in (*self.recipe.slots, *self.recipe.scratch) if level_of(name) == level]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from trackopt._data.codecs import COMPANIONS, PARAMS, arithmetic_dtype, codec_for
+from trackopt._data.codecs import PARAMS, arithmetic_dtype, codec_of, is_companion
 from trackopt._data.leaves import GRADIENTS, Columns, Leaves
 from trackopt._step.calls import Call, plan_calls, runtime
 from trackopt._step.commit import Write
@@ -39,7 +39,7 @@ class Plan:
 
     def __init__(self, leaves: Leaves, inplace: bool) -> None:
         self.adapter, self.inplace, self.columns = leaves.adapter, inplace, list(leaves.columns)
-        self.shared_columns = [name for name in self.columns if name not in COMPANIONS]
+        self.shared_columns = [name for name in self.columns if not is_companion(name)]
         self.layouts, self.cells = list(map(self.adapter.layout, leaves.arrays())), leaves.cells()
         self.extents = [layout.extent() for layout in self.layouts]
         self.n_written = sum(column not in GRADIENTS for column, _ in self.cells)
@@ -47,7 +47,7 @@ class Plan:
         self.places: list[dict[str, int]] = [{} for _ in leaves.paths]
         for place, (column, row) in enumerate(self.cells):
             self.places[row][column] = place
-        self.codec_of = [codec_for(self.layouts[places[PARAMS]].dtype) for places in self.places]
+        self.codec_of = [codec_of({name: self.layouts[at].dtype for name, at in row.items()}) for row in self.places]
         self.codecs = tuple(dict.fromkeys(self.codec_of))
         self.compiled: dict[tuple[Program, ...], tuple[list[Call], list[int], list[tuple[str, int, str]]]] = {}
 
@@ -61,10 +61,10 @@ class Plan:
                     overwritten.append(reads[name])
                     writes[name] = reads[name]
                 else:  # the results follow the step's own arrays
-                    dtype = layouts[reads[name]].dtype if is_last else arithmetic_dtype(params.dtype)
-                    filled.append((name, row, dtype))
+                    like = layouts[reads[name]] if is_last else params._replace(dtype=arithmetic_dtype(params.dtype))
+                    filled.append((name, row, like.dtype))
                     writes[name] = len(layouts)
-                    layouts.append(params._replace(dtype=dtype).contiguous())
+                    layouts.append(like.contiguous())
             if writes or programs[variant].sums:
                 work.append((variant, row, reads, writes))
         self.compiled[programs] = plan_calls(self.adapter, programs, layouts, work), overwritten, filled
@@ -103,12 +103,15 @@ class Fused:
         calls, overwritten, filled = plan.compiled.get(trace.programs) or plan.compile(trace.programs, is_last)
         writes: list[Write] = []
         if filled:
-            params = self.leaves.columns[PARAMS]
-            arrays = [plan.adapter.empty_like(params[row], dtype) for _, row, dtype in filled]
+            columns, params = self.leaves.columns, self.leaves.columns[PARAMS]
+            arrays = [
+                plan.adapter.empty_like((columns[name] if is_last else params)[row], dtype)
+                for name, row, dtype in filled
+            ]
             addresses = addresses + plan.adapter.addresses(arrays)
             for (name, row, _), array in zip(filled, arrays, strict=True):
                 if name not in results:
-                    results[name] = list(self.leaves.columns.get(name, params))
+                    results[name] = list(columns.get(name, params))
                 results[name][row] = array
         elif overwritten:
             if idle:

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from trackopt._data.codecs import phase_after
 from trackopt._recipe.passes import Function, scope, values_of
+from trackopt._recipe.recipe import Recipe
 from trackopt.backends.arrays import Adapter
 from trackopt.backends.arrays.adapter import Differentiable
 
@@ -30,6 +32,14 @@ def first_frames(levels: int, count: Any, lr: Any, carried: Mapping[str, Any], o
         *outer, own = name.split(".")
         frames[len(outer)] = {**frames[len(outer)], own: np.float64(value) if on_host else value}
     return frames
+
+
+def last_frames(recipe: Recipe, count: Any) -> list[Frame]:
+    """What a stage's last segment needs beyond the numbers of its passes."""
+    if not recipe.is_compact:
+        return []
+    whole = count.astype(np.int64) if type(count) is np.ndarray else int(count) if type(count) is float else count
+    return [{"phase": phase_after(whole)}]
 
 
 def derived_on_host(function: Function, frame: Frame) -> Frame:

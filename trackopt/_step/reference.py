@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trackopt._data.codecs import PARAMS, Values, arithmetic_dtype, codec_for
+from trackopt._data.codecs import PARAMS, Values, arithmetic_dtype, codec_of
 from trackopt._data.leaves import Columns, Leaves
 from trackopt._recipe.passes import Scope, scope
 from trackopt._recipe.recipe import Recipe
@@ -13,6 +13,8 @@ from trackopt._step.element import NEW, Element, Segment
 from trackopt._step.numbers import Frame, is_flag
 from trackopt.backends.arrays import Array, is_array
 from trackopt.backends.arrays.adapter import Differentiable
+from trackopt.backends.arrays.layout import CODES
+from trackopt.backends.arrays.words import Words
 
 
 class Row(Element):
@@ -32,15 +34,13 @@ class Row(Element):
         self.shape = tuple(self.like.shape) if self.shard is None else self.shard.shape
         self.params_dtype = adapter.dtype_name(self.like)
         self.dtype = arithmetic_dtype(self.params_dtype)
-        self.xp = _Namespace(self)
-        columns = {name: adapter.cast(array, self.dtype) for name, array in given.items()}
+        self.xp, self.words = _Namespace(self), Words(adapter, self.dtype)
+        self.stored_as = {name: adapter.dtype_name(array) for name, array in given.items()}
+        columns = {n: adapter.cast(a, "int32" if self.stored_as[n] in CODES else self.dtype) for n, a in given.items()}
         self.inputs = [*given.values(), *columns.values()]
+        super().__init__(recipe, codec_of(self.stored_as), columns)
         if self.shard is not None:
-            columns = {name: a if self._own_shape(name) else self.shard.whole(a) for name, a in columns.items()}
-        super().__init__(recipe, codec_for(self.params_dtype), columns)
-
-    def round_half(self, array: Array) -> Array:
-        return self.adapter.rounded(array, self.params_dtype)
+            self.values = {name: a if self._own_shape(name) else self.shard.whole(a) for name, a in self.values.items()}
 
     def numbers(self, place: int, frame: Frame) -> Scope:
         """This leaf's, as 0-d arrays, so that the arithmetic on them is a kernel's."""
@@ -72,7 +72,7 @@ class Row(Element):
         """The results, as arrays of their columns' dtypes. Those that outlive the step share no memory."""
         adapter, taken, outputs = self.adapter, list(self.inputs), {}
         for name, value in self.results(segment).items():
-            value = adapter.cast(self._part(name, value), self.params_dtype if name == PARAMS else self.dtype)
+            value = adapter.cast(value, self.stored_as[name] if segment.is_last else self.dtype)
             is_input = any(value is other for other in self.inputs)
             if is_input and name.startswith(NEW) and name.removeprefix(NEW) not in self.recipe.slots:
                 outputs[name] = value  # later passes read each element of it before they write that element
@@ -85,13 +85,13 @@ class Row(Element):
 
     def inner_product(self, a: Any, b: Any) -> Array:
         xp, widest = self.adapter.xp, self.adapter.widest()
-        return xp.sum(self._part(PARAMS, xp.broadcast_to(self._array(a, widest) * self._array(b, widest), self.shape)))
+        return xp.sum(self.part(PARAMS, xp.broadcast_to(self._array(a, widest) * self._array(b, widest), self.shape)))
 
     def _own_shape(self, name: str) -> Any:
         slot = self.recipe.slots.get(name.removeprefix(NEW))
         return None if slot is None else slot.shape
 
-    def _part(self, name: str, value: Array) -> Array:
+    def part(self, name: str, value: Array) -> Array:
         return value if self.shard is None or self._own_shape(name) else self.shard.part(value)
 
     def _array(self, value: Any, dtype: str) -> Array:

@@ -14,7 +14,7 @@ from trackopt._recipe.passes import Assign, Gradient, Numbers, Update
 from trackopt._recipe.recipe import Recipe
 from trackopt._step.commit import Write, commit
 from trackopt._step.element import Segment
-from trackopt._step.numbers import derived_on_host
+from trackopt._step.numbers import derived_on_host, last_frames
 from trackopt._step.overlap import reads_written
 from trackopt._step.run import Run
 from trackopt._step.traces import Trace, traced
@@ -64,6 +64,8 @@ class Repeat:
                     k[level] = derived_on_host(step.function, k[level])
                 else:
                     frames.append(k[level])
+            if recipe.is_compact:
+                frames += last_frames(recipe, count)
             trace = traced(recipe, part.segment, frames, plan.shared_columns, plan.codecs)
             if type(trace) is not Trace or trace.programs != part.programs:
                 return False

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trackopt._data.codecs import COMPANIONS, EXACT, PARAMS
+from trackopt._data.codecs import EXACT, PARAMS, is_companion
 from trackopt._data.leaves import GRADIENTS, Columns, Leaves, check
 from trackopt._recipe.passes import Numbers, Skip, Sums, Whole
 from trackopt._recipe.recipe import NESTED, Recipe, Route, level_of
@@ -171,10 +171,11 @@ class Run:
             return traced(self.recipe, segment, frames, self.fused.plan.shared_columns, self.fused.plan.codecs)
         if self.leaves.adapter.is_compiling():
             return "a compiler would read the tracer"
-        return traced(self.recipe, segment, frames, [n for n in self.leaves.columns if n not in COMPANIONS], (EXACT,))
+        return traced(self.recipe, segment, frames, [n for n in self.leaves.columns if not is_companion(n)], (EXACT,))
 
     def _staged(self, is_last: bool) -> tuple[Columns, list[Write]]:
         segment, frames = Segment(self.stage, tuple(self.pending), is_last), list(self.pending.values())
+        frames += numbers.last_frames(self.recipe, self.job.count) if is_last else []
         trace, self.pending = self._trace(segment, frames), {}
         if self.fused is not None and type(trace) is Trace:
             self.programs = trace.programs if is_last else ()

@@ -13,16 +13,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trackopt._data.codecs import EXACT, PARAMS, Codec
+from trackopt._data.codecs import EXACT, EXPONENT, PARAMS, Codec
 from trackopt._data.leaves import GRADIENTS, GRADS
 from trackopt._recipe.passes import Numbers, Scope, Skip, Sums, Whole, scope
 from trackopt._recipe.recipe import Recipe
 from trackopt._recipe.source import OPAQUE
 from trackopt._step.element import NEW, Element, Segment
-from trackopt._step.numbers import Frame, derived_on_host, first_frames, is_flag
+from trackopt._step.numbers import Frame, derived_on_host, first_frames, is_flag, last_frames
 from trackopt.backends.arrays import Array, is_array
 from trackopt.backends.ir.formula import Branches, computation, formulas, inputs_of
 from trackopt.backends.ir.trace import InPlaceWrite, Program, Tracer, Untraceable
+from trackopt.backends.ir.words import Words
 
 
 class Trace(NamedTuple):
@@ -36,10 +37,10 @@ class Trace(NamedTuple):
 class _Symbols(Element):
     def __init__(self, recipe: Recipe, codec: Codec, columns: Sequence[str]) -> None:
         self.xp = Tracer()
-        super().__init__(recipe, codec, {name: self.xp.load(name) for name in columns})
-
-    def round_half(self, array: Array) -> Array:
-        return self.xp.round_half(array)
+        self.words, codes = Words(self.xp), codec.dtypes
+        super().__init__(
+            recipe, codec, {name: (self.words if name in codes else self.xp).load(name) for name in columns}
+        )
 
     def numbers(self, place: int, frame: Frame) -> Scope:
         symbols = {}
@@ -68,7 +69,8 @@ class _Request(NamedTuple):
         for codec in self.codecs:
             leaf = _Symbols(recipe, codec, [*self.columns, *codec.companions])
             sums = leaf.run(self.segment, self.frames)
-            program, sources = leaf.xp.finish({} if sums else leaf.results(self.segment), sums)
+            stores = {} if sums else {name: leaf.words.stored(a) for name, a in leaf.results(self.segment).items()}
+            program, sources = leaf.xp.finish(stores, sums, [name for name in codec.dtypes if name.endswith(EXPONENT)])
             for name in (*program.loads, *dict(program.stores)):
                 slot = recipe.slots.get(name.removeprefix(NEW))
                 if slot is not None and slot.shape is not None:
@@ -186,7 +188,8 @@ def rehearsal(recipe: Recipe, stage: str = "step", codec: Codec = EXACT) -> list
         elif step is None or isinstance(step, (Sums, Whole)):
             frames = pending | ({place: k[level]} if isinstance(step, Sums) else {})
             segment = Segment(stage, tuple(frames), step is None)
-            trace = traced(recipe, segment, list(frames.values()), columns, (codec,))
+            used = [*frames.values(), *(last_frames(recipe, 0) if step is None else ())]
+            trace = traced(recipe, segment, used, columns, (codec,))
             if isinstance(trace, str):
                 return trace
             traces.append(trace)

@@ -10,6 +10,8 @@ from trackopt.backends.arrays import Array, Namespace
 
 _TINY = 1e-30  # stands for a beta of 0, whose logarithm would not be finite
 
+MOMENTS = {"m": "mean", "v": "square"}
+
 
 def bias(xp: Namespace, beta: float, t: Array) -> Array:
     """`1 - beta**t`, in a form that keeps its digits in float32, which is all that JAX may have."""

@@ -6,7 +6,7 @@ from trackopt._recipe.checks import require
 from trackopt._recipe.passes import Scope
 from trackopt._rule import LearningRate
 from trackopt.backends.arrays import Array, Namespace
-from trackopt.rules._parts import Moments, rectification
+from trackopt.rules._parts import MOMENTS, Moments, rectification
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Adam(Moments):
     decoupled_weight_decay: bool = False
 
     @property
-    def slots(self) -> tuple[str, ...]:
-        return ("m", "v", "v_max") if self.amsgrad else ("m", "v")
+    def slots(self) -> dict[str, str]:
+        return {**MOMENTS, "v_max": "exact"} if self.amsgrad else MOMENTS
 
     def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
         self.average(self.gradient(x, g), s)
@@ -92,7 +92,7 @@ class RAdam(Moments):
     _: KW_ONLY
     maximize: bool = False
 
-    slots = ("m", "v")
+    slots = MOMENTS
 
     def scalars(self, xp: Namespace, k: Scope) -> None:
         super().scalars(xp, k)
@@ -139,8 +139,8 @@ class AdaBound(Moments):
     decoupled_weight_decay: bool = False
 
     @property
-    def slots(self) -> tuple[str, ...]:
-        return ("m", "v", "v_max") if self.amsbound else ("m", "v")
+    def slots(self) -> dict[str, str]:
+        return {**MOMENTS, "v_max": "exact"} if self.amsbound else MOMENTS
 
     def check(self) -> None:
         super().check()

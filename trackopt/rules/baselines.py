@@ -9,7 +9,7 @@ from trackopt._rule import LearningRate
 from trackopt.backends.arrays import Array, Namespace
 from trackopt.rules._parts import Decayed
 
-_MOMENTUM = Slot(optional=True)  # a scheduler may switch it on
+_MOMENTUM = Slot(optional=True, holds="mean")  # a scheduler may switch it on
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class RMSprop(Decayed):
 
     @property
     def slots(self) -> dict[str, Slot]:
-        averages = dict.fromkeys(("v", "m") if self.centered else ("v",), Slot())
+        averages = {"v": Slot(), "m": Slot()} if self.centered else {"v": Slot(holds="square")}  # v - m*m would cancel
         return averages | ({"momentum": _MOMENTUM} if self.is_on("momentum") else {})
 
     def check(self) -> None:
@@ -177,7 +177,7 @@ class Adadelta(Decayed):
     _: KW_ONLY
     maximize: bool = False
 
-    slots = ("v", "u")
+    slots = {"v": "square", "u": "square"}  # noqa: RUF012
 
     def check(self) -> None:
         super().check()

@@ -7,6 +7,7 @@ from trackopt._recipe.checks import require, require_betas
 from trackopt._recipe.passes import Each, Pass, Scope, Update, Whole
 from trackopt._rule import LearningRate, Rule
 from trackopt.backends.arrays import Array, Namespace
+from trackopt.rules._parts import MOMENTS
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class GTAdam(Decentralised):
     eps: float = 1e-8
     cap: float = 1e6
 
-    slots = ("s", "g_prev", "m", "v")
+    slots = {"s": "exact", "g_prev": "exact", **MOMENTS}  # noqa: RUF012
 
     def check(self) -> None:
         super().check()

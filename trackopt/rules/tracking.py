@@ -9,7 +9,7 @@ from trackopt._recipe.passes import Assign, Numbers, Scope, Update
 from trackopt._recipe.recipe import Recipe, Slot, own
 from trackopt._rule import LearningRate, Rule
 from trackopt.backends.arrays import Array, Namespace
-from trackopt.rules._parts import Moments, bias, rectification
+from trackopt.rules._parts import MOMENTS, Moments, bias, rectification
 from trackopt.rules.wrappers import Wrapper
 
 Start = Literal["zero", "first"]
@@ -63,10 +63,10 @@ class AdaTrack(Moments):
     beta_counts = (2, 3)
 
     @property
-    def slots(self) -> tuple[str, ...] | dict[str, Slot]:
+    def slots(self) -> dict[str, Any]:
         if len(self.betas) == 2 and self.start == "zero":
-            return "m", "v"
-        return {"m": Slot(), "v": Slot(), "e": Slot(stand_in="m")}  # Adam's m is the best guess at e
+            return MOMENTS
+        return {**MOMENTS, "e": Slot(stand_in="m", holds="mean")}  # Adam's m is the best guess at e
 
     @property
     def b3(self) -> float:
@@ -148,7 +148,7 @@ class Tracked(Wrapper):
     def wrap(self, inner: Recipe) -> Recipe:
         if inner.estimated_at() is None:
             raise ValueError(f"Tracked cannot wrap {inner.name}, which has no Gradient pass for its estimate")
-        slots = {} if self.beta is None and self.start == "zero" else {"e": Slot()}
+        slots = {} if self.beta is None and self.start == "zero" else {"e": Slot(holds="mean")}
         step = inner.around(
             [Numbers(self.scalars), Assign(partial(self.track, inner.gradient))], own(Update(self.update))
         )

@@ -10,7 +10,7 @@ from trackopt._recipe.passes import Assign, Gradient, Numbers, Pass, Scope, Sums
 from trackopt._recipe.recipe import Recipe, Slot, own
 from trackopt._rule import LearningRate, Rule
 from trackopt.backends.arrays import Array, Namespace
-from trackopt.rules._parts import Moments
+from trackopt.rules._parts import MOMENTS, Moments
 from trackopt.rules.baselines import SGD
 from trackopt.rules.wrappers import Wrapper
 
@@ -309,8 +309,8 @@ class MARS(Moments):
         return Gradient(self.corrected), Sums(self.sums, "tensor"), Numbers(self.settle), Update(self.update)
 
     @property
-    def slots(self) -> tuple[str, ...]:
-        return ("m", "v", "anchor" if self.exact else "g_prev")
+    def slots(self) -> dict[str, str]:
+        return {**MOMENTS, "anchor" if self.exact else "g_prev": "exact"}
 
     @property
     def second_gradient(self) -> Literal["previous"] | None:

@@ -181,6 +181,32 @@ class Averaged(Wrapper):
 
 
 @dataclass(frozen=True)
+class Compact(Wrapper):
+    """Any rule, with its means and squares in 8 bits, and 8 bits of residual for half-precision weights.
+
+    Rounding is dithered, so slow averages stay right. Tensors of fewer than 1,024 values stay exact. It changes
+    storage alone, and that of the wrappers round it too: the rule keeps its name, and takes exact state as it is.
+
+    Args:
+        rule: The rule to run, with its `lr`.
+    """
+
+    rule: Rule
+
+    def wrap(self, inner: Recipe) -> Recipe:
+        return inner._replace(is_compact=True)
+
+    def _name(self) -> str:
+        return self.rule._name()
+
+    def _recipe(self) -> Recipe:
+        return self.wrap(self.rule._recipe())  # on the same level, so that slots keep their names
+
+    def _branches(self) -> dict[str, Branch]:
+        return {label: Branch(rule, pools[1:]) for label, (rule, pools) in super()._branches().items()}
+
+
+@dataclass(frozen=True)
 class Routed(Composite):
     """A rule for each parameter: other learning rates, decay on some only, or frozen ones.
 

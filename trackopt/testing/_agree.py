@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trackopt._data.codecs import PARAMS, RESIDUAL, arithmetic_dtype
+from trackopt._data import recode
+from trackopt._data.codecs import EXPONENT, PARAMS, RESIDUAL, arithmetic_dtype, exact_weight
 from trackopt._data.convert import convert
 from trackopt._data.state import is_host_key
 from trackopt._data.tree import Tree, flatten
 from trackopt._recipe.checks import require_count
 from trackopt._rule import Rule
-from trackopt.backends.arrays import Array, adapter_for, to_float64
-from trackopt.backends.arrays.layout import HALF, ITEMSIZE, overlapping_pairs
+from trackopt.backends.arrays import NUMPY, Array, adapter_for, to_float64
+from trackopt.backends.arrays.layout import CODES, HALF, ITEMSIZE, overlapping_pairs
+from trackopt.backends.arrays.words import Words
 from trackopt.testing._libraries import Library, chosen_libraries, probe
 from trackopt.testing._problem import Problem
 
@@ -28,8 +30,9 @@ _EPS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16
 _KEPT = 2**21  # a reference run of more values, over all its steps, is run again beside each path and not kept
 _BLOCK = 2**18  # values that are compared at a time
 
-# Each array, with the residual of a half-precision weight. They stay in their own library until they are compared.
-Snapshot = dict[str, tuple[Array, ...]]
+_CODES_APART = 1000  # a last bit that differs can tip one of so many values over to the next code
+
+Snapshot = dict[str, Array]  # they stay in their own library until they are compared, unless they were decoded
 
 
 class Agreement(NamedTuple):
@@ -169,15 +172,21 @@ class _Run:
             dtype = arithmetic_dtype(self.dtype) if kind == "state" else self.dtype
             if not self.library.adapter.owns(array):
                 raise self.fail(name, f"is a {type(array).__name__} of another library")
-            if self.library.adapter.dtype_name(array) != dtype:
+            if self.library.adapter.dtype_name(array) not in (dtype, *(CODES if kind == "state" else ())):
                 raise self.fail(name, f"has dtype {self.library.adapter.dtype_name(array)}, not {dtype}")
-        snapshot: Snapshot = {name: (array,) for name, array in arrays.items()}
-        for path in self.problem.shapes if self.dtype in HALF else ():
-            snapshot[PARAMS + path] += snapshot.pop(f"state/{RESIDUAL}{path}", ())
-            for weight, *residuals in zip(*map(_blocks, snapshot[PARAMS + path]), strict=True):
-                if any((abs(residual) > _EPS[self.dtype] * (abs(weight) + 2.0**-14)).any() for residual in residuals):
-                    raise self.fail(PARAMS + path, "has a residual larger than its rounding")
-        return snapshot
+        for name in [name for name in arrays if recode.holds_codes(self.library.adapter, arrays[name])]:
+            own, _, path = name.removeprefix("state/").partition("/")
+            path = path and f"/{path}"
+            if own == RESIDUAL:
+                weights, residual = _on_host(arrays[PARAMS + path]), _on_host(arrays.pop(name))
+                exact = exact_weight(
+                    Words(NUMPY, "float32"), self.dtype, weights, residual.astype(np.int32), residual.dtype.name
+                )
+                arrays[PARAMS + path] = exact.reshape(tuple(arrays[PARAMS + path].shape))
+            elif not own.endswith(EXPONENT):
+                coded = {own: _on_host(arrays[name]), own + EXPONENT: _on_host(arrays[f"state/{own}{EXPONENT}{path}"])}
+                arrays[name] = recode.as_reals(NUMPY, coded, own, "float32").reshape(tuple(arrays[name].shape))
+        return {name: array for name, array in arrays.items() if EXPONENT not in name}
 
     def compare(self, found: Snapshot, expected: Snapshot, start: Snapshot) -> float:
         if found.keys() != expected.keys():
@@ -187,11 +196,11 @@ class _Run:
         largest: dict[str, float] = defaultdict(float)
         errors: dict[str, tuple[float, int, float, float]] = {}  # the largest, where it is, and the two values
         for name in expected:
-            shape, offset = tuple(expected[name][0].shape), 0
-            if tuple(found[name][0].shape) != shape:
-                raise self.fail(name, f"has shape {tuple(found[name][0].shape)}, not {shape}")
+            shape, offset = tuple(expected[name].shape), 0
+            if tuple(found[name].shape) != shape:
+                raise self.fail(name, f"has shape {tuple(found[name].shape)}, not {shape}")
             for own, wanted, first in zip(
-                *(_summed(snapshot[name]) for snapshot in (found, expected, start)), strict=True
+                *(_blocks(snapshot[name]) for snapshot in (found, expected, start)), strict=True
             ):
                 if not np.isfinite(wanted).all():
                     raise self.fail(name, "is not finite on the reference, so nothing can be compared")
@@ -201,16 +210,20 @@ class _Run:
                     np.nan_to_num(abs(own - wanted), nan=np.inf),
                 )
                 at = int(error.argmax())
+                if self.problem.is_compact and len(error) > _CODES_APART and np.isfinite(error[at]):
+                    at = int(error.argsort()[-1 - len(error) // _CODES_APART])
                 errors[name] = max(errors.get(name, (-1, 0, 0, 0)), (error[at], offset + at, own[at], wanted[at]))
                 offset += len(own)
         for name, (size, at, own_value, wanted_value) in errors.items():
             # Each step may round the value the other way; an evaluation point is also rounded to its dtype.
             rounding = (self.step_number + 1) * _EPS[arithmetic_dtype(self.dtype)]
             rounding += _EPS[self.dtype] if name.startswith("eval_params") else 0
+            if self.problem.is_compact and self.dtype in HALF and name.startswith(PARAMS):
+                rounding += self.step_number * _EPS[self.dtype] / 256  # one code of an 8-bit residual
             relative = float(size) / (float(moved[_family(name)] + rounding / tolerance * largest[name]) or 1.0)
             if relative > tolerance:
                 raise self.fail(
-                    f"{name}{list(map(int, np.unravel_index(at, tuple(expected[name][0].shape)))) or ''}",
+                    f"{name}{list(map(int, np.unravel_index(at, tuple(expected[name].shape)))) or ''}",
                     f"is {own_value:.12g}, but {wanted_value:.12g} on the NumPy reference "
                     f"(error {relative:.2g}, tolerance {tolerance:g})",
                 )
@@ -256,10 +269,6 @@ def _on_host(array: Array) -> np.ndarray:
 def _blocks(array: Array) -> Iterator[np.ndarray]:
     flat = _on_host(array)
     return (flat[first : first + _BLOCK].astype(np.float64) for first in range(0, len(flat), _BLOCK))
-
-
-def _summed(parts: tuple[Array, ...]) -> Iterator[np.ndarray]:
-    return (sum(blocks[1:], blocks[0]) for blocks in zip(*map(_blocks, parts), strict=True))
 
 
 def _digests(arrays: dict[str, Array]) -> dict[str, bytes]:

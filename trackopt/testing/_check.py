@@ -12,15 +12,15 @@ from trackopt.testing._catalogue import Case, catalogue
 from trackopt.testing._libraries import Library, missing_libraries
 
 STEPS = 6  # RAdam and RAT change branch at steps 6 and 5
-# Half precision is the same code for every rule, and JAX compiles for long, so one rule stands for the others.
-IN_EVERY_DTYPE = "AdaTrack"
+# Half precision is the same code for every rule, and JAX compiles for long, so one rule stands for all.
+IN_EVERY_DTYPE = ("AdaTrack", "Compact")
 
 
 def check(cases: dict[str, Case] | None, libraries: list[Library]) -> bool:
     """Print the table, by default for all our rules, and say whether everything agreed."""
     print(f"trackopt {trackopt.__version__}, Python {python_version()}, llvmlite {version('llvmlite')}\n")
     for library in libraries:
-        rule = next(iter(cases.values())).rule if cases else catalogue()[IN_EVERY_DTYPE].rule
+        rule = next(iter(cases.values())).rule if cases else catalogue()[IN_EVERY_DTYPE[0]].rule
         path = path_taken(
             [route.recipe for route in routes_of(rule).by_label.values()], [library.array([0], "float32")]
         )
@@ -32,7 +32,7 @@ def check(cases: dict[str, Case] | None, libraries: list[Library]) -> bool:
     print(f"{'':<19}" + "".join(f"{library.name:<18}" for library in libraries).rstrip())
     failures: list[str] = []
     for name, case in (cases or catalogue()).items():
-        cells = [_cell(name, case, library, bool(cases) or name == IN_EVERY_DTYPE, failures) for library in libraries]
+        cells = [_cell(name, case, library, bool(cases) or name in IN_EVERY_DTYPE, failures) for library in libraries]
         print(f"{name:<19}" + "".join(f"{cell:<18}" for cell in cells).rstrip(), flush=True)
     print("", *failures, f"{len(failures)} failed." if failures else "All agree.", sep="\n")
     return not failures

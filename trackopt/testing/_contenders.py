@@ -8,16 +8,16 @@ from itertools import cycle
 from math import prod
 from typing import Any, NamedTuple
 
-from trackopt._data.codecs import PARAMS, arithmetic_dtype, codec_for
+from trackopt._data.codecs import EXPONENT, LEAST_COMPACT, PARAMS, Codec, arithmetic_dtype, codec_for
 from trackopt._data.leaves import ANCHOR_GRADS, GRADIENTS, GRADS
 from trackopt._data.tree import flatten
 from trackopt._functional import Paired
 from trackopt._recipe.passes import Pass, Sums, Update, Whole
+from trackopt._recipe.recipe import Recipe
 from trackopt._rule import Rule, routes_of
-from trackopt._step.element import NEW
 from trackopt._step.traces import rehearsal
 from trackopt.backends.arrays import Array, is_array
-from trackopt.backends.arrays.layout import ITEMSIZE
+from trackopt.backends.arrays.layout import BYTES
 from trackopt.testing._libraries import Library
 from trackopt.testing._loads import Load, load_of
 
@@ -32,7 +32,7 @@ class Contender(NamedTuple):
 
     def stored_bytes(self, library: Library) -> int:
         arrays = [a for a in (*self.params(), *self.state()) if is_array(a) and a.ndim]
-        return sum(prod(a.shape) * ITEMSIZE.get(library.adapter.dtype_name(a), 1) for a in arrays)
+        return sum(prod(a.shape) * BYTES.get(library.adapter.dtype_name(a), 1) for a in arrays)
 
 
 def functional(rule: Rule, library: Library, path: str, load: Load) -> Contender:
@@ -113,25 +113,27 @@ def traffic(rule: Rule | None, dtype: str) -> Traffic:
     """The least that a step must read and write, from the rule's own programs. A peer, None, is taken for Adam."""
     if rule is None:
         return (((PARAMS, "m", "v", GRADS), (PARAMS, "m", "v")),)
-    recipe = max((route.recipe for route in routes_of(rule).by_label.values()), key=lambda own: len(own.slots))
-    traces = rehearsal(recipe, codec=codec_for(dtype))
+    recipe, codec = _recipe_and_codec(rule, dtype)
+    traces = rehearsal(recipe, codec=codec)
     if isinstance(traces, str) or any(isinstance(step, Whole) for _, step in recipe.step):
-        kept = (
-            PARAMS,
-            *[name for name, slot in recipe.slots.items() if slot.shape is None],
-            *codec_for(dtype).companions,
-        )
-        return (((*kept, *GRADIENTS[: 1 + bool(recipe.second_gradient)]), kept),)
-    programs = [trace.programs[0] for trace in traces]
-    return tuple((program.loads, tuple(name.removeprefix(NEW) for name, _ in program.stores)) for program in programs)
+        kept = (PARAMS, *[name for name, slot in recipe.slots.items() if slot.shape is None], *codec.companions)
+        passes = [((*kept, *GRADIENTS[: 1 + bool(recipe.second_gradient)]), kept)]
+    else:
+        passes = [(trace.programs[0].loads, tuple(dict(trace.programs[0].stores))) for trace in traces]
+    # A block's exponent is too little to count.
+    return tuple(tuple(tuple(n for n in names if not n.endswith(EXPONENT)) for names in own) for own in passes)  # type: ignore[misc]
 
 
-def moved_bytes(passes: Traffic, dtype: str, is_peer: bool) -> int:
+def _recipe_and_codec(rule: Rule, dtype: str) -> tuple[Recipe, Codec]:
+    recipe = max((route.recipe for route in routes_of(rule).by_label.values()), key=lambda own: len(own.slots))
+    return recipe, codec_for(recipe, dtype, LEAST_COMPACT)
+
+
+def moved_bytes(rule: Rule | None, dtype: str) -> int:
     """For each value. Peers keep their state in the parameters' dtype."""
-    wide = ITEMSIZE[dtype if is_peer else arithmetic_dtype(dtype)]
-    return sum(
-        ITEMSIZE[dtype] if name in (PARAMS, *GRADIENTS) else wide for own in passes for names in own for name in names
-    )
+    dtypes = dict.fromkeys((PARAMS, *GRADIENTS), dtype) | (_recipe_and_codec(rule, dtype)[1].dtypes if rule else {})
+    state = arithmetic_dtype(dtype) if rule else dtype
+    return sum(BYTES[dtypes.get(name, state)] for own in traffic(rule, dtype) for names in own for name in names)
 
 
 @dataclass(frozen=True)
@@ -175,5 +177,5 @@ class Stream(Rule):
 
 def limit(passes: Traffic, n_bytes: int, library: Library) -> Contender:
     """The stream on one float32 array, of the size that moves `n_bytes`."""
-    size = max(1, n_bytes // moved_bytes(passes, "float32", False))
+    size = max(1, n_bytes // moved_bytes(Stream(passes), "float32"))
     return functional(Stream(passes), library, "step_inplace", load_of([(size,)], "float32"))

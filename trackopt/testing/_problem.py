@@ -9,7 +9,7 @@ import numpy as np
 from trackopt._data.state import State
 from trackopt._data.tree import Tree, flatten, rebuild
 from trackopt._functional import Paired
-from trackopt._rule import Rule
+from trackopt._rule import Rule, routes_of
 from trackopt.backends.arrays import Array, to_float64
 from trackopt.backends.cpu.source import CHUNK
 from trackopt.testing._libraries import Library
@@ -29,6 +29,8 @@ LEAVES = {
 }
 # Without kernels there is no loop of ours to get wrong, and JAX compiles for each shape.
 FEW = ("scalar", "empty", "transposed")
+# For compact storage, which small tensors do not get.
+CODED = {"blocks": ((33, 35), "offset", "plain"), "transposed blocks": ((33, 35), "transposed", "plain")}
 
 
 class Problem:
@@ -36,11 +38,12 @@ class Problem:
 
     def __init__(self, rule: Rule, params: Tree, few: bool, seed: int) -> None:
         self.rule, self.seed = rule, seed
+        self.is_compact = any(route.recipe.is_compact for route in routes_of(rule).by_label.values())
         self.layouts: Mapping[str, Any] = {}
         if params is None:
-            names = FEW if few else tuple(LEAVES)
-            self.layouts = {f"/{name}": LEAVES[name][1:] for name in names}
-            params = {name: self._draw(LEAVES[name][0], i) for i, name in enumerate(names)}
+            leaves = {name: LEAVES[name] for name in (FEW if few else LEAVES)} | (CODED if self.is_compact else {})
+            self.layouts = {f"/{name}": leaf[1:] for name, leaf in leaves.items()}
+            params = {name: self._draw(leaf[0], i) for i, (name, leaf) in enumerate(leaves.items())}
         self.like = params
         self.start = flatten(params, "params")
         self.shapes = {path: tuple(leaf.shape) for path, leaf in self.start.items()}

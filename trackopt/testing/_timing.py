@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trackopt._data.codecs import arithmetic_dtype
 from trackopt._rule import Rule
 from trackopt.backends.arrays import Array, to_float64
 from trackopt.testing import _contenders
@@ -39,7 +40,7 @@ class Timing(NamedTuple):
         bytes_per_parameter: Weight and state.
         bandwidth: The bytes that the step must read and write, each second.
         share_of_limit: The time of an in-place stream of as many arrays, over the step's.
-        over_fused_adam: The step's time over that of torch's fused Adam on the same device.
+        over_fused_adam: The step's time over that of torch's fused Adam on the same device, in float32 at least.
         error: What went wrong, in a row without times.
         skipped: Why a row was not run.
     """
@@ -115,8 +116,9 @@ class Bench:
         self._expected: tuple[Any, Any] = (None, None)
         self._limit_of: Any = None
         if self.libraries and self.libraries[0].adapter.name == "torch":
-            library = self.libraries[0]
-            self.yardstick = Runner(_contenders.peers(library)[_contenders.FUSED_ADAM](library, load), library)
+            # Its half-precision state would lose small updates.
+            library, wide = self.libraries[0], load._replace(dtype=arithmetic_dtype(load.dtype))
+            self.yardstick = Runner(_contenders.peers(library)[_contenders.FUSED_ADAM](library, wide), library)
 
     def expected(self, rule: Rule) -> np.ndarray:
         """A sample of the parameters after one step of the reference on NumPy."""
@@ -157,7 +159,7 @@ class Trial:
             Runner(contender, library),
             _contenders.traffic(rule, bench.load.dtype),
         )
-        self.n_bytes = _contenders.moved_bytes(passes, self.load.dtype, rule is None) * self.load.values
+        self.n_bytes = _contenders.moved_bytes(rule, self.load.dtype) * self.load.values
         self.yardstick, self.limit = bench.yardstick, bench.limit_for(passes, self.n_bytes)
         self.pause = pause or (
             lambda: time.sleep(0.015) if library.device == "cpu" and self.load.values > SMALL else None

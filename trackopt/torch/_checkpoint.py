@@ -7,17 +7,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
-from trackopt._data.codecs import COMPANIONS, PARAMS
+from trackopt._data.codecs import PARAMS, RESIDUAL
 from trackopt._data.leaves import stored
 from trackopt._data.state import FORMAT, check_format
 from trackopt._data.tree import label
 from trackopt._recipe.checks import plain
 from trackopt._recipe.recipe import stand_ins
-from trackopt.torch import _entries, _names, _views
+from trackopt.torch import _entries, _names, _storage, _views
 from trackopt.torch._counts import first_values
 from trackopt.torch._entries import QUERY, Entry
 from trackopt.torch._group import Group, Options
+from trackopt.torch._storage import DROPPED
 from trackopt.torch._template import Template
 
 RULE_KEY, FORMAT_KEY, CHOICE_KEY, ROUTE_KEY = "trackopt_rule", "trackopt_format", "trackopt_choice", "route"
@@ -48,8 +50,9 @@ def completed(checkpoint: dict[str, Any], template_of: Callable[[Options], Templ
             key: plain(v) for key, v in options.items() if key in template.defaults or isinstance(v, np.generic)
         }
         options |= bookkeeping(template) | options | {RULE_KEY: template.name}
+        options["compact"] = bool(options.get("compact") or template.recipe.is_compact)
         entries = [states.get(key) or {} for key in options["params"]]
-        options[HALF_KEY] = [place for place, entry in enumerate(entries) if entry.keys() & {*COMPANIONS}]
+        options[HALF_KEY] = [place for place, entry in enumerate(entries) if RESIDUAL in entry]
         options[STATELESS_KEY] = [place for place, entry in enumerate(entries) if "step" not in entry]
     return checkpoint
 
@@ -132,6 +135,7 @@ def _options(template: Template, ours: Options, saved: Options) -> Options:
     options = {key: ours[key] for key in (*template.defaults, *bookkeeping(template), ROUTE_KEY) if key in ours}
     options |= deepcopy({key: v for key, v in saved.items() if key not in (HALF_KEY, STATELESS_KEY, CHOICE_KEY)})
     options |= {key: ours[key] for key in ("params", "param_names", CHOICE_KEY) if key in ours}
+    options["compact"] = ours.get("compact", False)
     if saved.get(RULE_KEY) != template.name and "betas" in template.defaults:
         options["betas"] = (*plain(options["betas"])[:2], *plain(ours["betas"])[2:])
     if isinstance(ours.get("lr"), Tensor) and plain(ours["lr"]) == plain(options["lr"]):
@@ -141,7 +145,7 @@ def _options(template: Template, ours: Options, saved: Options) -> Options:
 
 def migrated(template: Template, entry: Mapping[str, Any]) -> Entry:
     """An entry of format 1, which had the slots' own names."""
-    return {template.keys.get(name, name): value for name, value in entry.items()}
+    return {DROPPED if name == RESIDUAL else template.keys.get(name, name): value for name, value in entry.items()}
 
 
 def _entry(group: Group, param: Tensor, given: Any, saved: Options, place: int) -> Entry | None:
@@ -171,12 +175,12 @@ def _entry(group: Group, param: Tensor, given: Any, saved: Options, place: int) 
         *[key for key, slot in zip(slots, group.recipe.slots.values(), strict=True) if is_stepped],
     ]
     needed += [QUERY] * (is_stepped and not group.options.get("training", True))
-    for key in (*needed, *COMPANIONS * (place in saved.get(HALF_KEY, ()))):
+    for key in (*needed, *[DROPPED if saved.get(FORMAT_KEY) == 1 else RESIDUAL] * (place in saved.get(HALF_KEY, ()))):
         if key not in entry:
             advice = "; call eval() before loading with torch.distributed.checkpoint" * (key == QUERY)
-            raise ValueError(f"has no {key!r}{advice}")
+            raise ValueError(f"has no {RESIDUAL if key == DROPPED else key!r}{advice}")
     try:
-        return _copied(group, param, entry)
+        return _copied(group, param, entry, bool(saved.get("compact") or group.recipe.is_compact))
     except ValueError:
         if is_stepped or group.options.get("refreshed"):
             raise
@@ -190,8 +194,9 @@ def _count(value: Any) -> int:
     return int(count)
 
 
-def _copied(group: Group, param: Tensor, entry: Entry) -> Entry:
-    names = {group.template.keys.get(name, name): name for name in (*group.recipe.slots, *COMPANIONS, QUERY)}
+def _copied(group: Group, param: Tensor, entry: Entry, is_compact: bool) -> Entry:
+    names = {group.template.keys.get(name, name): name for name in (*group.recipe.slots, RESIDUAL, DROPPED, QUERY)}
+    codes = {} if is_lazy(param) else _entries.codes_of(group.recipe, group.template.keys, param)
     copied = {}
     for key, value in entry.items():
         if key in first_values(group.recipe):
@@ -199,12 +204,16 @@ def _copied(group: Group, param: Tensor, entry: Entry) -> Entry:
             if key != "step" and not isinstance(number, float):
                 raise ValueError(f"has {value!r} for the number {key!r}")
             copied[key] = torch.tensor(number, dtype=torch.float64, device="cpu")
+        elif key in names:
+            array = _array(group, param, names[key], value, is_compact)
+            copied[key] = array if key in codes else array.clone()
         else:
-            copied[key] = _array(group, param, names[key], value) if key in names else _foreign(value, param)
+            copied[key] = _foreign(value, param)
+    _storage.encode(copied, param, codes)
     return copied
 
 
-def _array(group: Group, param: Tensor, name: str, value: Any) -> Tensor:
+def _array(group: Group, param: Tensor, name: str, value: Any, is_compact: bool) -> Tensor:
     key, has_own_shape = group.template.keys.get(name, name), _entries.has_own_shape(group.recipe, name)
     if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_meta:
         raise ValueError(f"has no dense tensor for {key!r}")
@@ -212,9 +221,10 @@ def _array(group: Group, param: Tensor, name: str, value: Any) -> Tensor:
     if _views.real_shape(value) != shape:
         raise ValueError(f"has {key!r} of shape {tuple(value.shape)}, but needs {shape}")
     # torch keeps half-precision state beside half-precision weights. It is widened before the next step.
-    if not (value.is_floating_point() or value.is_complex()) or (_views.is_half(value) > _views.is_half(param)):
+    is_narrowed = _views.is_half(value) > (_views.is_half(param) or is_compact)
+    if not (value.is_floating_point() or value.is_complex()) or is_narrowed:
         raise ValueError(f"has {key!r} of dtype {value.dtype}, but state is float32 or float64")
-    return (value.detach().to(param.device) if has_own_shape else _views.placed_like(value.detach(), param)).clone()
+    return value.detach().to(param.device) if has_own_shape else _views.placed_like(value.detach(), param)
 
 
 def _foreign(value: Any, param: Tensor) -> Any:

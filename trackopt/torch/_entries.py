@@ -1,18 +1,22 @@
 """One parameter's entry in `optimizer.state`: making it, and keeping it fit as the model changes."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from trackopt._data.codecs import COMPANIONS, PARAMS
+from trackopt._data.codecs import EXPONENT, PARAMS, RESIDUAL
 from trackopt._data.leaves import Leaves, blank_state, checked, stored
 from trackopt._data.tree import label
 from trackopt._recipe.recipe import Recipe, Route
 from trackopt._step import engine
+from trackopt._step.commit import commit
+from trackopt.backends.arrays.layout import CODES
 from trackopt.backends.arrays.torch import TORCH
-from trackopt.torch import _views
+from trackopt.torch import _storage, _views
 from trackopt.torch._counts import first_values
 
 Entry = dict[str, Any]
@@ -30,7 +34,13 @@ def has_own_shape(recipe: Recipe, name: str) -> bool:
 
 
 def own_keys(recipe: Recipe, keys: Keys) -> list[str]:
-    return [*first_values(recipe), *[keys.get(name, name) for name in recipe.slots], *COMPANIONS]
+    slots = [keys.get(name, name) + suffix for name in recipe.slots for suffix in ("", EXPONENT)]
+    return [*first_values(recipe), *slots, RESIDUAL, _storage.DROPPED]
+
+
+def codes_of(recipe: Recipe, keys: Keys, param: Tensor) -> dict[str, tuple[tuple[int, ...], str]]:
+    """The shape and dtype of each array of codes that the entry should have, by key."""
+    return {keys.get(name, name): own for name, own in stored(recipe, alone(param, ""), 0).items() if own[1] in CODES}
 
 
 def is_outgrown(recipe: Recipe, keys: Keys, param: Tensor, entry: Entry) -> bool:
@@ -38,7 +48,8 @@ def is_outgrown(recipe: Recipe, keys: Keys, param: Tensor, entry: Entry) -> bool
     for name, (shape, _) in stored(recipe, alone(param, ""), 0).items():
         value = entry.get(keys.get(name, name))
         if isinstance(value, Tensor):
-            shards_differ = not has_own_shape(recipe, name) and _views.shard_of(value) != _views.shard_of(param)
+            is_local = has_own_shape(recipe, name) or TORCH.dtype_name(value) in CODES
+            shards_differ = not is_local and _views.shard_of(value) != _views.shard_of(param)
             if shards_differ or tuple(_views.local(value).shape) != shape:
                 return True
     return False
@@ -50,7 +61,10 @@ def fresh(route: Route, keys: Keys, param: Tensor, path: str, given: Given) -> E
     if recipe.begin:
         (run,) = engine.step([engine.Job(route, leaves.with_columns(columns), 0, 0.0, {})], False, stage="begin")
         columns |= run.columns
-    arrays = {name: a if has_own_shape(recipe, name) else _views.as_state(a, param) for name, (a,) in columns.items()}
+    arrays = {
+        name: a if has_own_shape(recipe, name) or not a.is_floating_point() else _views.as_state(a, param)
+        for name, (a,) in columns.items()
+    }
     return {**first_values(recipe), **{keys.get(name, name): array for name, array in arrays.items()}}
 
 
@@ -58,10 +72,21 @@ def fit(route: Route, keys: Keys, param: Tensor, path: str, given: Given, entry:
     """Give the entry the parameter's device, dtype and layout. What is wrong otherwise, the engine refuses."""
     recipe = route.recipe
     arrays = {keys.get(name, name): name for name in stored(recipe, alone(param, path), 0)}
+    codes = codes_of(recipe, keys, param)
+    if not _storage.has_codes(entry, codes):
+        reals = _storage.with_reals(entry, param)
+        for key in reals.keys() & codes.keys() if _views.is_distributed(param) else ():
+            if reals[key].shape == param.shape:  # it may have been sharded in the middle of a run
+                reals[key] = _views.placed_like(reals[key], param)
+        _storage.encode(reals, param, codes)
+        if RESIDUAL not in codes:
+            reals.pop(RESIDUAL, None)
+        commit([partial(entry.update, reals), *[partial(entry.pop, key, None) for key in entry.keys() - reals]])
     missing = [key for key in (*first_values(recipe), *arrays) if entry.get(key) is None]
     if missing:
-        # A codec's companion comes and goes with a cast.
-        optional = [*COMPANIONS, *[keys.get(name, name) for name, slot in recipe.slots.items() if slot.optional]]
+        # A residual comes and goes with a cast.
+        optional = [keys.get(name, name) for name, slot in recipe.slots.items() if slot.optional]
+        optional += [RESIDUAL, *[key + EXPONENT for key in optional]]
         lost = [key for key in missing if key not in optional]
         if lost and entry["step"] != 0:
             raise ValueError(
@@ -70,15 +95,16 @@ def fit(route: Route, keys: Keys, param: Tensor, path: str, given: Given, entry:
             )
         first = fresh(route, keys, param, path, given)
         entry.update({key: first[key] for key in missing})
-    for key in COMPANIONS:
-        if key not in arrays:
-            entry.pop(key, None)
     dtype = _views.state_dtype(param)
     for key, name in arrays.items():
         value = entry[key]
         if not isinstance(value, Tensor) or value.is_complex() > param.is_complex():
             continue
-        if has_own_shape(recipe, name) or value.shape != param.shape:
+        if key in codes:
+            entry[key] = value.to(param.device)
+            if value.itemsize > 1 and value.shape == param.shape and _has_another_order(value, param):
+                entry[key] = torch.empty_like(param, dtype=value.dtype).copy_(value)  # bytes stay in C order
+        elif has_own_shape(recipe, name) or value.shape != param.shape:
             entry[key] = value.to(param.device, dtype if value.is_complex() else dtype.to_real())
         elif _views.is_distributed(value) < _views.is_distributed(param):  # it was sharded in the middle of a run
             entry[key] = _views.placed_like(value.to(dtype), param)

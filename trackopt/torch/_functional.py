@@ -18,6 +18,7 @@ from trackopt._step.commit import Write, commit
 from trackopt.backends.arrays.torch import TORCH
 from trackopt.torch import _views
 from trackopt.torch._group import Group, States
+from trackopt.torch._storage import DROPPED
 
 
 class Functional(NamedTuple):
@@ -78,7 +79,7 @@ def take(group: Group, states: States, state: State, params: Tree) -> None:
     """Check everything, and then write the state and, if they are given, the parameters."""
     rule, tree, paths = _as_tree(group)
     theirs, targets, host = leaves_of(tree), group.leaves_in(states), torch.empty(0, device="cpu")
-    numbers = formats.read(routes_of(rule), convert(dict(state), host), {"": theirs})
+    _, numbers = formats.read(routes_of(rule), convert(dict(state), host), {"": theirs})
     columns = {name: column for name, column in theirs.columns.items() if name != PARAMS}
     if params is not None:
         columns[PARAMS] = trees.match(convert(params, host), PARAMS, theirs.paths)
@@ -101,4 +102,5 @@ def take(group: Group, states: States, state: State, params: Tree) -> None:
         if values is not None
     ]
     writes.append(partial(np.copyto, group.counts.table, np.array([[number] for number in numbers.values()], float)))
+    writes += [partial(states[param].pop, DROPPED, None) for param in group.params]
     commit([*writes, partial(group.options.update, {"refreshed": True} if group.recipe.restart else {})])

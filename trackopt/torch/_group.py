@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, MutableMapping, Sequence
 from functools import partial
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trackopt._data.codecs import COMPANIONS, PARAMS
+from trackopt._data.codecs import EXPONENT, PARAMS, RESIDUAL
 from trackopt._data.leaves import GRADIENTS, Columns, Leaves
 from trackopt._data.tree import label
 from trackopt._recipe.checks import checked_lr, plain
@@ -18,13 +18,14 @@ from trackopt._step.commit import Write
 from trackopt._step.engine import Job
 from trackopt._step.fused import PlanCache
 from trackopt.backends.arrays.torch import TORCH
-from trackopt.torch import _entries, _views
+from trackopt.torch import _entries, _storage, _views
 from trackopt.torch._counts import Counts
 from trackopt.torch._entries import Entry, Given
 from trackopt.torch._template import Template
 
 Options = dict[str, Any]
 States = MutableMapping[Tensor, Entry]
+_STORAGE = attrgetter("slots", "carried", "is_compact")
 
 
 class Group:
@@ -64,10 +65,7 @@ class Group:
         if settings != self.settings:
             settings = plain(settings)  # a list or a tensor could change under us
             route = self.template.route(settings, {**options, "lr": self.lr_or_zero()})
-            if self.is_aligned and (route.recipe.slots, route.recipe.carried) != (
-                self.recipe.slots,
-                self.recipe.carried,
-            ):
+            if self.is_aligned and _STORAGE(route.recipe) != _STORAGE(self.recipe):
                 self.is_aligned = False
             self.route, self.recipe, self.settings = route, route.recipe, settings
         listed = options["params"]
@@ -112,7 +110,10 @@ class Group:
         if not (was_aligned and self.counts.are_viewed_by(entries)):
             self.counts: Counts = Counts(self.recipe, entries)
         self.params, self.others, self.paths = params, others, [self.members[param] for param in params]
-        self.companions = [name for name in COMPANIONS if any(name in entry for entry in entries)]
+        found = {key for entry in entries for key in entry}
+        names = [*[name + EXPONENT for name in self.recipe.slots], RESIDUAL]
+        self.companions = {name: keys.get(name, name) for name in names if keys.get(name, name) in found}
+        self.has_dropped = _storage.DROPPED in found
         self.needs_views = any(map(_views.needs_view, params))
         self.shards = list(map(_views.shard_of, params)) if self.needs_views else []
         self.is_aligned = True
@@ -124,8 +125,8 @@ class Group:
         columns: Columns = {PARAMS: self.params}
         for name, key in self.slot_keys.items():
             columns[name] = [entry[key] for entry in entries]
-        for name in self.companions:
-            columns[name] = [entry.get(name) for entry in entries]
+        for name, key in self.companions.items():
+            columns[name] = [entry.get(key) for entry in entries]
         if self.needs_views:
             columns = {name: list(map(_views.local, column)) for name, column in columns.items()}
             gradients = [list(map(_views.local_gradient, column, self.params)) for column in gradients]
@@ -170,6 +171,10 @@ class Group:
 
     def begin(self, states: States, idle: Collection[int] = ()) -> None:
         """State is made at construction, but its first values must come from the weights that are stepped."""
+        for param in self.params if self.has_dropped else ():
+            if _storage.DROPPED in states[param]:
+                _storage.code_dropped(states[param], param)
+        self.has_dropped = False
         if self.recipe.begin and not self.counts.steps.all() and not self.options.get("refreshed"):
             leaves = self.leaves_in(states)
             for row, count in enumerate(self.counts.steps):

@@ -110,7 +110,7 @@ class Groups:
         choice = self._choose(options.pop("rule", self.rules[0]))
         rule, templates = self.rules[choice], self.templates[choice]
         # Schedulers that cycle the momentum look for it in every group.
-        common: Options = {key: defaults[key] for key in ("betas", "momentum") if key in defaults}
+        common: Options = {key: defaults[key] for key in ("betas", "momentum", "compact") if key in defaults}
         options |= {CHOICE: choice} if choice else {}
         if "" in templates:
             own = {**common, **templates[""].defaults} if choice else defaults

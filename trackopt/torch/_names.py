@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from trackopt._data.codecs import EXPONENT
 from trackopt._recipe.recipe import NESTED
 from trackopt._rule import Rule, layers
 from trackopt.rules.adam import AdaBound, Adam, RAdam
 from trackopt.rules.baselines import SGD, Adadelta, Adagrad, RMSprop
 from trackopt.rules.tracking import AdaTrack
+from trackopt.rules.wrappers import Compact
 
 _SLOTS: dict[Any, dict[str, str]] = {
     (Adam, RAdam, AdaBound, AdaTrack): {"m": "exp_avg", "v": "exp_avg_sq", "v_max": "max_exp_avg_sq"},
@@ -33,7 +35,8 @@ def state_keys(rule: Rule) -> dict[str, str]:
     """The key in `optimizer.state[p]` of each slot that has another name there. Wrappers do not change it."""
     *wrappers, innermost = layers(rule)
     names = next((names for kinds, names in _SLOTS.items() if isinstance(innermost, kinds)), {})
-    return {NESTED * len(wrappers) + slot: key for slot, key in names.items()}
+    prefix = NESTED * sum(not isinstance(wrapper, Compact) for wrapper in wrappers)
+    return {prefix + slot + suffix: key + suffix for slot, key in names.items() for suffix in ("", EXPONENT)}
 
 
 def torch_class_of(options: Mapping[str, Any]) -> str:

@@ -1,8 +1,8 @@
 """The `torch.optim.Optimizer` that serves any rule. It holds no maths."""
 
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, Self, overload
 
@@ -17,13 +17,14 @@ from trackopt._functional import path_taken
 from trackopt._rule import Rule
 from trackopt._step.commit import commit
 from trackopt.backends.arrays.adapter import CAPTURE_REFUSAL
-from trackopt.torch import _callers, _checkpoint, _functional, _query_point, _two_gradients, _views
+from trackopt.torch import _callers, _checkpoint, _functional, _query_point, _storage, _two_gradients, _views
 from trackopt.torch._closure import Closure, Closures
 from trackopt.torch._group import Group, Options
 from trackopt.torch._groups import Groups
+from trackopt.torch._in_backward import InBackward
 from trackopt.torch._update import update
 
-SWITCHES = ("foreach", "fused", "capturable", "differentiable")
+SWITCHES = ("compact", "foreach", "fused", "capturable", "differentiable")
 
 
 def _refuse_switches(options: Options) -> None:
@@ -44,6 +45,7 @@ class Optimizer(torch.optim.Optimizer):
         rule: The rule, with the default hyperparameters.
         module: For rules of two gradients: the model, whose buffers must count a batch once. Without it,
             the modules that a closure runs are found by a global forward hook.
+        compact: Store the state as `trackopt.Compact` does. A group may set its own.
         foreach: Accepted, and kept in the groups for torch's own classes. It changes nothing here.
         fused: Likewise.
         capturable: Must be False.
@@ -56,12 +58,13 @@ class Optimizer(torch.optim.Optimizer):
         rule: Rule,
         *,
         module: torch.nn.Module | None = None,
+        compact: bool = False,
         foreach: bool | None = None,
         fused: bool | None = None,
         capturable: bool = False,
         differentiable: bool = False,
     ) -> None:
-        switches = dict(zip(SWITCHES, (foreach, fused, capturable, differentiable), strict=True))
+        switches = dict(zip(SWITCHES, (compact, foreach, fused, capturable, differentiable), strict=True))
         self._construct(params, rule, module, switches, {})
 
     def _construct(self, params: ParamsT, rule: Rule, module: Any, switches: Options, unset: Options) -> None:
@@ -77,6 +80,7 @@ class Optimizer(torch.optim.Optimizer):
     def _start(self, rule: Rule, module: torch.nn.Module | None, group_rules: list[Rule]) -> None:
         self._groups, self._closures = Groups([rule, *group_rules]), Closures(module)
         self.rule, self.module = rule, module
+        self._in_backward = InBackward()
         self._is_paired, self._has_stepped, self._is_built = bool(rule.second_gradient), False, True
 
     def __getstate__(self) -> dict[str, Any]:
@@ -172,6 +176,18 @@ class Optimizer(torch.optim.Optimizer):
             raise TypeError(f"{self.rule._name()} takes no full gradient")
         return _two_gradients.refresh(self._closures, self._groups, self.state, closure)
 
+    @contextmanager
+    def step_in_backward(self) -> Iterator[None]:
+        """Within it, `backward()` steps each parameter as soon as its gradient is complete, and frees the gradient.
+
+        It replaces `step` and `zero_grad`, for one backward pass. Gradients from earlier passes are included.
+        """
+        self._require_training()
+        with self._in_backward.stepping(self._aligned_groups(), self.state):
+            yield
+        self.step()  # for what only earlier passes reached, and for schedulers and hooks
+        self.zero_grad()
+
     # Rules with a query point
 
     def train(self) -> Self:
@@ -205,9 +221,9 @@ class Optimizer(torch.optim.Optimizer):
         self._align_if_possible()
         everything, listed = self.state, {param for options in self.param_groups for param in options["params"]}
         try:
-            self.state = defaultdict(
-                dict, {p: e for p, e in everything.items() if p in listed or not torch.is_tensor(p)}
-            )
+            others = {key: entry for key, entry in everything.items() if not torch.is_tensor(key)}
+            ours = {param: _storage.with_reals(entry, param) for param, entry in everything.items() if param in listed}
+            self.state = defaultdict(dict, ours | others)
             return _checkpoint.completed(super().state_dict(), self._groups.template_of)
         finally:
             self.state = everything

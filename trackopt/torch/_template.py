@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from operator import itemgetter
 from typing import Any
 
 from trackopt._recipe.checks import require
@@ -12,7 +11,7 @@ from trackopt._recipe.recipe import Recipe, Route
 from trackopt._recipe.source import OPAQUE, copy_of
 from trackopt._rule import Rule, layers, recipe_of
 from trackopt._step import traces
-from trackopt.rules.wrappers import Wrapper
+from trackopt.rules.wrappers import Compact, Wrapper
 from trackopt.torch._names import state_keys
 from trackopt.torch._options import builder, options_of
 
@@ -71,15 +70,18 @@ class Template:
         traces.begin_run(recipe)
         self.reads_own_lr = self._reads_own_lr()
         watched = [key for key in self.defaults if key != "lr" or self.reads_own_lr]
-        watched += self._amendable
-        self.settings_of = (lambda group: tuple(map(group.get, watched))) if self._amendable else itemgetter(*watched)
+        watched += [*self._amendable, "compact"]
+        self.settings_of = lambda group: tuple(map(group.get, watched))
         self._recent: deque[tuple[Any, Route]] = deque(maxlen=8)
 
     def build(self, options: Mapping[str, Any]) -> Rule:
         """A new rule with a group's options."""
         rule = self._build(options)
         amendments = {key: options[key] for key in self._amendable if options.get(key)}
-        return _amended(rule, amendments) if amendments else rule
+        if options.get("compact") not in (True, False, None):
+            raise TypeError(f"compact must be True or False, not {options['compact']!r}")
+        rule = _amended(rule, amendments) if amendments else rule
+        return Compact(rule) if options.get("compact") else rule
 
     def route(self, settings: tuple[Any, ...], options: Mapping[str, Any]) -> Route:
         """The recipe for a group's options. Groups with the same settings share it."""

@@ -77,8 +77,8 @@ def _repeated(groups: Groups, states: States) -> bool:
             for key in group.slot_keys.values():
                 for entry in entries:  # a comprehension would cost a small step a few per cent
                     arrays.append(entry.get(key))
-            for name in group.companions:
-                arrays += [entry[name] for entry in entries if name in entry]
+            for key in group.companions.values():
+                arrays += [entry[key] for entry in entries if key in entry]
             arrays.extend(map(_GRAD[0], params))
             if steps[0] == 0 or steps.count(steps[0]) < len(steps):
                 return False
@@ -114,7 +114,7 @@ def _job(groups: Groups, group: Group, states: States, getters: Sequence[Getter]
         groups.align(group, states, {param for param in group.members if _has_gradient([param], getters)})
         gradients, idle = _gradients(group, getters)
         job = group.job_on(group.leaves_in(states, gradients), idle)
-    if group.recipe.begin:
+    if group.recipe.begin or group.has_dropped:
         group.begin(states, idle)
     return job
 

@@ -44,9 +44,9 @@ def is_half(param: Tensor) -> bool:
     return state_dtype(param) != param.dtype
 
 
-def as_state(values: Tensor, param: Tensor) -> Tensor:
+def as_state(values: Tensor, param: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Local, real values as a state tensor: laid out, sharded and complex as `param` is."""
-    state = torch.empty_like(param, dtype=state_dtype(param))
+    state = torch.empty_like(param, dtype=dtype or state_dtype(param))
     local(state).copy_(values)
     return state
 

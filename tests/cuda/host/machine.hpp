@@ -50,6 +50,14 @@ static char stacks[1024][1 << 15];
 static void (*kernel)(void**), **arguments;
 
 static void barrier() { swapcontext(&threads[R_tid_x], &scheduler); }
+static u64 exchanged(u64 value, u32 apart) {  // all threads of the block take part
+  static u64 values[1024];
+  values[R_tid_x] = value;
+  barrier();
+  value = values[R_tid_x ^ apart];
+  barrier();
+  return value;
+}
 static void run_thread() { kernel(arguments); --running; }
 
 extern "C" int launch(void (*function)(void**), u32 blocks, u32 width, void** given, bool has_barriers) {

@@ -110,6 +110,8 @@ def _instruction(text):
         )
     if op == "trap" or "cc" in modifiers or op in ("addc", "subc", "madc") or re.search("vprintf|__assertfail", text):
         return "abort();"  # on paths that no test takes
+    if op == "shfl" and "bfly" in modifiers:
+        return f"{operands[0].partition('|')[0]} = exchanged({_raw(operands[1])}, {operands[2]});"
     if op == "call":
         arguments = [name for group in operands if group[0] == "(" for name in _items(group)]
         return f"{{ void* passed[] = {{{', '.join(arguments)}}}; {next(o for o in operands if o[0] != '(')}(passed); }}"

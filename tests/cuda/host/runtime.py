@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import os
+import re
 import subprocess
 import tempfile
 import time
@@ -81,7 +82,7 @@ def _load_module(code):
             ["g++", *flags, "-xc++", "-", "-o", f"{library}.{os.getpid()}"], input=source, text=True, check=True
         )
         os.replace(f"{library}.{os.getpid()}", library)
-    return _handle((ctypes.PyDLL(library), b"bar.sync" in code or b"barrier.sync" in code, _device))
+    return _handle((ctypes.PyDLL(library), bool(re.search(rb"(bar|barrier|shfl)\.sync", code)), _device))
 
 
 def _launch(function, blocks, _y, _z, width, _height, _depth, _shared, stream, arguments, _extra):
