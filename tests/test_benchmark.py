@@ -72,6 +72,12 @@ def test_shapes_come_from_any_ordinary_form(params):
     assert load_of(params, "float32").values == 9
 
 
+def test_a_models_dtype_is_the_default():
+    model = torch.nn.Linear(64, 32, bias=False, dtype=torch.bfloat16)
+    row = benchmark(to.Compact(to.Adam()), model.parameters(), libraries=["torch"], **QUICK)[0]
+    assert (row.name, row.load, row.dtype, row.bytes_per_parameter) == ("Adam, compact", "1 tensor", "bfloat16", 5.0625)
+
+
 def test_jax_is_left_out_where_it_would_compile_for_minutes():
     report = benchmark(to.SGD(), [(size,) for size in range(1, 52)], **QUICK)
     assert {row.library for row in report if row.skipped} == {row.library for row in report if "jax" in row.library}
@@ -117,7 +123,11 @@ def test_check_takes_a_users_rule(tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [("--rule mine:Other", "has no attribute 'Other'"), ("--json nowhere/s.json", "no file can be written")],
+    [
+        ("--rule mine:Other", "has no attribute 'Other'"),
+        ("--json nowhere/s.json", "no file can be written"),
+        ("--plot s.txt", "ends in .png"),
+    ],
 )
 def test_the_command_refuses_before_it_times(tmp_path, arguments, message):
     done = command(tmp_path, "bench", *arguments.split())

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import trackopt
 from trackopt.testing import benchmark
+from trackopt.testing._benchmark import title
 from trackopt.testing._catalogue import Case, catalogue
 from trackopt.testing._check import check
 from trackopt.testing._libraries import KNOWN, chosen_libraries
 from trackopt.testing._loads import LOADS, load_of
+from trackopt.testing._report import LEGEND
 
 
 def rule_case(name: str) -> tuple[str, Case]:
@@ -20,7 +22,7 @@ def rule_case(name: str) -> tuple[str, Case]:
     if name in catalogue():
         return name, catalogue()[name]
     if ":" not in name:
-        raise argparse.ArgumentTypeError(f"give module:Name, or one of {', '.join(catalogue())}")
+        raise argparse.ArgumentTypeError(f"give module:Name, or one of {', '.join(map(repr, catalogue()))}")
     try:
         found = pkgutil.resolve_name(name)
         rule = found if isinstance(found, trackopt.Rule) or not callable(found) else found()
@@ -28,7 +30,7 @@ def rule_case(name: str) -> tuple[str, Case]:
         raise argparse.ArgumentTypeError(f"{name} gave {type(error).__name__}: {error}") from None
     if not isinstance(rule, trackopt.Rule):
         raise argparse.ArgumentTypeError(f"{name} is not a trackopt.Rule")
-    return rule._name(), Case(rule)
+    return title(rule), Case(rule)
 
 
 def shape(text: str) -> tuple[int, ...]:
@@ -74,12 +76,15 @@ def main() -> bool:
         top.error(str(error))
     if arguments.plot and not find_spec("matplotlib"):
         top.error("--plot needs matplotlib, which the plot extra installs")
+    if arguments.plot and arguments.plot.suffix.lower() not in (".png", ".jpg", ".svg", ".pdf"):
+        top.error("--plot needs a file that ends in .png, .jpg, .svg or .pdf")
     _, (rule, own_params) = arguments.rule or rule_case("AdaTrack")
     report = trackopt.testing.Report()
     for params in [arguments.shapes or own_params] if arguments.shapes or own_params else arguments.load:
         rows = benchmark(rule, params, dtype=arguments.dtype, libraries=arguments.library)
         print(rows, end="\n\n", flush=True)
         report += rows
+    print(LEGEND)
     if arguments.json:
         report.save_json(arguments.json)
     if arguments.plot:

@@ -32,7 +32,7 @@ if args.compact and args.optimizer != "adatrack":
 
 class InBackwardTrainer(Trainer):
     def training_step(self, *arguments):
-        with self.optimizer.optimizer.step_in_backward():  # the outer one is accelerate's wrapper
+        with self.optimizer.step_in_backward():
             return super().training_step(*arguments)
 
 

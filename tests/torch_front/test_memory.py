@@ -189,11 +189,35 @@ def test_only_one_gradient_is_alive_at_a_time():
 def test_a_gradient_that_comes_twice_is_refused_and_the_hooks_go():
     model = Tied()
     model.is_reentrant, optimizer = True, front.Adam(model.named_parameters())
-    with pytest.raises(RuntimeError, match=r"twice.* got a second gradient"), optimizer.step_in_backward():
+    with pytest.raises(RuntimeError, match="use_reentrant=True"), optimizer.step_in_backward():
         model(torch.ones(4)).sum().backward()
     before = flat(model)
     model(torch.ones(4)).sum().backward()
     assert torch.equal(flat(model), before)
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_stepped_weight_is_never_used_to_recompute(is_reentrant):
+    a, w = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
+    loss = (checkpoint(lambda x: x * w.detach(), a, use_reentrant=is_reentrant) * w).sum()
+    with pytest.raises(RuntimeError, match="has already stepped"), front.SGD([a, w], 0.5).step_in_backward():
+        loss.backward()
+    assert (a.item(), type(w)) == (1, nn.Parameter)
+
+
+def test_what_the_block_replaces_is_refused_inside_it():
+    model, optimizer = run(steps=0)
+    with optimizer.step_in_backward():
+        loss = loss_of(model, 0)
+        loss.backward()
+        assert flat(model).isfinite().all()
+        with pytest.raises(RuntimeError, match="takes the place of step"):
+            optimizer.step()
+        with pytest.raises(RuntimeError, match="got a second gradient"):
+            loss_of(model, 1).backward()
+    optimizer.register_step_pre_hook(print)
+    with pytest.raises(RuntimeError, match="pre-hook"):
+        optimizer.step_in_backward().__enter__()
 
 
 @pytest.mark.parametrize("is_late", [False, True])

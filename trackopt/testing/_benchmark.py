@@ -8,8 +8,9 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from trackopt._recipe.checks import require
-from trackopt._rule import Rule
+from trackopt._rule import Rule, layers
 from trackopt.backends.arrays.layout import ITEMSIZE
+from trackopt.rules.wrappers import Compact
 from trackopt.testing import _contenders
 from trackopt.testing._contenders import Contender
 from trackopt.testing._libraries import Library, chosen_libraries
@@ -25,7 +26,7 @@ def benchmark(
     rule: Rule,
     params: Any = "flat",
     *,
-    dtype: str = "float32",
+    dtype: str | None = None,
     libraries: Sequence[Library | str] | None = None,
     seconds: float = 0.7,
     progress: bool = True,
@@ -39,7 +40,7 @@ def benchmark(
         rule: The rule.
         params: A tree of arrays, whose shapes are taken; a list of shapes; or the name of a load: "flat",
             "ResNet-34", "GPT-2", "2,000 tensors" or "10 values".
-        dtype: The parameters' dtype.
+        dtype: The parameters' dtype. By default that of the first array in `params`, or float32.
         libraries: By default all of `installed_libraries()`, but JAX only up to 500 tensors of 50 shapes. Names
             will do.
         seconds: About how long each row is timed. It takes three rounds at least.
@@ -47,13 +48,13 @@ def benchmark(
     """
     if not isinstance(rule, Rule):
         raise TypeError(f"rule must be a rule such as trackopt.AdaTrack(), not {rule!r}")
-    if dtype not in ITEMSIZE:
+    if dtype is not None and dtype not in ITEMSIZE:
         raise ValueError(f"dtype must be one of {', '.join(ITEMSIZE)}, not {dtype!r}")
     require("seconds", seconds)
     load, report = load_of(params, dtype), Report()
-    usable = [library for library in chosen_libraries(libraries) if dtype in library.adapter.dtypes()]
+    usable = [library for library in chosen_libraries(libraries) if load.dtype in library.adapter.dtypes()]
     if not usable:
-        raise ValueError(f"none of the libraries has {dtype}")
+        raise ValueError(f"none of the libraries has {load.dtype}")
     rows = [
         (library, *row)
         for library in sorted(usable, key=lambda own: own.device != "cpu")
@@ -63,7 +64,7 @@ def benchmark(
     for library, name, path, make in (bar := tqdm(rows, unit="row", leave=False, disable=not progress)):
         bar.set_description(f"{library.name}, {name if path == 'peer' else path}")
         on_gpu = library.device != "cpu"
-        where = name, library.name, library.device, path, load.name, dtype
+        where = name, library.name, library.device, path, load.name, load.dtype
         is_long = len(load.shapes) > JAX_TENSORS or len(set(load.shapes.values())) > JAX_SHAPES
         if libraries is None and "jit" in library.paths and is_long:
             report.append(Timing(*where, skipped="XLA would compile for minutes; name the library to run it"))
@@ -78,11 +79,15 @@ def benchmark(
     return report
 
 
+def title(rule: Rule) -> str:
+    return rule._name() + ", compact" * any(isinstance(layer, Compact) for layer in layers(rule))
+
+
 def _rows(rule: Rule, library: Library) -> list[tuple[str, str, Callable[[Load], Contender]]]:
     paths = list(library.paths)
     if library.adapter.name == "torch" and not rule.second_gradient and not callable(getattr(rule, "lr", None)):
         paths.insert(0, "optimizer")  # with two gradients, its step is mostly the closure
-    rows: list[Any] = [(rule._name(), path, partial(_contenders.ours, rule, library, path)) for path in paths]
+    rows: list[Any] = [(title(rule), path, partial(_contenders.ours, rule, library, path)) for path in paths]
     return rows + [(name, "peer", partial(peer, library)) for name, peer in _contenders.peers(library).items()]
 
 

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trackopt._data.tree import Tree, flatten, rebuild
-from trackopt.backends.arrays import Array, is_array
+from trackopt.backends.arrays import Array, adapter_for, is_array
+from trackopt.backends.arrays.layout import ITEMSIZE
 from trackopt.testing._libraries import Library
 
 Shapes = list[tuple[int, ...]]
@@ -72,7 +73,7 @@ class Load(NamedTuple):
         return rebuild(self.like, dict(zip(self.shapes, self.arrays(library, seed), strict=True)))
 
 
-def load_of(params: Any, dtype: str, name: str = "") -> Load:
+def load_of(params: Any, dtype: str | None, name: str = "") -> Load:
     """From a load's name, a list of shapes, or a tree of arrays."""
     if isinstance(params, str):
         known = {_simplified(own): own for own in LOADS}
@@ -88,7 +89,10 @@ def load_of(params: Any, dtype: str, name: str = "") -> Load:
     if not all(map(is_array, leaves.values())) or not any(prod(x.shape) for x in leaves.values()):
         raise ValueError("params must be a load's name, a list of shapes or a tree of arrays, with at least one value")
     shapes = {path: tuple(x.shape) for path, x in leaves.items()}
-    return Load(name or f"{len(shapes):,} tensors", params, shapes, dtype)
+    first = next(iter(leaves.values()))
+    own = adapter_for(first).dtype_name(first)
+    dtype = dtype or (own if own in ITEMSIZE else "float32")
+    return Load(name or f"{len(shapes):,} tensor{'s' * (len(shapes) > 1)}", params, shapes, dtype)
 
 
 def _simplified(name: str) -> str:

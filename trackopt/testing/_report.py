@@ -20,6 +20,9 @@ _COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "share of limit": ("share_of_limit", "{:.2f}".format),
     "time / fused Adam": ("over_fused_adam", "{:.2f}".format),
 }
+LEGEND = """\
+The ratios come from turns taken between each row's own rounds, so drift in the machine's speed cancels out.
+Fused Adam's row against itself shows their noise. The limit is an in-place stream of as many arrays and bytes."""
 
 
 def _label(row: Timing) -> str:
@@ -84,6 +87,7 @@ class Report(list[Timing]):
                 )
                 panel.set_title(name, loc="right", fontsize=8)
                 panel.tick_params(labelbottom=True, labelsize=8)
+                panel.tick_params(which="minor", labelbottom=False)
                 panel.grid(alpha=0.25)
             axes[0].set_yticks(range(len(rows)), list(map(_label, rows)))
             axes[0].set_title(title, loc="left", fontsize=9, fontweight="bold")

@@ -47,8 +47,8 @@ def meet(optimizer: Any, groups: list[Group]) -> None:
     for module in frames.keys() & _CALLBACKS.keys() if any(group.recipe.point for group in groups) else ():
         import_module(_CALLBACKS[module]).EvalPointCallback.add_to(frames[module].f_locals["self"])
     wrapper = frames["accelerate.optimizer"].f_locals.get("self") if "accelerate.optimizer" in frames else None
-    if wrapper is not None and any(group.recipe.restart for group in groups):  # it forwards only torch's methods
-        wrapper.refresh = optimizer.refresh
+    if wrapper is not None:  # it forwards only torch's methods
+        wrapper.refresh, wrapper.step_in_backward = optimizer.refresh, optimizer.step_in_backward
 
 
 def _needs(group: Group, cuts_tensors: bool) -> Iterator[str]:

@@ -51,13 +51,36 @@ def _scaler_types() -> list[type]:
     return kinds
 
 
-def _refusal(cause: str) -> RuntimeError:
+def refusal(cause: str) -> RuntimeError:
     return RuntimeError(f"step_in_backward cannot be used, since {cause}; call backward() and then step()")
+
+
+class _Stepped(torch.nn.Parameter):
+    """What a parameter is from its step to the block's end. A checkpointed part must not be recomputed from it."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            result = function(*args, **(kwargs or {}))
+        is_in_backward = torch._C._current_graph_task_id() != -1
+        if is_in_backward and isinstance(result, Tensor) and function != Tensor.grad.__get__:  # type: ignore[union-attr]
+            raise RuntimeError(
+                "the backward pass reads a weight that step_in_backward has already stepped: a checkpointed part "
+                "uses it without a gradient, or shares it with another part under use_reentrant=True"
+            )
+        return result
+
+
+def _restore(stepped: set[Tensor]) -> None:
+    for param in stepped:
+        if type(param) is _Stepped:
+            param.__class__ = torch.nn.Parameter  # type: ignore[assignment]
 
 
 class InBackward:
     def __init__(self) -> None:
         self.scalers_seen: int | None = None
+        self.is_open = False
         self.caches: dict[Tensor, PlanCache] = {}
 
     @contextmanager
@@ -67,15 +90,16 @@ class InBackward:
         if scalers != self.scalers_seen and _has_grad_scaler():
             gc.collect()
             if _has_grad_scaler():
-                raise _refusal("a GradScaler is in use, which must see all gradients before any step")
+                raise refusal("a GradScaler is in use, which must see all gradients before any step")
         self.scalers_seen = scalers
         groups, stepped = [group for group in groups if group.members], set[Tensor]()
         for group in groups:
             for obstacle in _obstacles(group):
-                raise _refusal(obstacle)
+                raise refusal(obstacle)
             group.lr()
         self.caches = {param: self.caches.get(param) or PlanCache() for group in groups for param in group.params}
         with ExitStack() as hooks:
+            hooks.callback(_restore, stepped)
             for group in groups:
                 group.begin(states)
                 leaves = group.leaves_in(states)
@@ -83,6 +107,8 @@ class InBackward:
                     if param.requires_grad:
                         step = partial(self._step, group, leaves, row, stepped)
                         hooks.callback(param.register_post_accumulate_grad_hook(step).remove)
+            hooks.callback(setattr, self, "is_open", False)
+            self.is_open = True
             yield
 
     def _step(self, group: Group, leaves: Leaves, row: int, stepped: set[Tensor], param: Any) -> None:
@@ -90,8 +116,7 @@ class InBackward:
             return
         if param in stepped:
             raise RuntimeError(
-                f"{group.label(row)} got a second gradient after its step. step_in_backward takes one backward pass, "
-                "and a weight that is shared between checkpointed parts needs use_reentrant=False"
+                f"{group.label(row)} got a second gradient after its step; step_in_backward takes one backward pass"
             )
         columns = {name: [column[row]] for name, column in leaves.columns.items() if column[row] is not None}
         columns[GRADS] = [_views.local_gradient(param.grad, param)]
@@ -108,3 +133,5 @@ class InBackward:
             ]
 
         engine.step([Job(group.route, alone, int(count), group.lr(), numbers, self.caches[param])], True, record)
+        if type(param) is torch.nn.Parameter:
+            param.__class__ = _Stepped

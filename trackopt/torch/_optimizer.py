@@ -21,7 +21,7 @@ from trackopt.torch import _callers, _checkpoint, _functional, _query_point, _st
 from trackopt.torch._closure import Closure, Closures
 from trackopt.torch._group import Group, Options
 from trackopt.torch._groups import Groups
-from trackopt.torch._in_backward import InBackward
+from trackopt.torch._in_backward import InBackward, refusal
 from trackopt.torch._update import update
 
 SWITCHES = ("compact", "foreach", "fused", "capturable", "differentiable")
@@ -145,6 +145,8 @@ class Optimizer(torch.optim.Optimizer):
             _callers.meet(self, self._groups.followed(self.param_groups))
             self._has_stepped = True
         self._require_training()
+        if self._in_backward.is_open:
+            raise RuntimeError("step_in_backward takes the place of step; it leaves no gradients to clip or to step on")
         if self._is_paired:
             self._aligned_groups()
             return _two_gradients.step(self._closures, self._groups, self.state, closure)
@@ -183,6 +185,8 @@ class Optimizer(torch.optim.Optimizer):
         It replaces `step` and `zero_grad`, for one backward pass. Gradients from earlier passes are included.
         """
         self._require_training()
+        if self._optimizer_step_pre_hooks:
+            raise refusal("a step pre-hook expects all gradients")
         with self._in_backward.stepping(self._aligned_groups(), self.state):
             yield
         self.step()  # for what only earlier passes reached, and for schedulers and hooks
