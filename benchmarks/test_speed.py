@@ -3,6 +3,7 @@
 `make bench` runs a selection, and `make bench-full` every rule on every path and load.
 """
 
+import gc
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -147,6 +148,7 @@ def test_step(benchmark: Any, load: str, dtype: str, name: str, library_name: st
     library = probe(library_name)
     if isinstance(library, str):
         pytest.skip(library)
+    gc.collect()  # the last trial's arrays hang in cycles
     bench = bench_for(load, dtype, library.device != "cpu")
     contender = contender_for(name, library, path, bench.load)
     if path == "ElementwiseKernel":  # the plan that is made now is kept

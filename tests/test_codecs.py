@@ -54,6 +54,14 @@ def test_codes_are_bfloat16_values_and_coding_them_again_loses_nothing(reals, dt
     np.testing.assert_array_equal(round_trip(once.astype(numpy_dtype("bfloat16")).astype(np.float32), dtype), once)
 
 
+def test_a_long_array_is_recoded_in_pieces_as_a_step_codes_it():
+    rule, g = to.Compact(Keeper()), np.random.default_rng(0).normal(size=600_013).astype(np.float32)
+    state = rule.step(rule.init(g), g, g)[0]
+    codes = recode.as_codes(NUMPY, g, "m", "int8")
+    assert all(np.array_equal(codes[name], state[name]) for name in ("m", "m:exponent"))
+    np.testing.assert_allclose(recode.as_reals(NUMPY, state, "m", "float32"), g, rtol=1 / 8, atol=1e-4)
+
+
 def test_a_negative_square_is_not_a_number():
     assert np.isnan(round_trip(np.float32([-1, -0.0]), "uint8")).tolist() == [True, False]
 

@@ -18,7 +18,7 @@ def test_whole_trajectory(xp, name):
 
 def test_every_rule_has_an_oracle():
     public = {kind for kind in vars(to).values() if isinstance(kind, type) and issubclass(kind, to.Rule)}
-    assert {type(rule) for rule, _ in CASES.values()} == public - {to.Rule}
+    assert {type(rule) for rule, _ in CASES.values()} == public - {to.Rule, to.Compact}  # it has no maths
 
 
 @pytest.mark.parametrize(

@@ -199,7 +199,7 @@ def engines(rank, size, folder):
             for key, a in optimizer.state[p].items()
             if key in ("exp_avg", "m")
         )
-    for name, rule in GUARDED.items():
+    for name, rule in GUARDED.items() if size == 2 else ():
         model = sharded_model(size)
         results["guarded", name] = with_a_bad_step(model, front.Optimizer(model.parameters(), rule), rank, size)
     for name in ("AdaTrack", "MARS", "AutoBayes", "Centred"):

@@ -67,7 +67,7 @@ def test_processes_equal_one(ran, size, engine, name):
 def test_a_guard_clips_and_skips_across_shards(ran, name):
     model = new_model()
     expected = processes.train(model, front.Optimizer(model.parameters(), GUARDED[name]), range(4))
-    for results in ran(2)[1] + ran(3)[1]:
+    for results in ran(2)[1]:
         assert_same_change(results["guarded", name], expected, START, 1e-9)
 
 

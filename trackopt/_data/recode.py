@@ -17,9 +17,17 @@ def _by_pieces(adapter: Adapter, function: Callable[..., list[Array]], array: Ar
     xp, flat = adapter.xp, adapter.xp.reshape(array, (-1,))
     ends = [(at, min(at + _PIECE, flat.shape[0])) for at in range(0, max(1, flat.shape[0]), _PIECE)]
     with adapter.context(array):
-        pieces = [function(flat[a:b], *[own[a // BLOCK : -(-b // BLOCK)] for own in blocks]) for a, b in ends]
-        first, *others = [xp.concat(own) for own in zip(*pieces, strict=True)]
-        return [xp.reshape(first, array.shape), *others]
+        pieces = (function(flat[a:b], *[own[a // BLOCK : -(-b // BLOCK)] for own in blocks]) for a, b in ends)
+        if adapter.why_read_only(flat) or adapter.is_traced(flat) or len(ends) == 1:
+            results = [xp.concat(own) for own in zip(*pieces, strict=True)]
+        else:  # kept pieces would double the memory, and fragment the heap
+            results = []
+            for (start, _), parts in zip(ends, pieces, strict=True):
+                likes = zip((flat, flat[::BLOCK]), parts, strict=False)
+                results = results or [adapter.empty_like(like, adapter.dtype_name(part)) for like, part in likes]
+                for result, part, at in zip(results, parts, (start, start // BLOCK), strict=False):
+                    result[at : at + part.shape[0]] = part
+        return [xp.reshape(results[0], array.shape), *results[1:]]
 
 
 def holds_codes(adapter: Adapter, array: Array) -> bool:

@@ -32,7 +32,14 @@ class Contender(NamedTuple):
 
     def stored_bytes(self, library: Library) -> int:
         arrays = [a for a in (*self.params(), *self.state()) if is_array(a) and a.ndim]
+        arrays = [part for a in arrays for part in _parts(a)]
         return sum(prod(a.shape) * BYTES.get(library.adapter.dtype_name(a), 1) for a in arrays)
+
+
+def _parts(array: Any) -> list[Array]:
+    """What a tensor subclass, such as torchao's, really holds."""
+    names = array.__tensor_flatten__()[0] if hasattr(array, "__tensor_flatten__") else ()
+    return [getattr(array, name) for name in names] or [array]
 
 
 def functional(rule: Rule, library: Library, path: str, load: Load) -> Contender:

@@ -6,6 +6,7 @@ Those are shaped and sharded like their parameter, so that any tool can gather o
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,9 +28,14 @@ def with_reals(entry: Any, param: Tensor) -> Any:
     for key in new:
         if isinstance(key, str) and recode.is_decodable(TORCH, entry, key):
             is_byte = entry[key].itemsize == 1 and not param.is_complex()
-            reals = recode.as_reals(TORCH, entry, key, "bfloat16" if is_byte else "float32")
-            fits = reals.shape == _views.local(param).shape and reals.is_meta == param.is_meta
-            new[key] = _views.as_state(reals, param, reals.dtype if is_byte else None) if fits else reals
+            if is_byte and entry[key].is_cpu and not entry[key].any():
+                # Pages that are never written take no memory. accelerate saves and loads every new optimizer.
+                reals = torch.from_numpy(np.zeros(entry[key].shape, np.int16)).view(torch.bfloat16)
+            else:
+                reals = recode.as_reals(TORCH, entry, key, "bfloat16" if is_byte else "float32")
+            if _views.needs_view(param) and reals.shape == _views.local(param).shape:
+                reals = _views.as_state(reals, param, reals.dtype if is_byte else None)
+            new[key] = reals
     return new
 
 
