@@ -8,6 +8,8 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -15,17 +17,17 @@ ROOT = Path(__file__).parents[1]
 TESTS = ["tests/cuda", *(f"tests/test_{name}.py" for name in ("kernels", "passes", "user_rules", "bad_input"))]
 
 
-def parts(on_host: bool) -> dict[str, tuple[int, list[str]]]:
-    """Each part's time limit in seconds, and its arguments to Python."""
+def stages(on_host: bool) -> list[tuple[int, dict[str, list[str]]]]:
+    """Each stage's time limit in seconds, and the arguments to Python of the parts that run side by side in it."""
     module = ["-m", *["tests.cuda.host"] * on_host, "trackopt"]
     libraries = ["--library", "cupy", *([] if on_host else ["torch-cuda"])]
     loads = ["--shapes", "64x64", "1000"] if on_host else ["--load", "flat", "GPT-2", "2,000 tensors", "10 values"]
     selection = ["-k", "cupy or cuda", "--continue-on-collection-errors", "-p", "no:cacheprovider"]
-    return {
-        "Self-check": (170, [*module, "check", *libraries]),
-        "Tests": (240, ["-m", "pytest", *TESTS, *selection, "--quiet", "--tb=short", "-rfE"]),
-        "Benchmark": (170, [*module, "bench", *libraries, *loads]),
+    checks = {  # both mostly wait for NVRTC
+        "Self-check": [*module, "check", *libraries],
+        "Tests": ["-m", "pytest", *TESTS, *selection, "--quiet", "--tb=short", "-rfE"],
     }
+    return [(420, checks), (160, {"Benchmark": [*module, "bench", *libraries, *loads]})]
 
 
 def run(arguments: list[str], limit: int) -> tuple[str, str]:
@@ -49,12 +51,13 @@ def main(argv: list[str] | None = None) -> bool:
     arguments.report.parent.mkdir(parents=True, exist_ok=True)
     with arguments.report.open("w") as report:
         report.write(f"# trackopt on {'the host, as a rehearsal' if arguments.on_host else 'a GPU'}\n")
-        for name, (limit, command) in parts(arguments.on_host).items():
-            print(f"{name}: ", end="", flush=True)
-            outcome, output = run(command, limit)
-            print(outcome)
-            outcomes.append(outcome)
-            print(f"\n## {name}: {outcome}\n\n```\n{output.strip()}\n```", file=report, flush=True)
+        for limit, parts in stages(arguments.on_host):
+            print(f"Running: {', '.join(parts)}", flush=True)
+            with ThreadPoolExecutor() as pool:
+                for name, (outcome, output) in zip(parts, pool.map(run, parts.values(), repeat(limit)), strict=True):
+                    print(f"{name}: {outcome}", flush=True)
+                    outcomes.append(outcome)
+                    print(f"\n## {name}: {outcome}\n\n```\n{output.strip()}\n```", file=report, flush=True)
     print(f"Wrote {arguments.report}")
     return all(outcome.startswith("passed") for outcome in outcomes)
 

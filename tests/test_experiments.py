@@ -118,12 +118,12 @@ def test_every_contender_of_the_full_benchmark_steps(name):
 
 
 def test_the_first_gpu_run_goes_on_past_a_failure_and_a_hang(tmp_path, monkeypatch):
-    parts = {"Fails": (20, ["-c", "1 / 0"]), "Hangs": (1, ["-c", "while 1: 0"]), "Works": (20, ["-c", "print(6 * 7)"])}
-    monkeypatch.setattr(first_gpu, "parts", lambda on_host: parts)
+    stages = [(1, {"Hangs": ["-c", "while 1: 0"]}), (20, {"Fails": ["-c", "1 / 0"], "Works": ["-c", "print(6 * 7)"]})]
+    monkeypatch.setattr(first_gpu, "stages", lambda on_host: stages)
     assert not first_gpu.main(["--report", str(tmp_path / "report.md")])
     text = (tmp_path / "report.md").read_text()
     assert all(part in text for part in ("Fails: FAILED", "ZeroDivisionError", "Hangs: STOPPED", "Works: passed", "42"))
 
 
 def test_the_first_gpu_run_cannot_take_ten_minutes():
-    assert sum(limit for limit, _ in first_gpu.parts(False).values()) < 600
+    assert sum(limit for limit, _ in first_gpu.stages(False)) < 600

@@ -38,6 +38,10 @@ class CupyAdapter(Adapter):
     def dtype(self, name: str) -> Any:
         return numpy_dtype(name)
 
+    def dtypes(self) -> list[str]:
+        has_bfloat16 = np.lib.NumpyVersion(np.__version__) >= "2.1.2"  # CuPy's own condition
+        return [name for name in super().dtypes() if has_bfloat16 or name != "bfloat16"]
+
     def why_read_only(self, array: Array) -> str | None:
         return None
 

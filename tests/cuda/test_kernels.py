@@ -23,7 +23,7 @@ CASES = {**catalogue(), **{kind.__name__: (kind(),) for kind in (user_rules.Ever
 DTYPES = {
     "AdaTrack": None,
     "Compact": None,
-    "AutoBayes": ("float64", "bfloat16"),
+    "AutoBayes": ("float64", "float16"),
     "EveryOperation": ("float64", "float32"),
 }
 
