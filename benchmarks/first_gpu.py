@@ -31,7 +31,7 @@ def stages(on_host: bool) -> list[tuple[int, dict[str, list[str]]]]:
 
 
 def run(arguments: list[str], limit: int) -> tuple[str, str]:
-    environment = {**os.environ, "PYTHONUNBUFFERED": "1", "TQDM_DISABLE": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    environment = {**os.environ, "PYTHONUNBUFFERED": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     command, start = [sys.executable, *arguments], time.monotonic()
     try:
         done = subprocess.run(

@@ -1,7 +1,8 @@
 """How values are stored. A codec is written once, on integer words, so the reference runs it and kernels include it."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from trackopt._recipe.recipe import Recipe
 from trackopt.backends.arrays import Array
@@ -36,7 +37,8 @@ def phase_after(count: Any) -> Any:
     return (count * _PER_STEP) & (2**_DITHER_BITS - 1)
 
 
-class Codec(NamedTuple):
+@dataclass(frozen=True)
+class Codec:
     """One leaf's storage: its dtype if that is half precision, and the dtype of each array that holds codes."""
 
     half: str

@@ -43,7 +43,7 @@ def step(
         # Kernels go first, since a plain copy could overwrite a gradient that they read.
         place = len(writes) if run.fused is None else 0
         writes[place:place] = run.finish()
-    commit(record(runs) + writes if record else writes)
+    commit(writes if record is None else record(runs) + writes)
     return runs
 
 

@@ -44,7 +44,7 @@ def benchmark(
         libraries: By default all of `installed_libraries()`, but JAX only up to 500 tensors of 50 shapes. Names
             will do.
         seconds: About how long each row is timed. It takes three rounds at least.
-        progress: Show a progress bar.
+        progress: Show a progress bar, in a terminal or a notebook.
     """
     if not isinstance(rule, Rule):
         raise TypeError(f"rule must be a rule such as trackopt.AdaTrack(), not {rule!r}")
@@ -61,7 +61,7 @@ def benchmark(
         for row in _rows(rule, library)
     ]
     benches: dict[bool, Bench] = {}
-    for library, name, path, make in (bar := tqdm(rows, unit="row", leave=False, disable=not progress)):
+    for library, name, path, make in (bar := tqdm(rows, unit="row", leave=False, disable=None if progress else True)):
         bar.set_description(f"{library.name}, {name if path == 'peer' else path}")
         on_gpu = library.device != "cpu"
         where = name, library.name, library.device, path, load.name, load.dtype

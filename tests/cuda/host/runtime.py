@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import subprocess
+import sys
 import tempfile
 import time
 import traceback
@@ -34,7 +35,6 @@ _libc.aligned_alloc.restype = ctypes.c_void_p
 _handles = count(4096, 16)
 _objects = {}  # modules, functions and events, by handle
 _capturing = set()
-_callbacks = []
 _device = 0
 
 
@@ -166,17 +166,18 @@ def _replace(module, name, function):
         place for place, text in enumerate([*parameters, "skip_dispatch"]) if "skip_dispatch" in text or text == "void"
     )
 
-    def callback(*arguments):
+    def callback(*arguments, is_finalizing=sys.is_finalizing):
+        if is_finalizing():  # CuPy frees its memory after this module has gone
+            return 0
         try:
             return function(*arguments[:n_own])
         except BaseException:
             traceback.print_exc()
             os._exit(1)
 
-    _callbacks.append(
-        ctypes.PYFUNCTYPE(_c_type(result), *[_c_type(text) for text in parameters if text != "void"])(callback)
-    )
-    ctypes.pythonapi.PyCapsule_SetPointer(capsule, ctypes.cast(_callbacks[-1], ctypes.c_void_p))
+    native = ctypes.PYFUNCTYPE(_c_type(result), *[_c_type(text) for text in parameters if text != "void"])(callback)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(native))  # it must outlive CuPy
+    ctypes.pythonapi.PyCapsule_SetPointer(capsule, ctypes.cast(native, ctypes.c_void_p))
     setattr(module, name, function)
 
 
