@@ -4,7 +4,9 @@ python docs/examples/finetune_gpt2.py my.txt
 """
 
 import argparse
+import ctypes
 import resource
+import sys
 from pathlib import Path
 
 import torch
@@ -28,6 +30,8 @@ if args.block < 2:
     parser.error("--block must be at least 2, so that there is a token to predict")
 if args.compact and args.optimizer != "adatrack":
     parser.error("--compact needs --optimizer adatrack")
+if args.compact and sys.platform == "linux":
+    ctypes.CDLL(None).mallopt(-3, 2**17)  # M_MMAP_THRESHOLD: or glibc keeps the memory of freed gradients
 
 
 class InBackwardTrainer(Trainer):
@@ -37,7 +41,7 @@ class InBackwardTrainer(Trainer):
 
 
 def peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
 
 try:

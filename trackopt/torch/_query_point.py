@@ -7,7 +7,7 @@ import torch
 from trackopt._data.codecs import PARAMS
 from trackopt._step.commit import Write, commit
 from trackopt.backends.arrays.torch import TORCH
-from trackopt.torch import _views
+from trackopt.torch import _storage, _views
 from trackopt.torch._entries import QUERY
 from trackopt.torch._group import Group, States
 
@@ -42,6 +42,8 @@ def to_train(groups: list[Group], states: States) -> None:
         at_queries = leaves.with_columns({PARAMS: queries})
         for row, param in enumerate(group.params):
             if QUERY in states[param]:
+                if _storage.DROPPED in states[param]:  # it was dropped from the query point
+                    _storage.code_dropped(states[param], queries[row])
                 now, expected = _views.local(param), group.computed("point", at_queries, row)[PARAMS]
                 moved = [(now, queries[row])]
                 if not now.is_meta and not torch.equal(now, expected):
