@@ -45,13 +45,14 @@ CASES = {
 def test_backends_agree(name):
     # On the host CuPy compiles for long, so it has only the runs of tests/cuda.
     libraries = [library for library in installed_libraries() if library.name != "cupy" or not host.is_needed()]
-    runs = assert_backends_agree(*CASES[name], steps=6, dtypes=("float64", "float32"), libraries=libraries)
+    runs = assert_backends_agree(*CASES[name], steps=6, dtypes="float32", libraries=libraries)
     assert {run.library for run in runs} == {library.name for library in libraries}
-    halves = {"float16", "bfloat16"}
-    if name not in ("AdaTrack", "AutoBayes", "SARAH", "DSGT", "Compact"):  # half precision is shared code
-        libraries, halves = [library for library in libraries if library.has_kernels], {"bfloat16"}
-    runs = assert_backends_agree(*CASES[name], steps=6, dtypes=halves, libraries=libraries)
-    assert {run.dtype for run in runs} == halves
+    others = {"float64", "float16", "bfloat16"}
+    if name not in ("AdaTrack", "AutoBayes", "SARAH", "DSGT", "Compact"):
+        # Half precision is shared code, and the oracles hold every library in float64.
+        libraries, others = [library for library in libraries if library.has_kernels], {"float64", "bfloat16"}
+    runs = assert_backends_agree(*CASES[name], steps=6, dtypes=others, libraries=libraries)
+    assert {run.dtype for run in runs} == others
 
 
 def test_the_self_check_has_every_rule():
