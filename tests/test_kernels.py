@@ -35,8 +35,9 @@ def test_step_is_fused(fused):
 @pytest.mark.parametrize("layout", ["plain", "offset", "gaps"])
 def test_every_element_is_updated_once(fused, dtype, layout):
     rule, starts = to.SGD(1.0, momentum=0.5), [np.arange(size) % 100.0 for size in SIZES]
+    grads = [fused.array(x % 7, dtype) for x in starts]
     params = [laid_out(fused.library, x, dtype, layout) for x in starts]
-    state, params = fused.stepper(rule)(rule.init(params), params, [fused.array(x % 7, dtype) for x in starts])
+    state, params = fused.stepper(rule)(rule.init(params), params, grads)
     for i, (x, found) in enumerate(zip(starts, params, strict=True)):
         np.testing.assert_array_equal(values(found), x - x % 7)
         np.testing.assert_array_equal(values(state[f"momentum/{i}"]), x % 7)
@@ -93,7 +94,9 @@ def test_a_plan_never_goes_stale(fused):
         )
         g = random.integers(-9, 9, (6, 6)) / 8
         rule = replace(rule, eps=random.uniform(), weight_decay=random.choice([0, 0.5]))
-        grads = laid_out(fused.library, g, random.choice(DTYPES), random.choice(["plain", "transposed"]))
+        grads = laid_out(
+            fused.library, g, random.choice(fused.library.adapter.dtypes()), random.choice(["plain", "transposed"])
+        )
         state, x = fused.stepper(rule)(state, x, grads)
         expected, y = rule.step_reference(expected, y, g)
         np.testing.assert_allclose(values(x), y, rtol=0, atol=1e-13)

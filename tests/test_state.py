@@ -106,7 +106,7 @@ def test_a_run_continues_in_another_library(xp, target, dtype):
     rule, gradients = to.AutoBayes(0.1), [[1, 2], [-2, 1], [3, 0]]
     state, x = xp.run(rule, [1, -1], gradients[:2], dtype)
     if dtype not in target.adapter.dtypes():
-        with pytest.raises(TypeError, match="is bfloat16, which array_api_strict does not have"):
+        with pytest.raises(TypeError, match=f"is bfloat16, which {target.adapter.name} does not have"):
             to.convert(x, target.like)
         return
     expected = values(xp.run(rule, [1, -1], gradients, dtype)[1])
