@@ -54,7 +54,7 @@ class Dense:
 
 
 class Strided:
-    """One tensor with any strides, staged through buffers of a chunk at most."""
+    """One tensor with any strides, a chunk at most at a time. Pieces that are not contiguous go through buffers."""
 
     def __init__(self, signature: Signature, adapter: Adapter, layouts: Sequence[Sequence[Layout]]) -> None:
         self.kernel = compile_kernel(signature)
@@ -63,10 +63,9 @@ class Strided:
         self.per_block = signature.per_block if signature.program.is_blocked else None
 
     def bind(self, addresses: bytes, scalars: bytes, scalar_stride: int, idle: Sequence[int]) -> Launch:
-        starts = struct.unpack(f"{len(self.layouts)}P", addresses)
-        views = [layout.bits_at(start) for layout, start in zip(self.layouts, starts, strict=True)]
+        row = f"{len(self.layouts)}P"
+        views = [layout.bits_at(at) for layout, at in zip(self.layouts, struct.unpack(row, addresses), strict=True)]
         buffers = [np.empty(min(view.size, CHUNK), view.dtype) for view in views]
-        table = struct.pack(f"{len(buffers)}P", *(buffer.ctypes.data for buffer in buffers))
         pieces: list[list[Any]]
         if self.per_block is None:
             pieces = [[piece] * len(views) for piece in _pieces(self.layouts[0].shape)]
@@ -76,21 +75,34 @@ class Strided:
             pieces = [[slice(i * length, (i + 1) * length) for length in lengths] for i in range(count)]
             views = [view.reshape(-1) if view.flags.c_contiguous else view.flat for view in views]  # type: ignore[misc]
         partials = np.empty((len(pieces), self.n_sums))
-        computed = stored = 0
+        counters = [_Counters() for _ in pieces]  # with these, a piece that is run again is left alone
+        held: list[Any] = [None] * len(views)  # what each buffer has a copy of; a broadcast array repeats its pieces
+        stored = 0
 
         def run() -> None:
-            nonlocal computed, stored
+            nonlocal stored
             while stored < len(pieces):
                 parts = [view[piece] for view, piece in zip(views, pieces[stored], strict=True)]
-                staged = [buffer[: part.size].reshape(part.shape) for part, buffer in zip(parts, buffers, strict=True)]
-                if computed == stored:  # or an interrupt came while this piece's results were being stored
-                    for place in range(self.n_loads):
-                        staged[place][...] = parts[place]
-                    chunks = cut([max(part.size for part in parts)], CHUNK).table
-                    self.kernel(chunks, table, scalars, 0, _Counters(), partials[stored].ctypes.data)
-                    computed += 1
+                staged = [
+                    part
+                    if type(view) is np.ndarray and part.flags.c_contiguous
+                    else buffer[: part.size].reshape(part.shape)
+                    for view, part, buffer in zip(views, parts, buffers, strict=True)
+                ]
+                starts = [array.ctypes.data for array in staged]
+                for place in range(self.n_loads):
+                    part = parts[place]
+                    if staged[place] is not part:
+                        source = (part.ctypes.data, part.shape) if type(views[place]) is np.ndarray else stored
+                        if held[place] != source:
+                            held[place] = None
+                            staged[place][...] = part
+                            held[place] = source
+                chunks, table = cut([max(part.size for part in parts)], CHUNK).table, struct.pack(row, *starts)
+                self.kernel(chunks, table, scalars, 0, counters[stored], partials[stored].ctypes.data)
                 for place in range(self.n_loads, len(views)):
-                    views[place][pieces[stored][place]] = staged[place]
+                    if staged[place] is not parts[place]:
+                        views[place][pieces[stored][place]] = staged[place]
                 stored += 1
 
         return run, lambda: partials.sum(axis=0, keepdims=True)
