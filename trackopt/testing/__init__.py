@@ -1,19 +1,25 @@
-"""Checks that every installed backend runs a rule alike, and times them."""
+"""Checks that every installed backend runs a rule alike, times them, and races rules."""
 
 from trackopt.testing._agree import TOLERANCES, Agreement, assert_backends_agree
 from trackopt.testing._benchmark import benchmark
 from trackopt.testing._libraries import Library, installed_libraries, missing_libraries
+from trackopt.testing._race import race
 from trackopt.testing._report import Report
+from trackopt.testing._standings import Entry, Race, Run
 from trackopt.testing._timing import Timing
 
 __all__ = [
     "TOLERANCES",
     "Agreement",
+    "Entry",
     "Library",
+    "Race",
     "Report",
+    "Run",
     "Timing",
     "assert_backends_agree",
     "benchmark",
     "installed_libraries",
     "missing_libraries",
+    "race",
 ]
