@@ -8,13 +8,16 @@ import warnings
 from functools import partial
 
 import adabound
+import lion_pytorch
 import numpy as np
 import pytorch_optimizer
+import schedulefree
 import scipy.special
 import torch
 
 import trackopt as to
 from tests.problem import BATCHES, REFRESH_EVERY, STEPS, X0, grad, join, split
+from trackopt._rule import layers
 
 TIMES = range(1, STEPS + 1)
 
@@ -23,13 +26,16 @@ def peer(kind, schedule=None, **options):
     params = {name: torch.tensor(leaf, requires_grad=True) for name, leaf in split(X0).items()}
     optimizer = kind(params.values(), **options)
     for t in TIMES:
+        getattr(optimizer, "train", tuple)()
         for name, g in split(grad(join(params), t)).items():
             params[name].grad = torch.tensor(g)
         if schedule:
             optimizer.param_groups[0]["lr"] = schedule(t - 1)
         with warnings.catch_warnings(action="ignore"):  # adabound calls deprecated overloads
             optimizer.step()
-        yield join(params)
+        query = join(params)
+        getattr(optimizer, "eval", tuple)()
+        yield query, join(params)
 
 
 def adatrack(lr, betas=(0.9, 0.999), eps=1e-8, eps_root=0, start="zero", weight_decay=0, **flags):
@@ -51,7 +57,44 @@ def adatrack(lr, betas=(0.9, 0.999), eps=1e-8, eps_root=0, start="zero", weight_
             top = 2 / (1 - b2) - 1
             rho = top - 2 * t * b2**t / (1 - b2**t)
             u = np.sqrt((rho - 4) * (rho - 2) * top / ((top - 4) * (top - 2) * rho)) * u if rho > 4 else m / (1 - b1**t)
-        x = x - alpha * u - alpha * y / (1 - b3**t)
+        divisor = np.sqrt(v / (1 - b2**t) + eps_root) + eps if flags.get("normalised") else 1
+        x = x - alpha * u - alpha * y / (1 - b3**t) / divisor
+        yield x
+
+
+def muon(lr, momentum=0.95, nesterov=True, scale=1.5**0.5, eps=1e-7):
+    """On the singular values, with the author's undamped buffer. The vector has SGD."""
+    x, buffer = X0, 0
+    for t in TIMES:
+        g, x = split(grad(x, t)), split(x)
+        buffer = momentum * buffer + g["b"]
+        left, values, right = np.linalg.svd(g["b"] + momentum * buffer if nesterov else buffer, full_matrices=False)
+        values = values / max(np.linalg.norm(values), eps / (1 - momentum))
+        for _ in range(5):
+            values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+        x = join({"a": x["a"] - 0.05 * g["a"], "b": (1 - 0.1 * lr) * x["b"] - lr * scale * (left * values) @ right})
+        yield x
+
+
+def soap(lr, betas, shampoo_beta, eps, weight_decay, precondition_frequency):
+    """Algorithms 3 and 4, with the authors' first step and their sorting. The vector's bases are identities."""
+    (b1, b2), x, leaves = betas, X0, {name: [0, 0, [0, 0], None] for name in "ab"}
+    for t in range(STEPS):
+        gs, x = split(grad(x, t + 1)), split(x)
+        for name, (m, v, grams, bases) in leaves.items():
+            g = gs[name].reshape(3, -1)
+            if t:
+                left, right = bases if name == "b" else (np.eye(3), np.eye(1))
+                m, v = b1 * m + (1 - b1) * g, b2 * v + (1 - b2) * (left.T @ g @ right) ** 2
+                move = left @ (left.T @ m @ right / (np.sqrt(v) + eps)) @ right.T * np.sqrt(1 - b2**t) / (1 - b1**t)
+                x[name] = (x[name] - lr * move.reshape(x[name].shape)) * (1 - lr * weight_decay)
+            grams = [shampoo_beta * own + (1 - shampoo_beta) * a @ a.T for own, a in zip(grams, (g, g.T), strict=True)]
+            bases = bases or [np.linalg.eigh(gram)[1][:, ::-1] for gram in grams]
+            for axis in (0, 1) if name == "b" and t and t % precondition_frequency == 0 else ():
+                order = np.argsort(-np.diag(bases[axis].T @ grams[axis] @ bases[axis]))
+                v, bases[axis] = v.take(order, axis), np.linalg.qr(grams[axis] @ bases[axis][:, order])[0]
+            leaves[name] = m, v, grams, bases
+        x = join(x)
         yield x
 
 
@@ -240,6 +283,14 @@ def by_rank(path, x):
     return x.ndim
 
 
+def for_matrices(rule):
+    return to.Routed({1: to.SGD(0.05), 2: rule}, by_rank)
+
+
+def bump(count):
+    return (0.0, 0.05, 0.1)[count] if count < 3 else 0.3 / count
+
+
 def falling(count):
     return 0.1 / (1 + count)
 
@@ -260,7 +311,13 @@ def _like(kind, oracle, *args, **options):
     return kind(*args, **options), partial(oracle, *args, **options)
 
 
-_rat = partial(adatrack, rectified=True)
+def _like_published(name, ours, **theirs):
+    return getattr(to, name)(**ours), partial(peer, getattr(pytorch_optimizer, name), **theirs)
+
+
+_rat, _nat = partial(adatrack, rectified=True), partial(adatrack, normalised=True)
+_ADAN = {"lr": 0.05, "betas": (0.8, 0.7, 0.9), "eps": 0.1, **_DECAY}
+_LION = {"lr": 0.05, "betas": (0.5, 0.8), **_DECAY}
 
 # Each rule, in each of its branches, with its oracle.
 CASES = {
@@ -300,6 +357,40 @@ CASES = {
     "AdaTrack-b3": _like(to.AdaTrack, adatrack, falling, (0.8, 0.9, 0.5), eps=0, eps_root=0.1, **_DECOUPLED),
     "RAT": _like(to.RAT, _rat, 0.05),
     "RAT-all": _like(to.RAT, _rat, 0.05, (0.8, 0.9, 0.5), 0.1, 0.1, "first", **_DECOUPLED),
+    "NAT": _like(to.NAT, _nat, 0.05),
+    "NAT-all": _like(to.NAT, _nat, falling, (0.8, 0.9, 0.5), 0.1, 0.1, "first", **_DECOUPLED),
+    "Lion": (to.Lion(**_LION), partial(peer, lion_pytorch.Lion, **_LION)),
+    "Adan": _like_published("Adan", _ADAN, **_ADAN),
+    "Adan-no-prox": _like_published(
+        "Adan", {"no_prox": True, "maximize": True, **_DECAY}, weight_decouple=True, maximize=True, **_DECAY
+    ),
+    "AdEMAMix": _like_published("AdEMAMix", {}, alpha=2),
+    "AdEMAMix-warmed": _like_published(
+        "AdEMAMix",
+        {**_ADAN, "beta3_warmup": 9, "alpha_warmup": 9},
+        **_ADAN,
+        alpha=2,
+        t_alpha_beta3=9,
+        weight_decouple=True,
+    ),
+    "Adafactor": _like_torch("Adafactor"),
+    "Adafactor-all": _like_torch("Adafactor", lr=0.4, beta2_decay=-0.3, eps=(0.5, 0.6), d=1.1, maximize=True, **_DECAY),
+    "Muon": (for_matrices(to.Muon(0.05)), partial(muon, 0.05)),
+    "Muon-all": (
+        for_matrices(to.Muon(0.05, momentum=0.5, nesterov=False, eps=1.0, adjust_lr_fn="match_rms_adamw")),
+        partial(muon, 0.05, 0.5, False, 0.2 * 3**0.5, 1.0),
+    ),
+    "SOAP": _like(to.SOAP, soap, 0.05, (0.8, 0.9), 0.5, 0.1, 0.1, 3),
+    # That library turns its bases in float32, so here they stay. test_matrices compares longer runs.
+    "SOAP-published": _like_published("SOAP", {"precondition_frequency": 99}, precondition_frequency=99),
+    "ScheduleFree": (
+        to.ScheduleFree(to.AdamW(0.05, (0.0, 0.999), **_DECAY)),
+        partial(peer, schedulefree.AdamWScheduleFree, lr=0.05, **_DECAY),
+    ),
+    "ScheduleFree-SGD": (
+        to.ScheduleFree(to.SGD(bump), 0.5),
+        partial(peer, schedulefree.SGDScheduleFree, bump, momentum=0.5),
+    ),
     "Tracked-Adam": (to.Tracked(_ADAM), partial(adatrack, 0.05, **_DECAY)),
     **{
         f"Tracked-{beta}-{start}": (
@@ -352,6 +443,11 @@ CASES = {
     "DSGT": (to.DSGT(0.1, _MIX), partial(decentralised, 0.1)),
     "GTAdam": (to.GTAdam(0.01, _MIX, eps=1e-3, cap=0.02), partial(decentralised, 0.01, {"eps": 1e-3, "cap": 0.02})),
 }
+
+
+def kinds():
+    """The classes of all rules that the cases hold."""
+    return {type(own) for rule, _ in CASES.values() for own in (rule, *layers(rule))}
 
 
 def expected(name):

@@ -56,8 +56,7 @@ def test_backends_agree(name):
 
 
 def test_the_self_check_has_every_rule():
-    with_oracles = {type(rule) for rule, _ in oracles.CASES.values()}
-    assert {type(rule) for rule, _ in catalogue().values()} == {*with_oracles, to.Compact}  # it has no maths
+    assert {type(rule) for rule, _ in catalogue().values()} == {*oracles.kinds(), to.Compact}  # it has no maths
 
 
 @pytest.fixture

@@ -128,7 +128,7 @@ def _one_step(xp, name, edit):
 @pytest.mark.parametrize("name", [name for name in RULES if name != "Guarded"])
 def test_a_nan_gradient_stays_visible(xp, name):
     _, params = _one_step(xp, name, lambda g: np.where(np.arange(g.size).reshape(g.shape) == 0, np.nan, g))
-    assert np.isnan(values(params["a"])[0, 0])
+    assert np.isnan(values(params["tall" if "tall" in params else "a"])[0, 0])
 
 
 @pytest.mark.parametrize("name", RULES)

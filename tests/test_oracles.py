@@ -18,7 +18,7 @@ def test_whole_trajectory(xp, name):
 
 def test_every_rule_has_an_oracle():
     public = {kind for kind in vars(to).values() if isinstance(kind, type) and issubclass(kind, to.Rule)}
-    assert {type(rule) for rule, _ in CASES.values()} == public - {to.Rule, to.Compact}  # it has no maths
+    assert oracles.kinds() == public - {to.Rule, to.Compact}  # it has no maths
 
 
 @pytest.mark.parametrize(
@@ -72,6 +72,23 @@ def test_adamw_with_an_optax_schedule_equals_optax(xp):
         found = problem.trajectory(to.AdamW(schedule, weight_decay=0.1), xp)
     # optax computes the warm-up in float32 from its own int32 counter.
     assert_same_change(found[:, 0], expected, problem.X0, 1e-7)
+
+
+def test_nat_does_not_change_with_the_scale_of_the_loss(fused):
+    gradients = np.random.default_rng(0).normal(size=(30, 4))
+    ends = [values(fused.run(to.NAT(0.1, eps=0), np.zeros(4), scale * gradients)[1]) for scale in (1, 1e-6, 1e6)]
+    assert_same_change(ends[1:], ends[:1] * 2, 0)
+
+
+def test_nat_trains_under_a_summed_loss_where_adatrack_diverges():
+    rows, ends = 3 * np.random.default_rng(0).normal(size=(2048, 4)), []
+    for rule in (to.NAT(0.01), to.AdaTrack(0.01)):
+        x = np.zeros(4)
+        state = rule.init(x)
+        for _ in range(600):
+            state, x = rule.step(state, x, 2 * rows.T @ rows @ np.clip(x - 1, -1e99, 1e99))
+        ends.append(abs(x - 1).max())
+    assert ends[0] < 1e-3 and ends[1] > 1e6
 
 
 def test_adatrack_stores_adams_two_arrays():

@@ -12,10 +12,22 @@ import pytest
 
 from tests import oracles, problem
 from tests.backend import Backend
-from trackopt.rules import _parts, adam, baselines, decentralised, online, tracking, two_gradients, wrappers
+from trackopt._rule import layers
+from trackopt.rules import (
+    _parts,
+    adam,
+    baselines,
+    decentralised,
+    matrices,
+    momentum,
+    online,
+    tracking,
+    two_gradients,
+    wrappers,
+)
 from trackopt.testing._libraries import probe
 
-MODULES = (_parts, adam, baselines, decentralised, online, tracking, two_gradients, wrappers)
+MODULES = (_parts, adam, baselines, decentralised, matrices, momentum, online, tracking, two_gradients, wrappers)
 # These hold no maths of a step, or only terms that are below the oracles' resolution.
 PASSED_OVER = ("check", "_remainder", "_name")
 HARMLESS = {"RMSprop.update: self.alpha * s.m + (1 - self.alpha) * g"}  # only the square of m is used
@@ -73,7 +85,7 @@ def is_seen(names):
     for name in names:
         try:
             found = problem.trajectory(replace(oracles.CASES[name][0]), numpy)
-        except (ArithmeticError, IndexError, ValueError):
+        except (ArithmeticError, IndexError, TypeError, ValueError):
             return True
         if not np.allclose(found, expected(name), rtol=0, atol=1e-10 * abs(expected(name) - problem.X0).max()):
             return True
@@ -84,7 +96,9 @@ def is_seen(names):
 @pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__.rpartition(".")[2])
 def test_every_planted_fault_fails_an_oracle(module, monkeypatch):
     names = [
-        n for n, (rule, _) in oracles.CASES.items() if module is _parts or type(rule).__module__ == module.__name__
+        n
+        for n, (rule, _) in oracles.CASES.items()
+        if module is _parts or any(own.__module__ == module.__name__ for own in (rule, *layers(rule)))
     ]
     assert not is_seen(names)
     planted, unseen = 0, []

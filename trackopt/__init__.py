@@ -16,31 +16,38 @@ from trackopt._solve.minimize import Result, minimize
 from trackopt.rules.adam import AdaBound, Adam, AdamW, RAdam
 from trackopt.rules.baselines import SGD, Adadelta, Adagrad, RMSprop
 from trackopt.rules.decentralised import DSGT, GTAdam
+from trackopt.rules.matrices import SOAP, Adafactor, Muon
+from trackopt.rules.momentum import Adan, AdEMAMix, Lion
 from trackopt.rules.online import IGT, AutoBayes, Bayes
-from trackopt.rules.tracking import RAT, AdaTrack, Tracked
+from trackopt.rules.tracking import NAT, RAT, AdaTrack, Tracked
 from trackopt.rules.two_gradients import MARS, ROOTSGD, SAG, SAGA, SARAH, SPIDER, STORM, SVRG
-from trackopt.rules.wrappers import Averaged, Compact, Guarded, Routed
+from trackopt.rules.wrappers import Averaged, Compact, Guarded, Routed, ScheduleFree
 
 __version__ = "0.2.0"
 __all__ = [
     "DSGT",
     "IGT",
     "MARS",
+    "NAT",
     "RAT",
     "ROOTSGD",
     "SAG",
     "SAGA",
     "SARAH",
     "SGD",
+    "SOAP",
     "SPIDER",
     "STORM",
     "SVRG",
+    "AdEMAMix",
     "AdaBound",
     "AdaTrack",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
+    "Adan",
     "AutoBayes",
     "Averaged",
     "Bayes",
@@ -49,6 +56,8 @@ __all__ = [
     "GTAdam",
     "Gradient",
     "Guarded",
+    "Lion",
+    "Muon",
     "Numbers",
     "Paired",
     "RAdam",
@@ -56,6 +65,7 @@ __all__ = [
     "Result",
     "Routed",
     "Rule",
+    "ScheduleFree",
     "Slot",
     "Sums",
     "Tracked",

@@ -19,6 +19,7 @@ from trackopt._data.leaves import (
     complex_rows,
     leaves_of,
     matcher,
+    require_fit,
     view_as_real,
 )
 from trackopt._data.state import State
@@ -51,7 +52,10 @@ def by_label(routes: Routes, leaves: Leaves) -> dict[str, Leaves]:
         if routes.label is None
         else _routed(routes, leaves)
     )
-    for part in parts.values():
+    for label, part in parts.items():
+        recipe = routes.by_label[label].recipe
+        for path, x in zip(part.paths, part.columns[PARAMS], strict=True) if recipe.why_unfit else ():
+            require_fit(recipe, path, x)
         view_as_real(leaves.adapter, part.columns[PARAMS], complex_rows(leaves.adapter, part.columns[PARAMS]))
     return parts
 

@@ -91,7 +91,10 @@ class Rule(Settings):
 
     @property
     def scratch(self) -> Sequence[str]:
-        """Names in `s` for arrays, shaped like `x`, that one pass hands to a later one. They are not stored."""
+        """Names in `s` for arrays, shaped like `x`, that one pass hands to a later one. They are not stored.
+
+        A `Whole` pass may give one with axes of length 1, which is broadcast and takes no more memory.
+        """
         return ()
 
     @property
@@ -135,6 +138,10 @@ class Rule(Settings):
 
     def check(self) -> None:
         """Raise if a hyperparameter is wrong. The base class has checked `lr`."""
+
+    def why_unfit(self, x: Array) -> str | None:
+        """Why the rule cannot step a parameter of this shape or dtype. It is asked before any state is made."""
+        return None
 
     def begin(self, xp: Namespace, x: Array, s: Scope) -> None:
         """Set the slots that do not start at zero."""
@@ -245,6 +252,7 @@ class Rule(Settings):
             learning_rate=self.learning_rate,
             gradient=self.gradient,
             initial_arrays=None if kind.initial_arrays is Rule.initial_arrays else self.initial_arrays,
+            why_unfit=None if kind.why_unfit is Rule.why_unfit else self.why_unfit,
             has_shaped_slots=any([slot.shape for slot in slots.values()]),  # noqa: C419
             lockstep=self.lockstep,
             accumulates_rounding=self.accumulates_rounding,
@@ -276,6 +284,8 @@ def _check_definition(rule: Rule, slots: Mapping[str, Slot], passes: Sequence[Pa
     for step in passes:
         if type(step) not in (Numbers, Sums, Update, Gradient, Whole):
             raise TypeError(f"{name}.passes has {step!r}, which is no Numbers, Sums, Update, Gradient or Whole")
+        if type(step) is Whole and step.when and step.over == "all":
+            raise ValueError(f'a pass of {name} has `when`, so it must run over "tensor"')
         if getattr(step, "over", "all") not in ("all", "tensor"):
             raise ValueError(f'a pass of {name} must run over "all" or "tensor", not {step.over!r}')  # type: ignore[union-attr]
 

@@ -156,6 +156,11 @@ class Adapter:
         """The same array, unless it is being differentiated, which raises the message."""
         return array
 
+    def choose(self, flag: Array, compute: Callable[[], dict[str, Array]], old: dict[str, Array]) -> dict[str, Array]:
+        """The computed arrays if a traced flag is true, and otherwise the old ones."""
+        where = self.function("where")
+        return {name: where(self.scalar(flag, "bool", a), a, old[name]) for name, a in compute().items()}
+
     def widest(self) -> str:
         return "float64"
 

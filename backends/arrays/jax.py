@@ -1,5 +1,6 @@
 """JAX arrays. They run the reference, which `jax.jit` fuses by itself."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -57,6 +58,9 @@ class JaxAdapter(Adapter):
 
     def context(self, like: Array, inplace: bool = False) -> AbstractContextManager[object]:
         return jax.default_matmul_precision("highest")  # the default on a GPU is TF32
+
+    def choose(self, flag: Array, compute: Callable[[], dict[str, Array]], old: dict[str, Array]) -> dict[str, Array]:
+        return jax.lax.cond(flag, compute, lambda: old)
 
     def widest(self) -> str:
         return jax.dtypes.canonicalize_dtype(np.float64).name

@@ -22,8 +22,7 @@ RULES |= {
     "SARAH(AdaTrack)": to.SARAH(rule=to.AdaTrack(0.01)),
     "MARS, exact": to.MARS(exact=True),
     "DSGT, alone": to.DSGT(0.01, torch.clone),
-    "Lion": user_rules.Lion(),
-    "Factored": user_rules.Factored(),
+    "SOAP": to.SOAP(0.01, precondition_frequency=2),
     "Orthogonal": user_rules.Orthogonal(),
     "Averaged(Guarded(SVRG))": to.Averaged(to.Guarded(to.SVRG(0.01))),
     "Centred": user_rules.Centred(),
@@ -36,9 +35,9 @@ def rules_that(condition):
     return pytest.mark.parametrize("rule", chosen.values(), ids=chosen)
 
 
-def small_model(dtype=torch.float64, seed=0):
+def small_model(dtype=torch.float64, seed=0, bias=True):
     torch.manual_seed(seed)
-    return nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 2)).to(dtype)
+    return nn.Sequential(nn.Linear(4, 5, bias), nn.Tanh(), nn.Linear(5, 2, bias)).to(dtype)
 
 
 def loss_of(model, t):

@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import trackopt as to
@@ -32,12 +32,14 @@ RULES = {
     "SPIDER": to.SPIDER(0.05, 0.1),
     "Guarded": to.Guarded(to.AdamW(0.01), 0.5),
     "Centred": user_rules.Centred(),
-    "Factored": user_rules.Factored(),
+    "Adafactor": to.Adafactor(),
+    "Muon": to.Routed({1: to.AdamW(0.01), 2: to.Muon(0.01)}, lambda _, x: x.ndim),
+    "SOAP": to.SOAP(0.01, precondition_frequency=2),
     "Orthogonal": user_rules.Orthogonal(),
     "Bayes": to.Bayes(0.01, smoothness=3, covariance=np.eye(31) + 0.5),
     "Routed": to.Averaged(to.Guarded(to.Routed({1: to.AutoBayes(0.05), 2: to.MARS(0.01)}, lambda _, x: x.ndim), 0.5)),
 }
-IN_ZERO = ("AdaTrack", "RAT", "MARS", "Centred", "Factored", "Orthogonal")
+IN_ZERO = ("AdaTrack", "RAT", "MARS", "Centred", "Adafactor", "SOAP", "Orthogonal")
 GUARDED = {name: to.Guarded(rule, 0.5) for name, rule in EVERY_RULE.items() if not isinstance(rule, to.DSGT)}
 AGENT_RULES = {"DSGT": to.DSGT, "GTAdam": to.GTAdam}
 STEPS, SAVED_AT, TIMEOUT = 7, 3, 10
@@ -135,7 +137,12 @@ def compact(size, wrap=None):
     """A bfloat16 weight of 67 rows, whose shards are uneven and end in short blocks."""
     torch.manual_seed(0)
     model = nn.Linear(19, 67, dtype=torch.bfloat16)
-    model = wrap(model) if wrap else fully_shard(model, mesh=init_device_mesh("cpu", (size,))) if size > 1 else model
+    if wrap:
+        model = wrap(model)
+    elif size > 1:  # on gloo, torch 2.8 adds bfloat16 gradients where it should average them
+        fully_shard(
+            model, mesh=init_device_mesh("cpu", (size,)), mp_policy=MixedPrecisionPolicy(reduce_dtype=torch.float64)
+        )
     return model, front.AdamW(model.parameters(), compact=True)
 
 

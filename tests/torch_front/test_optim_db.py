@@ -13,6 +13,7 @@ import trackopt.torch as front
 from tests.torch_front.common import flat, saved_and_loaded, small_model, train
 
 ENTRIES = [entry for entry in optim_db if hasattr(front, entry.optim_cls.__name__)]
+REAL_ONLY = ("Adafactor", "Muon")
 CASES = [
     pytest.param(entry.optim_cls, case.kwargs, id=f"{entry.optim_cls.__name__}-{case.desc}")
     for entry in ENTRIES
@@ -23,27 +24,32 @@ ERRORS = [
     for entry in ENTRIES
     for case in entry.optim_error_inputs_func(device="cpu", dtype=torch.float32)
 ]
-# The manual lists these differences: torch's limits on tensors as hyperparameters, which we do not have.
-ONLY_TORCH_REFUSES = "as a Tensor is not supported|both floats or both Tensors"
+# The manual lists these differences: torch's limits on tensors as hyperparameters, and Muon's on convolutions.
+ONLY_TORCH_REFUSES = "as a Tensor is not supported|both floats or both Tensors|only supports 2D"
 
 
 def ours(kind):
     return getattr(front, kind.__name__)
 
 
+@pytest.fixture(autouse=True)
+def _muon_in_full_precision(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+
+
 def made(kind, options, dtype=torch.float32):
-    model = small_model(dtype)
+    model = small_model(dtype, bias=kind.__name__ != "Muon")
     return model, kind(model.parameters(), **copy.deepcopy(options))
 
 
 def assert_same_move(model, other, dtype=torch.float32):
-    start = flat(small_model(dtype))
+    start = flat(small_model(dtype, bias=model[0].bias is not None))
     move = flat(other) - start
     torch.testing.assert_close(flat(model) - start, move, rtol=0, atol=1e-4 * float(move.abs().max()) + 2e-7)
 
 
 def test_the_table_has_our_classes():
-    assert {"SGD", "Adagrad", "RMSprop", "Adadelta", "Adam", "AdamW", "RAdam"} <= {
+    assert {"SGD", "Adagrad", "RMSprop", "Adadelta", "Adam", "AdamW", "RAdam", "Adafactor"} <= {
         e.optim_cls.__name__ for e in ENTRIES
     }
 
@@ -56,12 +62,16 @@ def test_the_same_run_and_state(kind, options, dtype):
         with pytest.raises(ValueError, match="differentiable must be False"):
             made(ours(kind), options)
         return
+    if dtype.is_complex and kind.__name__ in REAL_ONLY:
+        with pytest.raises(ValueError, match="it is complex"):
+            made(ours(kind), options, dtype)
+        return
     control = {**options, "fused": False} if dtype.is_complex and options.get("fused") else options
     (model, optimizer), (twin, theirs) = made(ours(kind), options, dtype), made(kind, control, dtype)
     assert_same_move(train(model, optimizer, range(7)), train(twin, theirs, range(7)), dtype)
     assert theirs.param_groups[0].keys() <= optimizer.param_groups[0].keys()
     for param, other in zip(model.parameters(), twin.parameters(), strict=True):
-        assert optimizer.state[param].keys() == {"step", *theirs.state[other]}
+        assert {key for key, value in optimizer.state[param].items() if value.numel()} == {"step", *theirs.state[other]}
         for key, value in theirs.state[other].items():
             torch.testing.assert_close(optimizer.state[param][key], value, check_dtype=key != "step")
 
@@ -81,7 +91,11 @@ def test_a_checkpoint_goes_there_and_back(kind, options, first):
 def test_the_same_errors(kind, case):
     given = case.optimizer_error_input
     for each in (kind, ours(kind)):
-        params = [nn.Parameter(torch.ones(1))] if given.params is None else copy.deepcopy(given.params)
+        params = [nn.Parameter(torch.ones(1, 1))] if given.params is None else copy.deepcopy(given.params)
         expected = (pytest.warns if issubclass(case.error_type, Warning) else pytest.raises)(case.error_type)
-        with nullcontext() if each is not kind and re.search(ONLY_TORCH_REFUSES, case.error_regex) else expected:
+        if each is not kind and re.search(ONLY_TORCH_REFUSES, case.error_regex):
+            expected = nullcontext()
+        elif "complex parameters" in case.error_regex:  # torch's classes wait for the first step
+            expected = nullcontext() if each is kind else pytest.raises(ValueError, match="it is complex")
+        with expected:
             each(params, **given.kwargs)

@@ -90,10 +90,11 @@ def test_named_classes_mirror_their_rules(kind):
     assert described(kind) == described(kind.rule_type)
     assert "Args:" in kind.__doc__
     assert getattr(front, kind.rule_type.__name__) is kind
-    rule = {**RULES, "Routed": catalogue()["Routed"].rule}.get(kind.__name__) or kind.rule_type(0.1, torch.clone)
-    model = small_model()
+    rule = kind.rule_type(0.1, torch.clone) if kind in (front.DSGT, front.GTAdam) else catalogue()[kind.__name__].rule
+    model, twin = small_model(bias=False), small_model(bias=False)
     optimizer = kind(model.parameters(), **{f.name: getattr(rule, f.name) for f in dataclasses.fields(rule)})
-    assert torch.equal(flat(train(model, optimizer, range(3))), flat(started(rule)[0]))
+    train(twin, front.Optimizer(twin.parameters(), rule), range(3))
+    assert torch.equal(flat(train(model, optimizer, range(3))), flat(twin))
 
 
 def test_editors_see_the_same_signatures():
@@ -101,7 +102,7 @@ def test_editors_see_the_same_signatures():
 
 
 def test_only_sag_and_saga_have_no_class():
-    assert {type(r).__name__ for r, _ in oracles.CASES.values()} - set(front.__all__) == {"SAG", "SAGA"}
+    assert {kind.__name__ for kind in oracles.kinds()} - set(front.__all__) == {"SAG", "SAGA"}
     with pytest.raises(TypeError, match=r"use trackopt\.minimize"):
         front.Optimizer(small_model().parameters(), to.SAGA(0.1))
     with pytest.raises(TypeError, match="LambdaLR"):

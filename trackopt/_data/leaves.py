@@ -107,6 +107,11 @@ def checked(leaves: Leaves) -> Leaves:
     return leaves
 
 
+def require_fit(recipe: Recipe, path: str, x: Array) -> None:
+    if recipe.why_unfit and is_array(x) and (problem := recipe.why_unfit(x)):
+        raise ValueError(f"{recipe.name} cannot step {label(PARAMS, path)}: {problem}")
+
+
 def tree_of(like: Tree, leaves: Leaves, column: list[Any]) -> Tree:
     return trees.rebuild(like, dict(zip(leaves.paths, column, strict=True)))
 

@@ -67,6 +67,12 @@ def require_count(name: str, value: Any, least: int = 1) -> int:
     return value
 
 
+def require_one_of(name: str, value: Any, choices: Sequence[str | None]) -> None:
+    if not isinstance(value, str | None) or value not in choices:
+        listed = [f'"{choice}"' if choice else "None" for choice in choices]
+        raise ValueError(f"{name} must be {', '.join(listed[:-1])} or {listed[-1]}, not {value!r}")
+
+
 def require_betas(betas: Any, lengths: tuple[int, ...] = (2,)) -> tuple[float, ...]:
     if type(betas) is not tuple and is_array(betas) and betas.ndim == 1:
         betas = plain(list(betas))

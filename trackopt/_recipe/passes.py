@@ -61,11 +61,14 @@ class Whole(NamedTuple):
         over: With `"tensor"` it is called for each parameter. With `"all"` it is called once, on the first
             group's rule: `k`, `x`, `g`, `s` and the result are then lists, with an entry for each parameter.
         copy: Whether it gets copies. False is faster, and is your promise that it writes into no argument.
+        when: The name of a flag in `k`. A pass over each tensor then runs only where that is true, also under
+            `jax.jit`, where an `if` cannot.
     """
 
     function: Function
     over: Over = "tensor"
     copy: bool = True
+    when: str | None = None
 
 
 class Assign(NamedTuple):

@@ -58,6 +58,7 @@ class Recipe(NamedTuple):
     learning_rate: Callable[[Any, int], Any]
     gradient: Callable[[Any, Any], Any]
     initial_arrays: Callable[[list[Shape], Match], Mapping[str, list[np.ndarray]]] | None
+    why_unfit: Callable[[Any], str | None] | None
     has_shaped_slots: bool
     lockstep: bool
     accumulates_rounding: bool

@@ -1,12 +1,12 @@
 """Runs passes as they are written, one array operation at a time."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from trackopt._data.codecs import PARAMS, Values, arithmetic_dtype, codec_of
-from trackopt._data.leaves import Columns, Leaves
+from trackopt._data.leaves import GRADIENTS, Columns, Leaves
 from trackopt._recipe.passes import Scope, scope
 from trackopt._recipe.recipe import Recipe
 from trackopt._step.element import NEW, Element, Segment
@@ -30,6 +30,7 @@ class Row(Element):
         adapter = self.adapter = leaves.adapter
         given = {name: column[index] for name, column in leaves.columns.items() if column[index] is not None}
         self.recipe, self.index, self.like, self.lends_copies = recipe, index, given[PARAMS], copies
+        self.broadcast: Values = {}  # views of small arrays of our own
         self.shard = leaves.shard(index) if whole else None
         self.shape = tuple(self.like.shape) if self.shard is None else self.shard.shape
         self.params_dtype = adapter.dtype_name(self.like)
@@ -41,6 +42,18 @@ class Row(Element):
         super().__init__(recipe, codec_of(self.stored_as), columns)
         if self.shard is not None:
             self.values = {name: a if self._own_shape(name) else self.shard.whole(a) for name, a in self.values.items()}
+
+    def run_if(self, flag: Any, segment: Segment, frames: Sequence[Frame]) -> None:
+        def stepped() -> Values:
+            self.run(segment, frames)
+            return {name: self.values[name] for name in old}
+
+        if self.adapter.is_traced(flag):
+            old = {name: value for name, value in self.values.items() if name not in GRADIENTS}
+            chosen = self.adapter.choose(flag, stepped, old)
+            self.changed = {name: chosen[name] for name in self.changed}
+        elif flag:
+            self.run(segment, frames)
 
     def numbers(self, place: int, frame: Frame) -> Scope:
         """This leaf's, as 0-d arrays, so that the arithmetic on them is a kernel's."""
@@ -64,6 +77,10 @@ class Row(Element):
         value = self._array(value, self.dtype)
         if tuple(value.shape) == shape:
             return value
+        if name in self.recipe.scratch and value.ndim in (0, len(shape)):
+            value = self.adapter.copy(value)
+            self.broadcast[name] = self.adapter.xp.broadcast_to(value, shape)
+            return self.broadcast[name]
         if value.ndim:
             raise ValueError(f"{self.recipe.name} gave {name} the shape {tuple(value.shape)}, not {shape}")
         return self.adapter.xp.broadcast_to(value, shape)
@@ -73,8 +90,8 @@ class Row(Element):
         adapter, taken, outputs = self.adapter, list(self.inputs), {}
         for name, value in self.results(segment).items():
             value = adapter.cast(value, self.stored_as[name] if segment.is_last else self.dtype)
-            is_input = any(value is other for other in self.inputs)
-            if is_input and name.startswith(NEW) and name.removeprefix(NEW) not in self.recipe.slots:
+            is_at_hand = any(value is other for other in (*self.inputs, *self.broadcast.values()))
+            if is_at_hand and name.startswith(NEW) and name.removeprefix(NEW) not in self.recipe.slots:
                 outputs[name] = value  # later passes read each element of it before they write that element
                 continue
             if any(value is other for other in taken) or (self.foreign and id(value) in self.foreign):

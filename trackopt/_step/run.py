@@ -78,9 +78,11 @@ class Run:
             elif kind is Sums or (kind is Whole and step.over == "all"):
                 return True
             elif kind is Whole:
-                self.flush()
-                segment = Segment(self.stage, (self.place,), False)
-                self._renew(self._on_reference(segment, [k[level]], whole=True, copies=step.copy))
+                flag = True if step.when is None else k[level][step.when]
+                if not self.on_host or np.any(flag):
+                    self.flush()
+                    segment = Segment(self.stage, (self.place,), False)
+                    self._renew(self._on_reference(segment, [k[level]], True, step.copy, flag))
             elif kind is Skip:
                 self._skip(level)
             else:
@@ -182,12 +184,14 @@ class Run:
             return self.fused.stage(trace, frames, self.varied, self.job.idle, is_last)
         return self._on_reference(segment, frames, *[type(trace) is not Trace] * 2), []
 
-    def _on_reference(self, segment: Segment, frames: list[Frame], whole: bool, copies: bool) -> Columns:
+    def _on_reference(
+        self, segment: Segment, frames: list[Frame], whole: bool, copies: bool, flag: Any = True
+    ) -> Columns:
         outputs = {}
         for index in self.rows:
             with self.context(index):
                 row = Row(self.recipe, self.leaves, index, whole, copies)
-                row.run(segment, frames)
+                row.run_if(flag[index] if getattr(flag, "ndim", 0) else flag, segment, frames)
                 outputs[row.index] = row.outputs(segment)
         return as_columns(self.recipe, self.leaves, outputs)
 

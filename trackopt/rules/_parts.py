@@ -15,10 +15,10 @@ MOMENTS = {"m": "mean", "v": "square"}
 
 def bias(xp: Namespace, beta: float, t: Array) -> Array:
     """`1 - beta**t`, in a form that keeps its digits in float32, which is all that JAX may have."""
-    return -xp.expm1(t * _log(xp, beta))
+    return -xp.expm1(t * log_beta(xp, beta))
 
 
-def _log(xp: Namespace, beta: Any) -> Any:
+def log_beta(xp: Namespace, beta: Any) -> Any:
     if type(beta) is not float and is_traced(beta):
         return xp.log(xp.maximum(beta, _TINY))
     return log(beta or _TINY)
@@ -29,7 +29,7 @@ def rectification(xp: Namespace, beta: float, t: Array, threshold: float) -> tup
     top = 2 / (1 - beta) - 1
     if not is_traced(top) and top <= threshold:
         return t < 0, xp.zeros_like(t)
-    decay = -_log(xp, beta)
+    decay = -log_beta(xp, beta)
     z = decay * t
     # For small z the two large terms of rho cancel, so they are cancelled by hand.
     early = t + 2 * _remainder(decay) - 2 * t * _remainder(xp.minimum(z, 0.25))

@@ -2,9 +2,9 @@
 
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from trackopt._recipe.checks import require
+from trackopt._recipe.checks import require, require_one_of
 from trackopt._recipe.passes import Assign, Numbers, Scope, Update
 from trackopt._recipe.recipe import Recipe, Slot, own
 from trackopt._rule import LearningRate, Rule
@@ -13,11 +13,6 @@ from trackopt.rules._parts import MOMENTS, Moments, bias, rectification
 from trackopt.rules.wrappers import Wrapper
 
 Start = Literal["zero", "first"]
-
-
-def _check_start(start: str) -> None:
-    if start not in ("zero", "first"):
-        raise ValueError(f'start must be "zero" or "first", not {start!r}')
 
 
 def _track(xp: Namespace, k: Scope, g: Array, e: Array, beta: float, start: Start) -> tuple[Array, Array]:
@@ -37,7 +32,7 @@ class AdaTrack(Moments):
         y = b3*y + (1-b3)*(g - g_prev);  yh = y/(1 - b3^t)
         x -= lr*(mh/(sqrt(vh + eps_root) + eps) + yh)        (mh and vh are Adam's)
 
-    Unlike Adam's term, `yh` grows with the loss: unscale gradients before the step.
+    Unlike Adam's term, `yh` grows with the loss, so a summed loss can diverge where Adam trains. `NAT` does not.
 
     Args:
         lr: The step size.
@@ -75,7 +70,7 @@ class AdaTrack(Moments):
     def check(self) -> None:
         super().check()
         require("eps_root", self.eps_root)
-        _check_start(self.start)
+        require_one_of("start", self.start, get_args(Start))
 
     def scalars(self, xp: Namespace, k: Scope) -> None:
         super().scalars(xp, k)
@@ -90,10 +85,11 @@ class AdaTrack(Moments):
         else:
             y, _ = _track(xp, k, g, s.m, self.b3, self.start)  # here e is m
         self.average(g, s)
-        return self.decayed(k, x) - (k.m_step * self.direction(xp, k, s) + k.y_step * y)
+        v = s.v + self.eps_root * k.v_bias if self.is_on("eps_root") else s.v
+        return self.decayed(k, x) - self.move(xp, k, s.m, v, y)
 
-    def direction(self, xp: Namespace, k: Scope, s: Scope) -> Array:
-        return self.normalised(xp, k, s.m, s.v + self.eps_root * k.v_bias if self.is_on("eps_root") else s.v)
+    def move(self, xp: Namespace, k: Scope, m: Array, v: Array, y: Array) -> Array:
+        return k.m_step * self.normalised(xp, k, m, v) + k.y_step * y
 
 
 @dataclass(frozen=True)
@@ -119,8 +115,31 @@ class RAT(AdaTrack):
         super().scalars(xp, k)
         k.adaptive, k.r = rectification(xp, self.betas[1], k.t, threshold=4)
 
-    def direction(self, xp: Namespace, k: Scope, s: Scope) -> Array:
-        return xp.where(k.adaptive, k.r * super().direction(xp, k, s), s.m)
+    def move(self, xp: Namespace, k: Scope, m: Array, v: Array, y: Array) -> Array:
+        return k.m_step * xp.where(k.adaptive, k.r * self.normalised(xp, k, m, v), m) + k.y_step * y
+
+
+@dataclass(frozen=True)
+class NAT(AdaTrack):
+    """Normalised AdaTrack, this project's variant: the scale of the loss does not change its run.
+
+        x -= lr*(mh + yh)/(sqrt(vh + eps_root) + eps)        (mh, vh and yh are AdaTrack's)
+
+    With `b3 = b1` it is close to Nesterov's Adam, and with its own `b3` to the first two terms of Adan.
+
+    Args:
+        lr: The step size.
+        betas: `(b1, b2)`, with `b3 = b1` and Adam's two arrays, or `(b1, b2, b3)`, which stores a third.
+        eps: Added outside the root.
+        eps_root: Added inside the root.
+        start: The first `g_prev`: "zero", or the "first" gradient, which stores a third array.
+        weight_decay: Adds `weight_decay*x` to the gradient.
+        decoupled_weight_decay: Subtract `lr*weight_decay*x` from the parameters instead, as AdamW does.
+        maximize: Climb the gradient.
+    """
+
+    def move(self, xp: Namespace, k: Scope, m: Array, v: Array, y: Array) -> Array:
+        return self.normalised(xp, k, k.m_step * m + k.y_step * y, v)
 
 
 @dataclass(frozen=True)
@@ -140,7 +159,7 @@ class Tracked(Wrapper):
     start: Start = "zero"
 
     def check(self) -> None:
-        _check_start(self.start)
+        require_one_of("start", self.start, get_args(Start))
         if self.beta is not None:
             require("beta", self.beta, 0, 1)
         super().check()

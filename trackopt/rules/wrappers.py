@@ -181,6 +181,58 @@ class Averaged(Wrapper):
 
 
 @dataclass(frozen=True)
+class ScheduleFree(Wrapper):
+    """Any rule, with no need for its `lr` to decay (Defazio et al., 2024). Keep the warm-up, and drop the momentum.
+
+        z += the rule's step from y
+        x += c*(z - x),  c = top^2/(sum of top^2 so far),  top = the largest lr so far
+        y = (1-beta)*z + beta*x
+
+    The parameters hold the query point `y`. Evaluate and export `x`, which `eval_params` gives.
+
+    Args:
+        rule: The rule to run, with its `lr`. With `AdamW(betas=(0, b2))` this is the paper's Schedule-Free AdamW.
+        beta: How near `y` is to `x`. It takes the place of momentum.
+    """
+
+    rule: Rule
+    beta: float = 0.9
+
+    def check(self) -> None:
+        require("beta", self.beta, 0, 1, "(]")
+        super().check()
+
+    def wrap(self, inner: Recipe) -> Recipe:
+        if inner.point:
+            raise ValueError(f"ScheduleFree cannot wrap {inner.name}, whose parameters are not the point to evaluate")
+        return inner._replace(
+            slots={"z": Slot(is_average=True), **inner.slots},
+            scratch=("y", *inner.scratch),
+            carried={"top": 0.0, "weights": 0.0, **inner.carried},
+            step=inner.around([Numbers(self.scalars), Assign(self.hold)], own(Update(self.update))),
+            begin=(*inner.begin, *own(Assign(self.start))),
+            point=own(Update(lambda xp, k, y, g, s: y + (1 - 1 / self.beta) * (s.z - y))),
+        )
+
+    def start(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> None:
+        s.z = x
+
+    def scalars(self, xp: Namespace, k: Scope) -> None:
+        k.top = xp.maximum(k.top, k.lr)
+        k.weights = k.weights + k.top**2
+        k.c = k.top**2 / xp.where(k.weights == 0, 1.0, k.weights)
+        k.share = 1 - self.beta * (1 - k.c)
+
+    def hold(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> None:
+        s.y = x
+
+    def update(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> Array:
+        move, apart = x - s.y, s.z - s.y
+        s.z = s.z + move
+        return s.y + (k.c * apart + k.share * move)
+
+
+@dataclass(frozen=True)
 class Compact(Wrapper):
     """Any rule, with its means and squares in 8 bits, and 8 bits of residual for half-precision weights.
 

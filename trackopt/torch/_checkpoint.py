@@ -159,16 +159,18 @@ def _entry(group: Group, param: Tensor, given: Any, saved: Options, place: int) 
     entry = {key: value for key, value in (given or {}).items() if value is not None}
     entry = migrated(group.template, entry) if saved.get(FORMAT_KEY) == 1 else entry
     slots = [keys.get(name, name) for name in group.recipe.slots]
-    if "step" not in entry and entry.keys() & {*slots} and _names.family(group.template.name) == "SGD":
-        entry["step"] = 1  # torch's SGD counts nothing, and has a buffer only after a step
+    if "step" not in entry and entry.keys() & {*slots} and _names.family(group.template.name) in ("SGD", "Muon"):
+        entry["step"] = 1  # torch's classes count nothing, and have a buffer only after a step
     if not entry.keys() & {"step", *slots} or (list(entry) == ["step"] and _count(entry["step"]) == 0):
         return {key: _foreign(value, param) for key, value in entry.items() if key != "step"}
     if not is_ours:
+        shapes = stored(group.recipe, _entries.alone(param, ""), 0) if group.recipe.has_shaped_slots else {}
+        empty = {keys.get(name, name): torch.zeros(shape) for name, (shape, _) in shapes.items() if 0 in shape}
         substitutes = {
             keys.get(name, name): keys.get(other, other) for name, other in stand_ins(group.recipe.slots).items()
         }
         numbers = {key: first for key, first in first_values(group.recipe).items() if key != "step"}
-        entry = numbers | {key: entry[other] for key, other in substitutes.items() if other in entry} | entry
+        entry = numbers | empty | {key: entry[other] for key, other in substitutes.items() if other in entry} | entry
     is_stepped = _count(entry.get("step", 0)) > 0
     needed = [
         *first_values(group.recipe),

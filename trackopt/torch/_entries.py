@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trackopt._data.codecs import EXPONENT, PARAMS, RESIDUAL
-from trackopt._data.leaves import Leaves, blank_state, checked, stored
+from trackopt._data.leaves import Leaves, blank_state, checked, require_fit, stored
 from trackopt._data.tree import label
 from trackopt._recipe.recipe import Recipe, Route
 from trackopt._step import engine
@@ -57,6 +57,7 @@ def is_outgrown(recipe: Recipe, keys: Keys, param: Tensor, entry: Entry) -> bool
 
 def fresh(route: Route, keys: Keys, param: Tensor, path: str, given: Given) -> Entry:
     recipe, leaves = route.recipe, checked(alone(param, path))
+    require_fit(recipe, path, param)
     columns = blank_state(recipe, leaves, given(param))
     if recipe.begin:
         (run,) = engine.step([engine.Job(route, leaves.with_columns(columns), 0, 0.0, {})], False, stage="begin")
@@ -71,7 +72,8 @@ def fresh(route: Route, keys: Keys, param: Tensor, path: str, given: Given) -> E
 def fit(route: Route, keys: Keys, param: Tensor, path: str, given: Given, entry: Entry) -> None:
     """Give the entry the parameter's device, dtype and layout. What is wrong otherwise, the engine refuses."""
     recipe = route.recipe
-    arrays = {keys.get(name, name): name for name in stored(recipe, alone(param, path), 0)}
+    shapes = stored(recipe, alone(param, path), 0)
+    arrays = {keys.get(name, name): name for name in shapes}
     codes = codes_of(recipe, keys, param)
     if not _storage.has_codes(entry, codes):
         reals = _storage.with_reals(entry, param)
@@ -86,6 +88,8 @@ def fit(route: Route, keys: Keys, param: Tensor, path: str, given: Given, entry:
     if missing:
         # A residual comes and goes with a cast.
         optional = [keys.get(name, name) for name, slot in recipe.slots.items() if slot.optional]
+        # So does a slot without values, which torch's classes leave out.
+        optional += [key for key, name in arrays.items() if 0 in shapes[name][0]]
         optional += [RESIDUAL, *[key + EXPONENT for key in optional]]
         lost = [key for key in missing if key not in optional]
         if lost and entry["step"] != 0:

@@ -72,6 +72,38 @@ class AdaBound(Named):
     """Adam with bounds on each step size that close in on SGD's (Luo et al., 2019)."""
     def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float, ...] = (0.9, 0.999), final_lr: float = 0.1, gamma: float = 0.001, eps: float = 1e-08, weight_decay: float = 0.0, amsbound: bool = False, *, base_lr: float | None = None, maximize: bool = False, decoupled_weight_decay: bool = False, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
+class NAT(Named):
+    """Normalised AdaTrack, this project's variant: the scale of the loss does not change its run."""
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float, ...] = (0.9, 0.999), eps: float = 1e-08, eps_root: float = 0.0, start: Literal['zero', 'first'] = 'zero', weight_decay: float = 0.0, decoupled_weight_decay: bool = False, *, maximize: bool = False, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class Lion(Named):
+    """Lion (Chen et al., 2023). It wants about a fifth of AdamW's `lr`, and five times its decay."""
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.0001, betas: tuple[float, ...] = (0.9, 0.99), weight_decay: float = 0.0, *, maximize: bool = False, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class Adan(Named):
+    """Adan (Xie et al., 2022). Each average is corrected for its bias. `Guarded` takes the place of `max_grad_norm`."""
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float, ...] = (0.98, 0.92, 0.99), eps: float = 1e-08, weight_decay: float = 0.0, *, no_prox: bool = False, maximize: bool = False, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class AdEMAMix(Named):
+    """AdamW with a second, slow average of the gradients (Pagliardini, Ablin and Grangier, 2024)."""
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float, ...] = (0.9, 0.999, 0.9999), alpha: float = 2.0, beta3_warmup: float | None = None, alpha_warmup: float | None = None, eps: float = 1e-08, weight_decay: float = 0.0, *, maximize: bool = False, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class Adafactor(Named):
+    """Adafactor (Shazeer and Stern, 2018), in torch's form. It stores a row and a column for each matrix."""
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.01, beta2_decay: float = -0.8, eps: tuple[float | None, float] = (None, 0.001), d: float = 1.0, weight_decay: float = 0.0, *, maximize: bool = False, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class Muon(Named):
+    """Muon (Jordan et al., 2024), for the hidden matrices and convolutions of a network."""
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, weight_decay: float = 0.1, momentum: float = 0.95, nesterov: bool = True, ns_coefficients: tuple[float, ...] = (3.4445, -4.775, 2.0315), eps: float = 1e-07, ns_steps: int = 5, adjust_lr_fn: Optional[Literal['original', 'match_rms_adamw']] = None, *, ns_dtype: Optional[Literal['bfloat16']] = None, data_format: Literal['channels_first', 'channels_last'] = 'channels_first', maximize: bool = False, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class SOAP(Named):
+    """Adam in the eigenbasis of Shampoo's preconditioner (Vyas et al., 2024). On vectors it is AdamW."""
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.003, betas: tuple[float, ...] = (0.95, 0.95), shampoo_beta: float | None = None, eps: float = 1e-08, weight_decay: float = 0.01, precondition_frequency: int = 10, max_precond_dim: int = 10000, *, precondition_1d: bool = False, data_format: Literal['channels_first', 'channels_last'] = 'channels_first', maximize: bool = False, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
+class ScheduleFree(Named):
+    """Any rule, with no need for its `lr` to decay (Defazio et al., 2024). Keep the warm-up, and drop the momentum."""
+    def __init__(self, params: ParamsT, rule: Rule, beta: float = 0.9, *, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
 class Bayes(Named):
     """A Kalman filter on the gradient (Le Roux, Babanezhad and Manzagol, 'Online Variance-Reducing Optimization')."""
     def __init__(self, params: ParamsT, lr: float | Tensor | None = None, *, smoothness: float, strong_convexity: float = 0.0, variance: Any = None, covariance: Any = None, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...

@@ -8,11 +8,16 @@ from trackopt._recipe.recipe import NESTED
 from trackopt._rule import Rule, layers
 from trackopt.rules.adam import AdaBound, Adam, RAdam
 from trackopt.rules.baselines import SGD, Adadelta, Adagrad, RMSprop
+from trackopt.rules.matrices import SOAP, Adafactor, Muon
+from trackopt.rules.momentum import Adan, AdEMAMix, Lion
 from trackopt.rules.tracking import AdaTrack
 from trackopt.rules.wrappers import Compact
 
 _SLOTS: dict[Any, dict[str, str]] = {
     (Adam, RAdam, AdaBound, AdaTrack): {"m": "exp_avg", "v": "exp_avg_sq", "v_max": "max_exp_avg_sq"},
+    (Lion, Adan, AdEMAMix, SOAP): {"m": "exp_avg", "v": "exp_avg_sq"},
+    Muon: {"m": "momentum_buffer"},
+    Adafactor: {"row": "row_var", "col": "col_var", "v": "variance"},
     SGD: {"momentum": "momentum_buffer"},
     Adagrad: {"v": "sum"},
     RMSprop: {"v": "square_avg", "m": "grad_avg", "momentum": "momentum_buffer"},
@@ -21,6 +26,8 @@ _SLOTS: dict[Any, dict[str, str]] = {
 # torch's checkpoints name no class, but each class has options that no other has together.
 _OPTIONS = {
     "Adam": {"betas", "eps", "weight_decay", "amsgrad"},
+    "Muon": {"ns_coefficients", "ns_steps"},
+    "Adafactor": {"beta2_decay", "d"},
     "SGD": {"momentum", "dampening", "nesterov"},
     "Adagrad": {"lr_decay", "initial_accumulator_value"},
     "RMSprop": {"alpha", "centered"},
@@ -28,7 +35,7 @@ _OPTIONS = {
     "another optimizer": {"momentum_decay"},  # NAdam, which has all of RAdam's
     "RAdam": {"betas", "eps", "decoupled_weight_decay"},
 }
-_SAME_STATE = {"AdamW": "Adam", "AdaTrack": "Adam", "RAT": "RAdam"}
+_SAME_STATE = {"AdamW": "Adam", "AdaTrack": "Adam", "NAT": "Adam", "RAT": "RAdam"}
 
 
 def state_keys(rule: Rule) -> dict[str, str]:

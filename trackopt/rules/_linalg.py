@@ -1,0 +1,64 @@
+"""The linear algebra of Muon and SOAP."""
+
+from math import prod
+
+from trackopt.backends.arrays import Array, Namespace, adapter_for
+
+
+def matrix_shape(shape: tuple[int, ...], data_format: str) -> tuple[int, int]:
+    """A tensor's outputs by all else, in the order in which they lie. A vector is one column or row."""
+    if data_format == "channels_last":
+        return prod(shape[:-1]), prod(shape[-1:])
+    return prod(shape[:1]), prod(shape[1:])
+
+
+def orthogonalised(
+    xp: Namespace, a: Array, coefficients: tuple[float, ...], steps: int, eps: float, dtype: str | None
+) -> Array:
+    """`a` with its singular values taken near 1, by a quintic Newton-Schulz iteration."""
+    is_tall = a.shape[0] > a.shape[1]
+    a = a / xp.maximum(xp.sqrt(xp.sum(xp.linalg.vector_norm(a, axis=1) ** 2)), eps)
+    a = adapter_for(a).cast(a, dtype) if dtype else a
+    first, third, fifth = coefficients
+    for _ in range(steps):
+        gram = xp.matmul(a.T, a) if is_tall else xp.matmul(a, a.T)  # the smaller of the two
+        factor = third * gram + fifth * xp.matmul(gram, gram)
+        a = first * a + (xp.matmul(a, factor) if is_tall else xp.matmul(factor, a))
+    return a
+
+
+# Where gradients have not yet spanned a matrix, LAPACK's basis is made of rounding errors, and no two libraries
+# or shardings would agree on it. Both functions fill that space by a rule, and fix each vector's sign.
+
+
+def eigenbasis(xp: Namespace, gram: Array) -> Array:
+    """Eigenvectors as columns, the largest first."""
+    gram = _scaled(xp, gram)
+    values, vectors = xp.linalg.eigh(gram)
+    null = xp.where(values <= _noise(xp, gram) * values[-1], vectors, 0.0)
+    rank = xp.cumulative_sum(xp.ones_like(values)) / gram.shape[0]
+    ordering = xp.matmul(null, xp.matmul(xp.matmul(null.T, (1 + rank[:, None]) * null), null.T))
+    vectors = xp.flip(xp.linalg.eigh(gram - ordering * xp.maximum(values[-1], 1.0))[1], axis=1)
+    return xp.where(xp.matmul(xp.sqrt(rank), vectors) < 0, -vectors, vectors)
+
+
+def improved_basis(xp: Namespace, gram: Array, basis: Array) -> tuple[Array, Array]:
+    """One step of power iteration, and for each new column the old one that it comes from."""
+    image = xp.matmul(_scaled(xp, gram), basis)
+    values = xp.sum(basis * image, axis=0)
+    noise = _noise(xp, gram) * xp.max(values)
+    order = xp.argsort(xp.where(values <= noise, 0.0, -values), stable=True)
+    image, basis = xp.take(image, order, axis=1), xp.take(basis, order, axis=1)
+    is_spanned = xp.abs(xp.linalg.diagonal(xp.linalg.qr(image)[1])) > noise
+    q, r = xp.linalg.qr(xp.where(is_spanned, image, basis))
+    return xp.where(xp.linalg.diagonal(r) < 0, -q, q), order
+
+
+def _scaled(xp: Namespace, gram: Array) -> Array:
+    """To a size that LAPACK can work at. It would raise on NaN, which the parameters show anyway."""
+    gram = gram / xp.max(xp.linalg.diagonal(gram))
+    return xp.where(xp.isfinite(gram), gram, 0.0)
+
+
+def _noise(xp: Namespace, like: Array) -> float:
+    return float(xp.finfo(like.dtype).eps) ** 0.75

@@ -1,0 +1,144 @@
+"""Elementwise successors of Adam, which differ from it in how they average gradients."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from trackopt._recipe.checks import require, require_betas
+from trackopt._recipe.passes import Scope
+from trackopt._rule import LearningRate
+from trackopt.backends.arrays import Array, Namespace
+from trackopt.rules._parts import MOMENTS, Decayed, Moments, bias, log_beta
+
+
+@dataclass(frozen=True)
+class Lion(Decayed):
+    """Lion (Chen et al., 2023). It wants about a fifth of AdamW's `lr`, and five times its decay.
+
+        x -= lr*sign(b1*m + (1-b1)*g)
+        m = b2*m + (1-b2)*g
+
+    Args:
+        lr: The step size.
+        betas: `(b1, b2)`.
+        weight_decay: Subtracts `lr*weight_decay*x` from the parameters.
+        maximize: Climb the gradient.
+    """
+
+    lr: LearningRate = 1e-4
+    betas: tuple[float, ...] = (0.9, 0.99)
+    weight_decay: float = 0.0
+    _: KW_ONLY
+    maximize: bool = False
+
+    slots = {"m": "mean"}  # noqa: RUF012
+    decoupled_weight_decay = True
+
+    def check(self) -> None:
+        super().check()
+        object.__setattr__(self, "betas", require_betas(self.betas))
+
+    def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
+        (b1, b2), g = self.betas, self.gradient(x, g)
+        blend = b1 * s.m + (1 - b1) * g
+        s.m = b2 * s.m + (1 - b2) * g
+        # torch's sign of NaN is 0, and an infinite m would fix the direction for good: neither would show.
+        return self.decayed(k, x) - k.lr * xp.where(xp.isfinite(blend), xp.sign(blend), blend)
+
+
+@dataclass(frozen=True)
+class Adan(Moments):
+    """Adan (Xie et al., 2022). Each average is corrected for its bias. `Guarded` takes the place of `max_grad_norm`.
+
+        m = b1*m + (1-b1)*g;  y = b2*y + (1-b2)*(g - g_prev)        (g_prev = g on the first step)
+        v = b3*v + (1-b3)*(g + b2*(g - g_prev))^2
+        x = (x - lr*(mh + b2*yh)/(sqrt(vh) + eps)) / (1 + lr*weight_decay)
+
+    Args:
+        lr: The step size.
+        betas: `(b1, b2, b3)`.
+        eps: Keeps the divisor above 0.
+        weight_decay: The strength of the proximal decay.
+        no_prox: Subtract `lr*weight_decay*x` instead, as AdamW does.
+        maximize: Climb the gradient.
+    """
+
+    lr: LearningRate = 1e-3
+    betas: tuple[float, ...] = (0.98, 0.92, 0.99)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    _: KW_ONLY
+    no_prox: bool = False
+    maximize: bool = False
+
+    slots = {**MOMENTS, "y": "mean", "g_prev": "exact"}  # noqa: RUF012
+    beta_counts = (3,)
+    decoupled_weight_decay = True
+
+    def scalars(self, xp: Namespace, k: Scope) -> None:
+        b1, b2, b3 = self.betas
+        k.first, k.shrink = k.t == 1, 1 / (1 + k.lr * self.weight_decay)
+        k.m_step, k.y_step = k.lr / bias(xp, b1, k.t), k.lr * b2 / bias(xp, b2, k.t)
+        k.root_scale = bias(xp, b3, k.t) ** -0.5
+
+    def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
+        (b1, b2, b3), g = self.betas, self.gradient(x, g)
+        change, s.g_prev = xp.where(k.first, 0.0, g - s.g_prev), g
+        ahead = g + b2 * change
+        s.m = b1 * s.m + (1 - b1) * g
+        s.y = b2 * s.y + (1 - b2) * change
+        s.v = b3 * s.v + (1 - b3) * ahead * ahead
+        move = self.normalised(xp, k, k.m_step * s.m + k.y_step * s.y, s.v)
+        if self.no_prox or not self.is_on("weight_decay"):
+            return self.decayed(k, x) - move
+        return x - k.shrink * (move + k.lr * self.weight_decay * x)  # a shrink near 1 would round in float32
+
+
+@dataclass(frozen=True)
+class AdEMAMix(Moments):
+    """AdamW with a second, slow average of the gradients (Pagliardini, Ablin and Grangier, 2024).
+
+        slow = b3*slow + (1-b3)*g
+        x -= lr*(mh + alpha*slow)/(sqrt(vh) + eps)        (mh and vh are Adam's)
+
+    Args:
+        lr: The step size.
+        betas: `(b1, b2, b3)`.
+        alpha: The weight of the slow average.
+        beta3_warmup: The steps over which its half-life grows evenly, from that of `b1`.
+        alpha_warmup: The steps over which `alpha` grows evenly, from 0. The paper takes the whole run for both.
+        eps: Keeps the divisor above 0.
+        weight_decay: Subtracts `lr*weight_decay*x` from the parameters.
+        maximize: Climb the gradient.
+    """
+
+    lr: LearningRate = 1e-3
+    betas: tuple[float, ...] = (0.9, 0.999, 0.9999)
+    alpha: float = 2.0
+    beta3_warmup: float | None = None
+    alpha_warmup: float | None = None
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    _: KW_ONLY
+    maximize: bool = False
+
+    slots = {**MOMENTS, "slow": "exact"}  # noqa: RUF012
+    beta_counts = (3,)
+    decoupled_weight_decay = True
+
+    def check(self) -> None:
+        super().check()
+        require("alpha", self.alpha)
+        for name in ("beta3_warmup", "alpha_warmup"):
+            if getattr(self, name) is not None:
+                require(name, getattr(self, name))
+
+    def scalars(self, xp: Namespace, k: Scope) -> None:
+        super().scalars(xp, k)
+        closed, grown = (k.t / xp.maximum(k.t, 0 if n is None else n) for n in (self.beta3_warmup, self.alpha_warmup))
+        k.fresh = -xp.expm1(1 / ((1 - closed) / log_beta(xp, self.betas[0]) + closed / log_beta(xp, self.betas[2])))
+        k.slow_step = k.lr * self.alpha * grown
+
+    def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
+        g = self.gradient(x, g)
+        self.average(g, s)
+        s.slow = s.slow + k.fresh * (g - s.slow)
+        return self.decayed(k, x) - self.normalised(xp, k, k.m_step * s.m + k.slow_step * s.slow, s.v)
