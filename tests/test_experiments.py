@@ -13,7 +13,7 @@ import scipy.optimize
 import torch
 
 from benchmarks import first_gpu, report, test_speed
-from benchmarks.papers import _image_data, _image_models, _problems, images
+from benchmarks.papers import _image_data, _image_models, _problems, images, race
 from tests.backend import values
 from trackopt.testing._libraries import PATHS, probe
 from trackopt.testing._loads import load_of
@@ -38,6 +38,16 @@ def test_experiment(name, tmp_path, capsys):
     import_module(f"benchmarks.papers.{name}").main([*SMALL[name].split(), "--out", str(tmp_path)])
     assert json.loads((tmp_path / f"{name.replace('_', '-')}.json").read_text())
     assert "| --- |" in capsys.readouterr().out
+
+
+def test_the_race_runs_and_all_its_contenders_step(tmp_path, capsys):
+    race.main(["--steps=2", "--seeds=1", "--rules", "--workers=1", f"--out={tmp_path}"])
+    assert "Steps to AdamW's" in capsys.readouterr().out
+    params = {"w": np.ones((3, 2)), "b": np.ones(2)}
+    for name in race.contenders(9):
+        rule = race.maker(name, 9, {"b1": 0.9, "weight_decay": 0.0, "cooldown": 1.0})()
+        state, moved = rule.step(*rule.step(rule.init(params), params, params), params)
+        assert (rule.eval_params(state, moved)["w"] < 1).all()
 
 
 @pytest.mark.parametrize(

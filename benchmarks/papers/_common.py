@@ -3,12 +3,13 @@
 import argparse
 import json
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+
+from trackopt.testing import Entry, race
 
 
 def parser(description: str | None, seeds: int | None = None) -> argparse.ArgumentParser:
@@ -61,10 +62,9 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         print("| " + " | ".join(map(str, row)) + " |")
 
 
-def tuned(cost: Callable[[float], float]) -> float:
-    """The learning rate of least cost: the best power of ten from 1e-4 to 10, refined to an eighth of a decade."""
-    at = cache(lambda exponent: np.nan_to_num(cost(10.0**exponent), nan=np.inf, posinf=np.inf))
-    best = min(range(-4, 2), key=at)
-    for reach in (1 / 2, 1 / 4, 1 / 8):
-        best = min((best, best - reach, best + reach), key=at)
-    return 10.0**best
+def tuned(rules: Any, train: Callable[[Any, int], Any], seeds: int) -> dict[str, Entry]:
+    """A race over decades from 1e-3, refined to an eighth of one."""
+    result = race(rules, train, seeds, ratio=10, reach=3, refinements=3)
+    if not result.is_complete:
+        raise KeyboardInterrupt
+    return result.entries

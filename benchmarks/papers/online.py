@@ -1,6 +1,7 @@
 """IGT and AutoBayes beside SGD, momentum and Adam, each with a tuned lr; and AutoBayes's two weaknesses."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from tqdm import tqdm
@@ -40,7 +41,7 @@ class Disturbed(LeastSquares):
         return self.base.gap(x - self.shift)
 
 
-def gaps(rule: trackopt.Rule, problem: Problem, batch_size: int, steps: int, seed: int) -> list[float]:
+def gaps(problem: Problem, batch_size: int, steps: int, rule: trackopt.Rule, seed: int) -> list[float]:
     with np.errstate(all="ignore"):
         found = list(map(problem.gap, _problems.run(rule, problem, steps, batch_size, seed, steps // POINTS)))
     return np.nan_to_num(found, nan=np.inf, posinf=np.inf).tolist()
@@ -60,23 +61,16 @@ def compare(steps: int, seeds: int, axes: list) -> dict:
     }
     results: dict = {title: {} for title in problems}
     for panel, (title, (problem, batch_size)) in zip(axes, problems.items(), strict=False):
-        for name, make in tqdm(METHODS.items(), title):
-            # Tuned on a seed that is not reported.
-            lr = _common.tuned(lambda lr: end(gaps(make(lr, steps), problem, batch_size, steps, seeds)))  # noqa: B023
-            runs = [gaps(make(lr, steps), problem, batch_size, steps, seed) for seed in range(seeds)]
-            results[title][name] = {"lr": lr, "gaps": runs}
+        rules = {name: partial(make, steps=steps) for name, make in METHODS.items()}
+        for name, entry in _common.tuned(rules, partial(gaps, problem, batch_size, steps), seeds).items():
+            runs = [run.losses for run in entry.runs]
+            results[title][name] = {**entry.settings, "gaps": runs}
             _common.band(panel, steps // POINTS * np.arange(1, POINTS + 1), runs, name)
         panel.set(title=title, xlabel="step", ylabel="loss gap" if problem.least else "loss", yscale="log")
     axes[-1].legend(*axes[0].get_legend_handles_labels(), loc="center")
     axes[-1].axis("off")
     rows = [
-        [
-            name,
-            *(
-                f"{_common.spread(1000 * end(c) for c in by[name]['gaps'])}; lr {by[name]['lr']:.2g}"
-                for by in results.values()
-            ),
-        ]
+        [name, *(f"{1000 * np.median([end(curve) for curve in by[name]['gaps']]):.3g}" for by in results.values())]
         for name in METHODS
     ]
     _common.print_table(["Final gap x 1,000", *results], rows)
@@ -90,8 +84,8 @@ def weaknesses(steps: int, seeds: int, axes: list) -> dict:
     rows = []
     for name in tqdm(("SGD", "AutoBayes"), "weaknesses"):
         make = METHODS[name]
-        ends = [[end(gaps(make(lr, steps), problem, 8, 5 * steps, seed)) for lr in rates] for seed in range(seeds)]
-        curves = np.array([gaps(make(0.03, steps), spiked, 8, steps, seed) for seed in range(seeds)])
+        ends = [[end(gaps(problem, 8, 5 * steps, make(lr, steps), seed)) for lr in rates] for seed in range(seeds)]
+        curves = np.array([gaps(spiked, 8, steps, make(0.03, steps), seed) for seed in range(seeds)])
         results["small lr"][name], results["spike"][name] = ends, curves
         _common.band(axes[0], rates, ends, name, marker=".")
         _common.band(axes[1], steps // POINTS * np.arange(1, POINTS + 1), curves, name)

@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 import numpy as np
-from tqdm import tqdm
 
 import trackopt
 from benchmarks.papers import _common, _problems
@@ -20,7 +20,7 @@ METHODS: dict[str, Callable[[float], trackopt.Rule]] = {
 }
 
 
-def trace(rule: trackopt.Rule, problem: Problem, passes: int, seed: int) -> np.ndarray:
+def trace(problem: Problem, passes: int, rule: trackopt.Rule, seed: int) -> np.ndarray:
     """After each epoch: the passes over the data that the rule has needed, the seconds, and the gap.
 
     `minimize` takes a full gradient after each epoch to test for convergence. It is charged, in passes and in
@@ -74,10 +74,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     figure, axes = _common.panels(2, 2, width=6)
     results: dict = {title: {} for title in problems}
     for row, (title, problem) in enumerate(problems.items()):
-        for number, (name, make) in enumerate(tqdm(METHODS.items(), title)):
-            lr = _common.tuned(lambda lr: trace(make(lr), problem, args.passes, args.seeds)[-1, 2])  # noqa: B023
-            runs = [trace(make(lr), problem, args.passes, seed) for seed in range(args.seeds)]
-            results[title][name] = {"lr": lr, "runs": runs}
+        traced = cache(partial(trace, problem, args.passes))
+        entries = _common.tuned(METHODS, lambda rule, seed, traced=traced: traced(rule, seed)[-1, 2], args.seeds)
+        for number, (name, entry) in enumerate(entries.items()):
+            runs = [traced(entry.rule, run.seed) for run in entry.runs]
+            results[title][name] = {**entry.settings, "runs": runs}
             whole = np.array([run for run in runs if len(run) == max(map(len, runs))])
             for column in (0, 1):
                 style = {"linestyle": "--" if number < 4 else "-", "color": "k" if number == 0 else f"C{number - 1}"}
@@ -89,13 +90,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     axes[2].set_ylim(top=0.3), axes[3].set_ylim(top=0.3)
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center")
     rows = [
-        [
-            *counted,
-            *(
-                f"{_common.spread(run[-1, 2] for run in by[counted[0]]['runs'])}; lr {by[counted[0]]['lr']:.2g}"
-                for by in results.values()
-            ),
-        ]
+        [*counted, *(f"{np.median([run[-1, 2] for run in by[counted[0]]['runs']]):.3g}" for by in results.values())]
         for counted in table_1()
     ]
     _common.print_table(["Rule", "Gradients a step", "Stored arrays", "Softmax: gap", "Network: loss"], rows)
