@@ -257,6 +257,17 @@ def guarded_sgd(lr, max_norm):
         yield x
 
 
+def lasso(lr, l1):
+    return lambda x, v: np.sign(x - lr * v) * np.maximum(abs(x - lr * v) - lr * l1, 0)
+
+
+def proximal_sgd(lr, l1):
+    x = X0
+    for t in TIMES:
+        x = lasso(lr, l1)(x, grad(x, t))
+        yield x
+
+
 def averaged_igt(lr, power=8, decay=None):
     """The weighted mean, taken anew on each step."""
     iterates = []
@@ -439,6 +450,8 @@ CASES = {
     "Guarded-SARAH": (to.Guarded(to.SARAH(0.2), 1.5), partial(sarah, clipped, 0.2, 1.5)),
     "Averaged": (to.Averaged(to.IGT(0.05)), partial(averaged_igt, 0.05)),
     "Averaged-decay": (to.Averaged(to.IGT(0.05), decay=0.75), partial(averaged_igt, 0.05, decay=0.75)),
+    "Proximal": (to.Proximal(to.SGD(0.1), 0.5), partial(proximal_sgd, 0.1, 0.5)),
+    "Proximal-SAGA": (to.Proximal(to.SAGA(0.1), 0.5), partial(table, True, partial(lasso, l1=0.5), 0.1)),
     "Routed": (to.Routed({1: _ADAM, 2: to.SGD(0.05)}, by_rank), partial(adam_and_sgd, 0.05)),
     "DSGT": (to.DSGT(0.1, _MIX), partial(decentralised, 0.1)),
     "GTAdam": (to.GTAdam(0.01, _MIX, eps=1e-3, cap=0.02), partial(decentralised, 0.01, {"eps": 1e-3, "cap": 0.02})),

@@ -48,6 +48,11 @@ def test_a_convolution_is_flattened_in_either_layout(rule):
     assert_same_change(found.transpose(3, 2, 0, 1), expected, 0, 1e-7)
 
 
+def test_many_iterations_do_not_overflow():
+    x = end_of(to.Muon(1.0, ns_coefficients=(3.0, -3.2, 1.2), ns_steps=99), np.zeros((4, 4), "f4"), noise(1, 4, 4))
+    assert np.linalg.svdvals(x) == pytest.approx(1, abs=0.25)
+
+
 def test_muons_scale_follows_the_outputs():
     gradients = noise(2, 8, 2)
     found = end_of(to.Muon(data_format="channels_last"), np.zeros((2, 8)), gradients.transpose(0, 2, 1))

@@ -6,7 +6,7 @@ import scipy.optimize
 import scipy.special
 import torch
 from sklearn.datasets import load_breast_cancer
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import Lasso, LogisticRegression
 
 import trackopt as to
 from tests.backend import values
@@ -51,7 +51,9 @@ def test_scikit_learns_logistic_regression(kind):
     assert abs(result.x["b"] - fitted.intercept_[0]) < 1e-6
 
 
-@pytest.mark.parametrize("name", [name for name, case in catalogue().items() if case.params is None])
+@pytest.mark.parametrize(
+    "name", [name for name, case in catalogue().items() if case.params is None and name != "Proximal"]
+)
 def test_every_rule_runs_and_success_is_honest(name):
     result = run(catalogue()[name].rule, x0=np.ones(4), epochs=5)
     norm = np.linalg.norm(grad(result.x, np.arange(100)))
@@ -220,3 +222,33 @@ def test_bounds_for_some_leaves_and_an_infinite_gradient_at_one():
     result = run(to.SGD(0.5), lambda x, indices: {name: leaf + 1 for name, leaf in x.items()}, x0, bounds=bounds)
     assert result.success and (result.x["w"], result.x["b"]) == (0, pytest.approx(-1, abs=1e-6))
     assert not run(to.SGD(0.1), lambda x, indices: x + np.inf, bounds=(0, 1)).success
+
+
+@pytest.mark.parametrize("kind", [to.SAGA, to.SVRG])
+def test_l1_with_a_gradient_of_ones_own(kind):
+    expected = Lasso(0.1, fit_intercept=False, tol=1e-14).fit(A, B).coef_
+    for rule in (to.Proximal(kind(0.2), 0.1), kind(rule=to.Routed({0: to.Proximal(to.SGD(0.2), 0.1)}, lambda *_: 0))):
+        result = run(rule, tol=1e-10, epochs=300)
+        assert result.success and result.fun is None and 0 < np.count_nonzero(expected) < 4
+        np.testing.assert_allclose(result.x, expected, rtol=1e-7)
+    assert not run(to.Proximal(kind(0.2), 0.1), x0=SOLUTION, epochs=0).success
+
+
+@pytest.mark.parametrize("rule", [to.SGD(0.1, 0.9), to.Adam(), to.SAGA(rule=to.Adam()), to.Averaged(to.SGD())])
+def test_proximal_refuses_a_rule_that_would_settle_wrongly(rule):
+    with pytest.raises(ValueError, match=f"Proximal cannot wrap {type(rule).__name__}"):
+        to.Proximal(rule, 0.1)
+
+
+def test_a_single_batch_takes_one_gradient_a_step():
+    result, x = run(to.SGD(0.1), batch_size=100, epochs=5), np.zeros(4)
+    for _ in range(5):
+        x = x - 0.1 * grad(x, np.arange(100))
+    assert result.njev == 6 and result.x == pytest.approx(x)
+
+
+def test_an_average_does_not_change_where_svrg_is_refreshed():
+    points = [[], []]
+    for seen, rule in zip(points, (to.SVRG(0.2), to.Averaged(to.SVRG(0.2))), strict=True):
+        run(rule, lambda x, indices, seen=seen: seen.append(x.tobytes()) or grad(x, indices), epochs=3)
+    assert set(points[0]) <= set(points[1])

@@ -94,4 +94,5 @@ def test_nat_trains_under_a_summed_loss_where_adatrack_diverges():
 def test_adatrack_stores_adams_two_arrays():
     x = np.zeros(3)
     assert to.AdaTrack().init(x).keys() == {"format", "rule/AdaTrack", "step", "m", "v"}
+    assert to.ScheduleFree(to.AdamW(betas=(0, 0.99))).slots == ("z", "rule.v")
     assert "e" in to.AdaTrack(betas=(0.9, 0.999, 0.9)).init(x)

@@ -7,12 +7,15 @@ from typing import TYPE_CHECKING
 from trackopt import mixing
 from trackopt._data.clip import clip_by_global_norm
 from trackopt._data.convert import convert
+from trackopt._data.rows import Rows
 from trackopt._functional import Paired
 from trackopt._recipe.passes import Gradient, Numbers, Sums, Update, Whole
 from trackopt._recipe.recipe import Slot
 from trackopt._rule import Rule
 from trackopt._solve.estimate import Constants, estimate_constants
-from trackopt._solve.minimize import Result, minimize
+from trackopt._solve.minimize import minimize
+from trackopt._solve.model import LinearModel
+from trackopt._solve.result import Result
 from trackopt.rules.adam import AdaBound, Adam, AdamW, RAdam
 from trackopt.rules.baselines import SGD, Adadelta, Adagrad, RMSprop
 from trackopt.rules.decentralised import DSGT, GTAdam
@@ -21,7 +24,7 @@ from trackopt.rules.momentum import Adan, AdEMAMix, Lion
 from trackopt.rules.online import IGT, AutoBayes, Bayes
 from trackopt.rules.tracking import NAT, RAT, AdaTrack, Tracked
 from trackopt.rules.two_gradients import MARS, ROOTSGD, SAG, SAGA, SARAH, SPIDER, STORM, SVRG
-from trackopt.rules.wrappers import Averaged, Compact, Guarded, Routed, ScheduleFree
+from trackopt.rules.wrappers import Averaged, Compact, Guarded, Proximal, Routed, ScheduleFree
 
 __version__ = "0.2.0"
 __all__ = [
@@ -56,14 +59,17 @@ __all__ = [
     "GTAdam",
     "Gradient",
     "Guarded",
+    "LinearModel",
     "Lion",
     "Muon",
     "Numbers",
     "Paired",
+    "Proximal",
     "RAdam",
     "RMSprop",
     "Result",
     "Routed",
+    "Rows",
     "Rule",
     "ScheduleFree",
     "Slot",
@@ -82,6 +88,6 @@ if not TYPE_CHECKING:  # a type checker would take any misspelt name for a modul
 
     def __getattr__(name: str) -> ModuleType:
         """Import the heavy parts on first use."""
-        if name in ("optax", "testing", "torch"):
+        if name in ("optax", "sklearn", "testing", "torch"):
             return import_module(f"trackopt.{name}")
         raise AttributeError(f"module 'trackopt' has no attribute {name!r}")

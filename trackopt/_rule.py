@@ -136,6 +136,20 @@ class Rule(Settings):
         """Whether errors in `g - h` add up from step to step, which rules out half-precision passes."""
         return False
 
+    @property
+    def is_descent(self) -> bool:
+        """Whether a step is `x - lr*g`, where `g` is the gradient or an estimate of it. `Proximal` needs that."""
+        return False
+
+    @property
+    def steps_rows(self) -> bool:
+        """Whether a sparse gradient may leave the other rows and their slots as they are.
+
+        By default it may if the rule is elementwise, carries no number and has no second gradient or query point.
+        """
+        is_elementwise = all(type(step) in (Numbers, Gradient, Update) for step in self.passes)
+        return is_elementwise and not (self.carried or self.second_gradient or type(self).point is not Rule.point)
+
     def check(self) -> None:
         """Raise if a hyperparameter is wrong. The base class has checked `lr`."""
 
@@ -258,6 +272,8 @@ class Rule(Settings):
             accumulates_rounding=self.accumulates_rounding,
             second_gradient=second,
             anchor="anchor" if has_anchor else None,
+            is_descent=self.is_descent,
+            steps_rows=self.steps_rows,
             n_batches="n_batches" if second == "table" else None,
         )
 

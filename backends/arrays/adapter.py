@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
+from math import prod
 from operator import eq
 from typing import Any
 
@@ -18,6 +19,8 @@ Reader = Callable[[list[Any]], list[int] | None]
 
 class Adapter:
     """One array library. As it stands it runs the reference; subclasses add what kernels need."""
+
+    traces_indices = False  # whether the indices of a sparse gradient may be traced
 
     def __init__(self, xp: Namespace) -> None:
         self.xp = xp
@@ -40,6 +43,9 @@ class Adapter:
 
     def is_complex(self, array: Array) -> bool:
         return self.owns(array) and self.dtype_name(array) in ("complex64", "complex128")
+
+    def is_sparse(self, array: object) -> bool:
+        return False
 
     def dtype(self, name: str) -> Any:
         return getattr(self.xp, name)
@@ -164,6 +170,9 @@ class Adapter:
     def widest(self) -> str:
         return "float64"
 
+    def index_dtype(self) -> str:
+        return "int64" if self.widest() == "float64" else "int32"
+
     def scalar(self, value: Any, dtype: str, like: Array) -> Array:
         return self.xp.asarray(value, dtype=self.dtype(dtype), device=self.device(like))
 
@@ -187,6 +196,34 @@ class Adapter:
     def context(self, like: Array, inplace: bool = False) -> AbstractContextManager[object]:
         """What array arithmetic on `like` must run under, so that it has the full precision of its dtype."""
         return nullcontext()
+
+    # Sparse gradients. The standard can gather rows, but neither scatter nor add them, so NumPy does that here.
+
+    def sparse_parts(self, array: Array) -> tuple[Array, Array, tuple[int, ...]]:
+        """Flat indices into its leading axes, the values there, and the lengths of those axes."""
+        raise NotImplementedError
+
+    def distinct_while_traced(self, indices: Array, values: Array, n_rows: int) -> tuple[Array, Array, Array]:
+        """The distinct indices, padded with `n_rows`; each index's place among them; and the values."""
+        raise NotImplementedError
+
+    def take_rows(self, array: Array, index: tuple[Array, ...]) -> Array:
+        return self.xp.take(array, *index, axis=0)
+
+    def sum_rows(self, values: Array, places: np.ndarray, size: int) -> Array:
+        """`size` rows, each the sum of the values that have its place."""
+        sums = np.zeros((size, prod(values.shape[1:])))
+        cells = places[:, None] * sums.shape[1] + np.arange(sums.shape[1])
+        np.add.at(sums.reshape(-1), cells.reshape(-1), self.to_numpy(values).reshape(-1).astype(np.float64))
+        return self.from_numpy(sums.reshape(size, *values.shape[1:]), self.dtype_name(values), values)
+
+    def put_rows(self, target: Array, index: tuple[Array, ...], values: Array) -> None:
+        for place, row in enumerate(self.to_numpy(*index).tolist()):
+            target[row, ...] = values[place, ...]
+
+    def with_rows(self, array: Array, index: tuple[Array, ...], values: Array) -> Array:
+        self.put_rows(array := self.copy(array), index, values)
+        return array
 
     # Kernels
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from math import prod
 from typing import Any
 
 import array_api_compat.cupy as xp
@@ -14,6 +15,13 @@ from trackopt.backends.arrays.layout import Layout
 from trackopt.backends.arrays.numpy import NUMPY, numpy_dtype
 
 _COPY = cupy.ElementwiseKernel("bool is_live, T value", "T out", "if (is_live) out = value", "trackopt_copy")
+_SUM_ROWS = cupy.ElementwiseKernel(
+    "raw T values, raw int64 order, raw int64 starts, int64 width",
+    "T out",
+    "out = 0; for (long long p = starts[i / width]; p < starts[i / width + 1]; p++)"
+    " out += values[order[p] * width + i % width]",
+    "trackopt_sum_rows",
+)
 
 
 def _clip(array: Array, min: Any = None, max: Any = None) -> Array:
@@ -95,6 +103,18 @@ class CupyAdapter(Adapter):
     def from_numpy(self, values: np.ndarray, dtype: str, like: Array) -> Array:
         with like.device:
             return cupy.array(np.array(values, self.dtype(dtype), order="C"))
+
+    def sum_rows(self, values: Array, places: np.ndarray, size: int) -> Array:
+        """In a fixed order, which atomic additions would not keep."""
+        starts = np.append(0, np.cumsum(np.bincount(places, minlength=size)))
+        with values.device:
+            sums = cupy.empty((size, *values.shape[1:]), values.dtype)
+            order, starts = cupy.asarray(np.argsort(places, kind="stable")), cupy.asarray(starts)
+            return _SUM_ROWS(values, order, starts, prod(values.shape[1:]), sums)
+
+    def put_rows(self, target: Array, index: tuple[Array, ...], values: Array) -> None:
+        with target.device:
+            target[index] = values
 
     def write(self, target: Array, values: Array) -> None:
         with target.device:

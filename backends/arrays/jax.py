@@ -12,6 +12,8 @@ from trackopt.backends.arrays.adapter import Adapter, Array
 
 
 class JaxAdapter(Adapter):
+    traces_indices = True
+
     def owns(self, array: object) -> bool:
         return isinstance(array, jax.Array)
 
@@ -55,6 +57,21 @@ class JaxAdapter(Adapter):
         same = jax.custom_jvp(lambda a: a)
         same.defjvp(refuse)
         return same(array) if self.is_traced(array) else array
+
+    def distinct_while_traced(self, indices: Array, values: Array, n_rows: int) -> tuple[Array, Array, Array]:
+        """Nothing can be raised, so an index out of range makes the nearest row NaN."""
+        clipped = jnp.clip(indices.astype(self.index_dtype()), 0, n_rows - 1)
+        values = jnp.where((clipped == indices).reshape(-1, *[1] * (values.ndim - 1)), values, jnp.nan)
+        return *jnp.unique(clipped, return_inverse=True, size=indices.size, fill_value=n_rows), values
+
+    def take_rows(self, array: Array, index: tuple[Array, ...]) -> Array:
+        return array[index]
+
+    def sum_rows(self, values: Array, places: Array, size: int) -> Array:
+        return jax.ops.segment_sum(values, places, size)
+
+    def with_rows(self, array: Array, index: tuple[Array, ...], values: Array) -> Array:
+        return array.at[index].set(values, mode="drop")
 
     def context(self, like: Array, inplace: bool = False) -> AbstractContextManager[object]:
         return jax.default_matmul_precision("highest")  # the default on a GPU is TF32

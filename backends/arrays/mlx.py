@@ -40,6 +40,9 @@ class MlxAdapter(Adapter):
     def scalar(self, value: Any, dtype: str, like: Array) -> Array:
         return mx.array(value, self.dtype(dtype))
 
+    def put_rows(self, target: Array, index: tuple[Array, ...], values: Array) -> None:
+        target[index] = values
+
     def to_numpy(self, array: Array) -> np.ndarray:
         return np.array(array)
 

@@ -86,6 +86,12 @@ class NumpyAdapter(Adapter):
     def from_numpy(self, values: np.ndarray, dtype: str, like: Array) -> Array:
         return np.array(values, self.dtype(dtype), order="C")
 
+    def take_rows(self, array: Array, index: tuple[Array, ...]) -> Array:
+        return np.ascontiguousarray(array[index])
+
+    def put_rows(self, target: Array, index: tuple[Array, ...], values: Array) -> None:
+        target[index] = values
+
     def context(self, like: Array, inplace: bool = False) -> AbstractContextManager[object]:
         # Kernels raise no floating-point warning, and neither does the branch that `where` drops.
         return np.errstate(all="ignore")

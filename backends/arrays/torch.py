@@ -59,6 +59,9 @@ class TorchAdapter(Adapter):
     def owns(self, array: object) -> bool:
         return isinstance(array, Tensor)
 
+    def is_sparse(self, array: object) -> bool:
+        return isinstance(array, Tensor) and array.layout != torch.strided and not array.is_nested
+
     def device(self, array: Array) -> Any:
         return array.device
 
@@ -156,6 +159,30 @@ class TorchAdapter(Adapter):
         with torch.no_grad():
             # Through a view, since torch.compile silently drops a write to a 0-d float64 input.
             (target if target.ndim else target[None]).copy_(values)
+
+    def sparse_parts(self, array: Array) -> tuple[Array, Array, tuple[int, ...]]:
+        array = array.to_sparse_coo()
+        leading = tuple(array.shape[: array.sparse_dim()])
+        indices = self.to_numpy(array._indices())
+        return (
+            indices[0] if len(leading) == 1 else np.ravel_multi_index(tuple(indices), leading),
+            array._values(),
+            leading,
+        )
+
+    def take_rows(self, array: Array, index: tuple[Array, ...]) -> Array:
+        return array.index_select(0, *index) if len(index) == 1 else array[index]
+
+    def sum_rows(self, values: Array, places: np.ndarray, size: int) -> Array:
+        return values.new_zeros((size, *values.shape[1:])).index_add_(
+            0, torch.tensor(places, device=values.device), values
+        )
+
+    def put_rows(self, target: Array, index: tuple[Array, ...], values: Array) -> None:
+        target.detach().index_copy_(0, *index, values) if len(index) == 1 else target.detach().index_put_(index, values)
+
+    def with_rows(self, array: Array, index: tuple[Array, ...], values: Array) -> Array:
+        return array.index_put(index, values).contiguous()
 
     def context(self, like: Array, inplace: bool = False) -> AbstractContextManager[object]:
         context = torch.no_grad() if inplace else nullcontext()

@@ -23,7 +23,7 @@ PREFETCH_BYTES = 2048  # the hardware stops prefetching at each page; a prefetch
 
 _STORED = {"float64": "double", "float32": "float", "float16": "half", "bfloat16": "i16"}
 _STORED |= {dtype: f"i{8 * size}" for dtype, size in CODES.items()}
-_INSTRUCTIONS = {
+INSTRUCTIONS = {
     "add": "fadd {T} {0}, {1}",
     "subtract": "fsub {T} {0}, {1}",
     "multiply": "fmul {T} {0}, {1}",
@@ -253,7 +253,7 @@ class _Writer:
                 )
                 result = self.emit(f"insertelement {reals} {result}, {self.real} {part}, i32 {lane}")
             return result
-        return self.emit(_INSTRUCTIONS[op].format(*operands, T=reals, W=words, B=self.vector("i1")))
+        return self.emit(INSTRUCTIONS[op].format(*operands, T=reals, W=words, B=self.vector("i1")))
 
     def convert(self, value: str, source: str, target: str) -> str:
         if source == target:

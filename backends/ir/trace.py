@@ -17,6 +17,7 @@ COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_e
 LOGIC = ("logical_and", "logical_or", "logical_xor")
 LIBM = ("exp", "expm1", "log", "log1p", "log2", "log10", "sin", "cos", "tan", "atan", "tanh", "floor", "ceil")
 LIBM_BINARY = ("pow", "atan2", "hypot", "copysign")
+REDUCTIONS = ("max", "sum")  # over a sample's classes, in the programs of losses alone
 # With conditions and integers alone, these give integers.
 _INTEGRAL = ("add", "subtract", "multiply", "negative", "abs", "where")
 
@@ -215,6 +216,8 @@ class Tracer:
     def _bool(self, value: Any) -> int:
         if type(value) is Symbol and value.kind is bool:
             return value.index
+        if type(value) is bool:
+            return self.not_equal(float(value), 0.0).index
         self.refuse("it uses a condition that is not a boolean array")
 
     def _arithmetic(self, op: str, *operands: Any, condition: tuple[int, ...] = ()) -> Symbol:

@@ -38,7 +38,7 @@ def launched(monkeypatch):
 @pytest.mark.parametrize("name", CASES)
 def test_both_kernels_equal_the_reference(launched, name):
     dtypes, library = DTYPES.get(name, "float32"), probe("cupy")
-    assert CASES[name][0].backend(cupy.ones(1)) == "cuda"
+    assert CASES[name][0].backend(cupy.ones((1, 1))) == "cuda"
     fused = library.paths[:2] if name in DTYPES else ("step_inplace",)  # on the host, each path compiles for seconds
     libraries = [replace(library, paths=fused), replace(library, paths=("step_reference",), has_kernels=False)]
     assert_backends_agree(*CASES[name], steps=4, dtypes=dtypes, libraries=libraries)

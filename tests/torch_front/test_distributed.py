@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -41,9 +42,10 @@ def ran(tmp_path_factory):
     @cache
     def run(size):
         folder = tmp_path_factory.mktemp("processes")
-        return folder, launch("engines", size, folder)
+        with suppress(AssertionError):  # or every test would launch them again
+            return folder, launch("engines", size, folder)
 
-    return run
+    return lambda size: run(size) or pytest.fail("a process failed; the first such test has its output")
 
 
 @cache

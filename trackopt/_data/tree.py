@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
+from trackopt._data.rows import Rows
 from trackopt.backends.arrays import ARRAY_TYPES
 
 Tree = Any
@@ -50,7 +51,7 @@ def _collect(node: Tree, path: str, name: str, leaves: dict[str, Any], ancestors
     children: Iterable[tuple[Any, Tree]]
     if type(node) not in ARRAY_TYPES and node is not None and (registered := _registered(node)):
         children = registered[0]
-    elif isinstance(node, (list, tuple)):
+    elif isinstance(node, (list, tuple)) and type(node) is not Rows:
         children = enumerate(node)
     elif isinstance(node, Mapping):
         for key in node:

@@ -65,6 +65,9 @@ class Recipe(NamedTuple):
     second_gradient: str | None
     anchor: str | None  # the slot at which the second gradient is taken
     n_batches: str | None  # the carried number that counts the caller's table
+    is_descent: bool  # whether a step is -lr times an estimate of the gradient
+    steps_rows: bool  # whether a sparse gradient may leave the other rows alone
+    l1: float = 0.0  # the penalty that Proximal applies
     is_compact: bool = False
     source: Any = None  # a Source, on the outermost recipe
 

@@ -59,6 +59,10 @@ def form_of(value: Any, numbers: list[float]) -> Any:
     return (kind, *value) if kind is Given else OPAQUE
 
 
+def is_opaque(form: Any) -> bool:
+    return form is OPAQUE or (type(form) is tuple and any(map(is_opaque, form)))
+
+
 def watched(value: Any, numbers: Iterator[Any], on_read: Callable[[Any], None]) -> Any:
     """A copy of `value` with these numbers, in the order of `form_of`. It reports each attribute that is read."""
     kind: Any = type(value)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trackopt._data.leaves import GRADIENTS
+from trackopt._data.leaves import GRADIENTS, Leaves
 from trackopt._recipe.passes import Sums
 from trackopt._step import overlap
 from trackopt._step.commit import Write, commit
@@ -14,6 +14,7 @@ from trackopt._step.fused import Fused, PlanCache
 from trackopt._step.numbers import Frame
 from trackopt._step.reference import Row
 from trackopt._step.run import Job, Run
+from trackopt._step.sparse import Gathered, sparse_rows
 
 __all__ = ["Job", "Run", "step"]
 
@@ -23,8 +24,13 @@ def step(
 ) -> list[Run]:
     """Run a stage of the jobs' recipes. It happens whole or not at all, with the writes that `record` asks for."""
     jobs[0].leaves.adapter.refuse_capture()
+    jobs, gathered = list(jobs), {}
+    for place, job in enumerate(jobs):
+        if job.fused is None and (rows := sparse_rows(job.leaves)):
+            gathered[place] = Gathered(job.route.recipe, job.leaves, rows, inplace)
+            jobs[place] = job._replace(leaves=gathered[place].leaves)
     runs = [Run(job, stage, inplace) for job in jobs]
-    if _gradients_need_copies(runs, inplace):
+    if _gradients_need_copies(runs, [own.sparse_part() for own in gathered.values()], inplace):
         runs = [Run(_with_copied_gradients(job), stage, inplace) for job in jobs]
     waiting = [run for run in runs if run.advance()]
     while waiting:
@@ -43,11 +49,16 @@ def step(
         # Kernels go first, since a plain copy could overwrite a gradient that they read.
         place = len(writes) if run.fused is None else 0
         writes[place:place] = run.finish()
+    for place, own in gathered.items():
+        writes += own.writes() if inplace else []
+        runs[place].programs = ()  # such a step cannot be repeated
     commit(writes if record is None else record(runs) + writes)
+    for place, own in gathered.items():
+        runs[place].columns = own.merged(runs[place].columns)
     return runs
 
 
-def _gradients_need_copies(runs: list[Run], inplace: bool) -> bool:
+def _gradients_need_copies(runs: list[Run], scattered: list[Leaves], inplace: bool) -> bool:
     """Refuse memory that cannot be stepped. A gradient may lie in written memory, or be a zero that has none."""
     found, parts = False, []
     for run in runs:
@@ -55,6 +66,7 @@ def _gradients_need_copies(runs: list[Run], inplace: bool) -> bool:
             found |= _has_virtual_zeros(run.fused)
         if inplace and (part := run.fused or overlap.located(run.leaves)):
             parts.append((part, run.job.idle))
+    parts += [(part, ()) for leaves in scattered if inplace and (part := overlap.located(leaves))]
     return (bool(parts) and overlap.gradients_at_risk(parts, runs[0].job.cache or PlanCache())) or found
 
 

@@ -14,17 +14,21 @@ def matrix_shape(shape: tuple[int, ...], data_format: str) -> tuple[int, int]:
 
 def orthogonalised(
     xp: Namespace, a: Array, coefficients: tuple[float, ...], steps: int, eps: float, dtype: str | None
-) -> Array:
-    """`a` with its singular values taken near 1, by a quintic Newton-Schulz iteration."""
-    is_tall = a.shape[0] > a.shape[1]
-    a = a / xp.maximum(xp.sqrt(xp.sum(xp.linalg.vector_norm(a, axis=1) ** 2)), eps)
-    a = adapter_for(a).cast(a, dtype) if dtype else a
-    first, third, fifth = coefficients
-    for _ in range(steps):
+) -> tuple[Array, float]:
+    """`a` with its singular values taken near 1 by a quintic Newton-Schulz iteration, and a factor that it still owes.
+
+    The linear coefficient is kept apart, so that each step adds to the identity, which bfloat16 does not round.
+    """
+    adapter, is_tall, (first, third, fifth) = adapter_for(a), a.shape[0] > a.shape[1], coefficients
+    a = a / xp.maximum(xp.linalg.vector_norm(xp.linalg.vector_norm(a, axis=1)), eps)
+    a, owed, index = adapter.cast(a, dtype) if dtype else a, 1.0, adapter.count_up(min(a.shape), a)
+    identity = adapter.cast(index[:, None] == index[None, :], adapter.dtype_name(a))
+    for step in range(1, steps + 1):
         gram = xp.matmul(a.T, a) if is_tall else xp.matmul(a, a.T)  # the smaller of the two
-        factor = third * gram + fifth * xp.matmul(gram, gram)
-        a = first * a + (xp.matmul(a, factor) if is_tall else xp.matmul(factor, a))
-    return a
+        factor = identity + (third / first * owed**2 * gram + fifth / first * owed**4 * xp.matmul(gram, gram))
+        a, owed = xp.matmul(a, factor) if is_tall else xp.matmul(factor, a), owed * first
+        a, owed = (a, owed) if step % 8 else (owed * a, 1.0)  # before its powers overflow
+    return a, owed
 
 
 # Where gradients have not yet spanned a matrix, LAPACK's basis is made of rounding errors, and no two libraries
@@ -36,7 +40,7 @@ def eigenbasis(xp: Namespace, gram: Array) -> Array:
     gram = _scaled(xp, gram)
     values, vectors = xp.linalg.eigh(gram)
     null = xp.where(values <= _noise(xp, gram) * values[-1], vectors, 0.0)
-    rank = xp.cumulative_sum(xp.ones_like(values)) / gram.shape[0]
+    rank = (xp.astype(adapter_for(gram).count_up(gram.shape[0], gram), gram.dtype) + 1) / gram.shape[0]
     ordering = xp.matmul(null, xp.matmul(xp.matmul(null.T, (1 + rank[:, None]) * null), null.T))
     vectors = xp.flip(xp.linalg.eigh(gram - ordering * xp.maximum(values[-1], 1.0))[1], axis=1)
     return xp.where(xp.matmul(xp.sqrt(rank), vectors) < 0, -vectors, vectors)
@@ -49,8 +53,10 @@ def improved_basis(xp: Namespace, gram: Array, basis: Array) -> tuple[Array, Arr
     noise = _noise(xp, gram) * xp.max(values)
     order = xp.argsort(xp.where(values <= noise, 0.0, -values), stable=True)
     image, basis = xp.take(image, order, axis=1), xp.take(basis, order, axis=1)
-    is_spanned = xp.abs(xp.linalg.diagonal(xp.linalg.qr(image)[1])) > noise
-    q, r = xp.linalg.qr(xp.where(is_spanned, image, basis))
+    q, r = xp.linalg.qr(image)
+    is_spanned = xp.abs(xp.linalg.diagonal(r)) > noise
+    if adapter_for(r).is_traced(r) or not xp.all(is_spanned):
+        q, r = xp.linalg.qr(xp.where(is_spanned, image, basis))
     return xp.where(xp.linalg.diagonal(r) < 0, -q, q), order
 
 

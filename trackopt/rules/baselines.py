@@ -40,6 +40,14 @@ class SGD(Decayed):
     def slots(self) -> dict[str, Slot]:
         return {"momentum": _MOMENTUM} if self.is_on("momentum") else {}
 
+    @property
+    def is_descent(self) -> bool:
+        return not self.is_on("momentum")
+
+    @property
+    def steps_rows(self) -> bool:
+        return self.is_descent  # in torch, momentum goes on moving the other rows
+
     def check(self) -> None:
         super().check()
         require("momentum", self.momentum, 0, 1, "[]")

@@ -2,7 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from math import prod
+from math import inf, prod
 from typing import Any, Literal
 
 from trackopt._recipe.checks import require, require_count, require_one_of
@@ -60,9 +60,9 @@ class Muon(OnMatrices):
     ns_coefficients: tuple[float, ...] = (3.4445, -4.775, 2.0315)
     eps: float = 1e-7
     ns_steps: int = 5
-    adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None
+    adjust_lr_fn: str | None = None
     _: KW_ONLY
-    ns_dtype: Literal["bfloat16"] | None = None
+    ns_dtype: str | None = None
     data_format: DataFormat = "channels_first"
     maximize: bool = False
 
@@ -80,8 +80,8 @@ class Muon(OnMatrices):
         require("ns_steps", require_count("ns_steps", self.ns_steps, least=0), high=100)
         if not isinstance(self.ns_coefficients, tuple) or len(self.ns_coefficients) != 3:
             raise ValueError(f"ns_coefficients must be 3 numbers, not {self.ns_coefficients!r}")
-        for coefficient in self.ns_coefficients:
-            require("each of ns_coefficients", coefficient, -float("inf"), bounds="()")
+        for place, coefficient in enumerate(self.ns_coefficients):
+            require(f"ns_coefficients[{place}]", coefficient, -inf if place else 0, bounds="()")
         require_one_of("adjust_lr_fn", self.adjust_lr_fn, (None, "original", "match_rms_adamw"))
         require_one_of("ns_dtype", self.ns_dtype, (None, "bfloat16"))
         require_one_of("data_format", self.data_format, _FORMATS)
@@ -103,8 +103,8 @@ class Muon(OnMatrices):
             outputs, inputs = shape if self.data_format == "channels_first" else shape[::-1]
             scale = 0.04 * max(shape) if self.adjust_lr_fn == "match_rms_adamw" else max(1, outputs / inputs)
             u = xp.reshape(s.u, shape)
-            u = orthogonalised(xp, u, self.ns_coefficients, self.ns_steps, self.eps, self.ns_dtype)
-            s.u = xp.reshape(scale**0.5 * u, x.shape)
+            u, owed = orthogonalised(xp, u, self.ns_coefficients, self.ns_steps, self.eps, self.ns_dtype)
+            s.u = xp.reshape(scale**0.5 * owed * u, x.shape)
         return x
 
     def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
@@ -173,7 +173,7 @@ class SOAP(OnMatrices, Moments):
 
     def side_shape(self, axis: int, shape: Shape) -> Shape:
         n = matrix_shape(shape, self.data_format)[axis]
-        is_rotated = (len(shape) > 1 or self.precondition_1d) and 1 < n <= self.max_precond_dim and prod(shape)
+        is_rotated = (len(shape) > 1 or self.precondition_1d) and 1 < n <= self.max_precond_dim and 0 not in shape
         return (n, n) if is_rotated else (0, 0)
 
     def rotated(self, xp: Namespace, a: Array, left: Array, right: Array) -> Array:
@@ -265,7 +265,7 @@ class Adafactor(OnMatrices):
 
     def check(self) -> None:
         super().check()
-        require("beta2_decay", self.beta2_decay, -float("inf"), 0, "(]")
+        require("beta2_decay", self.beta2_decay, -inf, 0, "(]")
         require("d", self.d, 1)
         if not isinstance(self.eps, tuple) or len(self.eps) != 2:
             raise ValueError(f"eps must be a pair (eps1, eps2), not {self.eps!r}")

@@ -70,6 +70,7 @@ class Adan(Moments):
     maximize: bool = False
 
     slots = {**MOMENTS, "y": "mean", "g_prev": "exact"}  # noqa: RUF012
+    steps_rows = False  # a row's first step would not find its g_prev
     beta_counts = (3,)
     decoupled_weight_decay = True
 

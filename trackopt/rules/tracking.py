@@ -64,6 +64,10 @@ class AdaTrack(Moments):
         return {**MOMENTS, "e": Slot(stand_in="m", holds="mean")}  # Adam's m is the best guess at e
 
     @property
+    def steps_rows(self) -> bool:
+        return self.start == "zero"
+
+    @property
     def b3(self) -> float:
         return self.betas[2 if len(self.betas) == 3 else 0]
 
@@ -163,6 +167,10 @@ class Tracked(Wrapper):
         if self.beta is not None:
             require("beta", self.beta, 0, 1)
         super().check()
+
+    @property
+    def keeps_rows(self) -> bool:  # type: ignore[override]
+        return self.start == "zero"
 
     def wrap(self, inner: Recipe) -> Recipe:
         if inner.estimated_at() is None:

@@ -24,6 +24,7 @@ class Estimator(Wrapper):
     lr: LearningRate | None = None
     rule: Rule | None = None
 
+    keeps_descent = True
     own_slots: ClassVar[tuple[str, ...]]
     h_from: ClassVar[Literal["previous", "snapshot", "table"]]
 

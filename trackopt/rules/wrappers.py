@@ -11,8 +11,9 @@ from trackopt._recipe.checks import require, require_count
 from trackopt._recipe.passes import Assign, Gradient, Numbers, Pass, Scope, Skip, Sums, Update
 from trackopt._recipe.recipe import Recipe, Slot, own
 from trackopt._recipe.source import copy_of
-from trackopt._rule import Branch, Rule, layers, routes_of
+from trackopt._rule import Branch, Rule, given_arrays, layers, routes_of
 from trackopt.backends.arrays import Array, Namespace
+from trackopt.rules.adam import Adam
 from trackopt.rules.decentralised import Decentralised
 
 
@@ -36,12 +37,23 @@ class Composite(Rule):
         return any(route.recipe.lockstep for route in routes_of(self).by_label.values())
 
     @property
+    def is_descent(self) -> bool:
+        return all(route.recipe.is_descent for route in routes_of(self).by_label.values())
+
+    @property
+    def steps_rows(self) -> bool:
+        return all(route.recipe.steps_rows for route in routes_of(self).by_label.values())
+
+    @property
     def accumulates_rounding(self) -> bool:
         return any(route.recipe.accumulates_rounding for route in routes_of(self).by_label.values())
 
 
 class Wrapper(Composite, ABC):
     """Maps the recipe of its field `rule` to a new one. That rule's slots and numbers get the prefix "rule."."""
+
+    # Whether it leaves the inner rule's `is_descent` and `steps_rows` true
+    keeps_descent = keeps_rows = False
 
     @abstractmethod
     def wrap(self, inner: Recipe) -> Recipe:
@@ -56,7 +68,9 @@ class Wrapper(Composite, ABC):
         routes_of(self)  # so that `wrap` refuses now what makes no sense
 
     def _recipe(self) -> Recipe:
-        return self.wrap(self.inner._recipe().nested())._replace(name=self._name())
+        recipe = self.wrap(self.inner._recipe().nested())
+        is_descent, steps_rows = recipe.is_descent and self.keeps_descent, recipe.steps_rows and self.keeps_rows
+        return recipe._replace(name=self._name(), is_descent=is_descent, steps_rows=steps_rows)
 
     def _branches(self) -> dict[str, Branch]:
         branches = {}
@@ -95,6 +109,8 @@ class Guarded(Wrapper):
     rule: Rule
     max_norm: float | None = None
     patience: int = 100
+
+    keeps_descent = keeps_rows = True
 
     def check(self) -> None:
         if self.max_norm is not None:
@@ -205,6 +221,12 @@ class ScheduleFree(Wrapper):
     def wrap(self, inner: Recipe) -> Recipe:
         if inner.point:
             raise ValueError(f"ScheduleFree cannot wrap {inner.name}, whose parameters are not the point to evaluate")
+        if isinstance(self.rule, Adam) and "betas" not in given_arrays(self.rule) and self.rule.betas[0] == 0:
+            inner = inner._replace(  # m is then g, and need not be stored
+                slots={name: slot for name, slot in inner.slots.items() if name != "rule.m"},
+                scratch=("rule.m", *inner.scratch),
+                step=((1, Assign(lambda xp, k, x, g, s: setattr(s, "m", 0.0))), *inner.step),
+            )
         return inner._replace(
             slots={"z": Slot(is_average=True), **inner.slots},
             scratch=("y", *inner.scratch),
@@ -230,6 +252,41 @@ class ScheduleFree(Wrapper):
         move, apart = x - s.y, s.z - s.y
         s.z = s.z + move
         return s.y + (k.c * apart + k.share * move)
+
+
+def thresholded(xp: Namespace, x: Array, by: Array) -> Array:
+    return x - xp.where(x > by, by, xp.where(x < -by, -by, x))
+
+
+@dataclass(frozen=True)
+class Proximal(Wrapper):
+    """Adds the penalty `l1*|x|_1` to the loss, and gives exact zeros.
+
+        x = sign(x)*max(|x| - lr*l1, 0)        (after the rule's step)
+
+    Args:
+        rule: SGD without momentum, or SAGA, SVRG or another estimator that feeds it. Any other is refused, since it
+            would settle at a wrong point.
+        l1: The strength of the penalty.
+    """
+
+    rule: Rule
+    l1: float = 0.0
+
+    def check(self) -> None:
+        require("l1", self.l1)
+        super().check()
+
+    def wrap(self, inner: Recipe) -> Recipe:
+        if not inner.is_descent:
+            raise ValueError(
+                f"Proximal cannot wrap {inner.name}, whose step is not -lr times a gradient: use SGD without "
+                "momentum, SAGA or SVRG, and put other wrappers outside"
+            )
+        return inner._replace(step=inner.around([], own(Update(self.update))), l1=self.l1)
+
+    def update(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> Array:
+        return thresholded(xp, x, k.lr * self.l1)
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,7 @@ def catalogue() -> dict[str, Case]:
         t.SAG(0.01),
         t.MARS(),
         t.Guarded(t.AdamW(0.01), max_norm=1),
+        t.Proximal(t.SGD(0.01), l1=0.1),
         t.Compact(t.AdaTrack(0.01)),
         t.Averaged(t.IGT(0.01)),
         t.Routed({"matrices": t.Adam(0.01), "rest": t.SGD(0.01, 0.9)}, _by_rank),

@@ -12,6 +12,7 @@ from typing import Any
 
 from trackopt._recipe.passes import Sums, Whole
 from trackopt._step import traces
+from trackopt.torch._checkpoint import ROUTE_KEY
 from trackopt.torch._group import Group
 
 # By module: the engine, and whether it also flattens and cuts the tensors.
@@ -44,6 +45,11 @@ def meet(optimizer: Any, groups: list[Group]) -> None:
                     f"{group.template.name} has {need}, but {engine} shows it only a share of the parameters; "
                     "use DDP or FSDP2"
                 )
+    if ("ZeRO", False) in engines and any(ROUTE_KEY in group.options for group in groups):
+        raise ValueError(
+            "Routed makes a group of each label, but ZeRO shows it only a share of the parameters; "
+            'give ZeRO groups that each have a "rule"'
+        )
     for module in frames.keys() & _CALLBACKS.keys() if any(group.recipe.point for group in groups) else ():
         import_module(_CALLBACKS[module]).EvalPointCallback.add_to(frames[module].f_locals["self"])
     wrapper = frames["accelerate.optimizer"].f_locals.get("self") if "accelerate.optimizer" in frames else None

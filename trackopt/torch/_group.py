@@ -17,6 +17,7 @@ from trackopt._step import engine
 from trackopt._step.commit import Write
 from trackopt._step.engine import Job
 from trackopt._step.fused import PlanCache
+from trackopt._step.sparse import sparse_rows
 from trackopt.backends.arrays.torch import TORCH
 from trackopt.torch import _entries, _storage, _views
 from trackopt.torch._counts import Counts
@@ -47,6 +48,7 @@ class Group:
         self.params: list[Tensor] = []
         self.others: list[Tensor] = []
         self.cache, self.is_aligned = PlanCache(), False
+        self.sparse_traits: list[Any] = []
 
     def lr(self) -> float:
         """It is checked only for a step, since a schedule may leave it out of range at its end."""
@@ -146,7 +148,15 @@ class Group:
         except (AttributeError, KeyError):  # state is missing
             return None
         fused = self.cache.known(leaves, True)
-        return None if fused is None else self.job_on(leaves, idle, fused)
+        return self.job_on(leaves, idle, fused) if fused or self._is_sparse_as_before(leaves) else None
+
+    def _is_sparse_as_before(self, leaves: Leaves) -> bool:
+        """The plan of a sparse step is for the gathered rows, so it cannot tell whether the state still fits."""
+        if not sparse_rows(leaves):
+            return False
+        arrays = leaves._replace(columns={n: c for n, c in leaves.columns.items() if n not in GRADIENTS}).arrays()
+        last, self.sparse_traits = self.sparse_traits, [torch.is_tensor(a) and TORCH.traits(a) for a in arrays]
+        return last == self.sparse_traits
 
     def job_on(self, leaves: Leaves, idle: Collection[int], fused: Any = None) -> Job:
         count, carried = self.counts.of(idle)

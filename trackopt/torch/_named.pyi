@@ -32,6 +32,10 @@ class Averaged(Named):
     """Any rule, whose `eval_params` is a running average of its iterates. Training is not changed."""
     def __init__(self, params: ParamsT, rule: Rule, power: float = 8, decay: float | None = None, *, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
+class Proximal(Named):
+    """Adds the penalty `l1*|x|_1` to the loss, and gives exact zeros."""
+    def __init__(self, params: ParamsT, rule: Rule, l1: float = 0.0, *, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+
 class Compact(Named):
     """Any rule, with its means and squares in 8 bits, and 8 bits of residual for half-precision weights."""
     def __init__(self, params: ParamsT, rule: Rule, *, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
@@ -94,7 +98,7 @@ class Adafactor(Named):
 
 class Muon(Named):
     """Muon (Jordan et al., 2024), for the hidden matrices and convolutions of a network."""
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, weight_decay: float = 0.1, momentum: float = 0.95, nesterov: bool = True, ns_coefficients: tuple[float, ...] = (3.4445, -4.775, 2.0315), eps: float = 1e-07, ns_steps: int = 5, adjust_lr_fn: Optional[Literal['original', 'match_rms_adamw']] = None, *, ns_dtype: Optional[Literal['bfloat16']] = None, data_format: Literal['channels_first', 'channels_last'] = 'channels_first', maximize: bool = False, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, weight_decay: float = 0.1, momentum: float = 0.95, nesterov: bool = True, ns_coefficients: tuple[float, ...] = (3.4445, -4.775, 2.0315), eps: float = 1e-07, ns_steps: int = 5, adjust_lr_fn: str | None = None, *, ns_dtype: str | None = None, data_format: Literal['channels_first', 'channels_last'] = 'channels_first', maximize: bool = False, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class SOAP(Named):
     """Adam in the eigenbasis of Shampoo's preconditioner (Vyas et al., 2024). On vectors it is AdamW."""

@@ -14,6 +14,8 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from tests.cuda.host import ptx
 
 CACHE = Path(tempfile.gettempdir()) / "trackopt-cuda-on-host"
@@ -192,6 +194,9 @@ def install():
             _replace(module, name, function)
     import cupy
 
-    # These would need cuBLAS and Thrust.
+    # These would need cuBLAS, cuSOLVER and Thrust.
+    for name in ("eigh", "qr"):
+        on_host = getattr(np.linalg, name)
+        setattr(cupy.linalg, name, lambda a, *_, own=on_host, **options: tuple(map(cupy.asarray, own(a.get()))))
     cupy.matmul = cupy.ndarray.__matmul__ = lambda a, b: cupy.asarray(a.get() @ b.get())
     cupy.ndarray.argsort = lambda a, *args, **kwargs: cupy.asarray(a.get().argsort(kind="stable"))

@@ -1,0 +1,162 @@
+"""Fits a linear model with no settings from the user.
+
+It works in rounds of a few epochs. Each starts from the full gradient, which also tells each sample's curvature,
+and so how often to draw it and how long a step may be. Momentum from round to round serves ill-conditioned data.
+"""
+
+from math import ceil, inf
+
+import numpy as np
+
+from trackopt._solve.data import is_sparse
+from trackopt._solve.design import Design, with_values
+from trackopt._solve.draws import by_importance
+from trackopt._solve.fit import Fit, Seed
+from trackopt._solve.losses import LOSSES, Softmax
+from trackopt._solve.model import LinearModel
+from trackopt._solve.native import NativeWalk, walk_for
+from trackopt._solve.objective import Objective, Point, Units
+from trackopt._solve.result import Result
+from trackopt._solve.walk import Penalised
+from trackopt.backends.arrays import NUMPY, to_float64
+from trackopt.rules.two_gradients import SAGA, SVRG
+
+EPOCHS_A_ROUND = 2
+VISITS_A_ROUND = 200_000  # of a weight, at least: a native round then takes as long as the Python round it
+BATCHES_A_ROUND = 32  # at least, in other libraries
+EVEN_SHARE = 0.5  # of the draws, which do not follow the curvature
+SAMPLES_A_FEATURE = 10
+
+
+def _scales(units: Units, n_samples: int) -> np.ndarray:
+    """Factors that level the curvatures, as far as there are samples for it.
+
+    Levelling all of a million rare features would leave each a millionth of a step. So only the largest are lowered.
+    """
+    own = np.sort(units.curvature[~units.is_constant])
+    is_settled = n_samples * own >= SAMPLES_A_FEATURE * (np.cumsum(own) + own * np.arange(len(own))[::-1])
+    level = own[np.argmax(is_settled) if is_settled.any() else -1] if len(own) else 1.0
+    return np.maximum(units.curvature, level) ** -0.5
+
+
+def _standardised(design: Design, units: Units, scales: np.ndarray) -> Design:
+    n_features = design.features.shape[1]
+    X, factors = design.centred(units.centre[:n_features]), (scales * ~units.is_constant)[:n_features]
+    if is_sparse(X):
+        X = with_values(X, X.data * factors[X.indices])
+    else:
+        X *= design.array(factors)
+    return design._replace(features=X, constant=design.constant * float(scales[-1]))
+
+
+class Automatic(Fit):
+    def __init__(
+        self, model: LinearModel, x0: np.ndarray | None, batch_size: int | None, tol: float, seed: Seed
+    ) -> None:
+        super().__init__(model, tol)
+        n, units, self.random = model.n_samples, self.units, np.random.default_rng(seed)
+        self.scales, self.centre = _scales(units, int(np.count_nonzero(model._design.weights))), units.centre
+        design = _standardised(model._design, units, self.scales)
+        self.objective = Objective(design, self.objective.l1 * self.scales, self.objective.l2 * self.scales**2)
+        self.units = units._replace(centre=np.zeros(1), curvature=units.curvature * self.scales**2)
+        X, is_native = design.features, design.adapter is NUMPY
+        squares = with_values(X, X.data**2).sum(axis=1) if is_sparse(X) else design.adapter.xp.vecdot(X, X)
+        self.lengths = design.weights * (to_float64(squares) + design.constant**2)
+
+        self.batch_size = min(n, batch_size or (1 if is_native else min(ceil(n / 16), 512)))
+        self.steps_an_epoch = ceil(n / self.batch_size)
+        visits = design.shape[0] * (X.nnz + n if is_sparse(X) else n * design.shape[1])
+        self.round = max(
+            EPOCHS_A_ROUND, ceil(VISITS_A_ROUND / visits if is_native else BATCHES_A_ROUND / self.steps_an_epoch)
+        )
+        # The step size is folded into the gradients and the penalties, so that one rule serves every round.
+        self.has_table = is_native and self.batch_size == 1
+        self.walk = walk_for(design, Penalised((SAGA if self.has_table else SVRG)(1.0)))
+        self.x = design.tree(np.zeros(()))
+        self.state = self.walk.rule.init(self.x, n_batches=n) if self.has_table else self.walk.rule.init(self.x, self.x)
+
+        start = np.zeros(design.shape) if x0 is None else x0.copy()
+        start[:, -1] += units.target_centre if x0 is None else start @ units.centre
+        self.start = self.objective.at(start * ~units.is_constant / self.scales)
+        self.previous, self.streak, self.caution, self.lr, self.left = self.start.x, 0, 1.0, inf, 0
+        self.gradients = self.steps_an_epoch
+        self.result = self.judged(self.start)
+
+    def coefficients(self, x: np.ndarray) -> np.ndarray:
+        x = x * self.scales
+        if self.model.intercept:
+            x[:, -1] -= x @ self.centre
+            x[:, -1] -= x[:, -1].mean() if isinstance(self.objective.design.loss, Softmax) else 0
+        return x
+
+    def advance(self, most_epochs: int) -> Result:
+        design = self.objective.design
+        if not self.left:
+            self.begin_round()
+        epochs = min(self.left, most_epochs)
+        first = (self.round - self.left) * self.steps_an_epoch
+        draws = self.draws.part(first, first + epochs * self.steps_an_epoch)
+        self.state, self.x = self.walk.run(self.state, self.x, draws)
+        self.left, self.epochs, self.steps = self.left - epochs, self.epochs + epochs, self.steps + draws.steps
+        self.gradients += draws.steps * (1 if self.has_table else 2) + self.steps_an_epoch
+        end = design.matrix(self.x)
+        point = self.objective.at(end) if self.left else self.end_round(end)
+        return self.judged(point if point.value <= self.start.value else self.start)
+
+    def begin_round(self) -> None:
+        objective, design, start = self.objective, self.objective.design, self.start
+        curvatures = to_float64(design.loss.curvature(design.adapter.xp, start.residuals, design.targets))
+        smoothness = self.lengths * np.maximum(curvatures, 1e-12)
+        chances = EVEN_SHARE * self.lengths / self.lengths.sum() + (1 - EVEN_SHARE) * smoothness / smoothness.sum()
+        bound = smoothness.mean() / (1 - EVEN_SHARE)  # on any draw's smoothness, with its weight
+        if self.batch_size > 1:
+            bound = bound / self.batch_size + self.top_eigenvalue(curvatures)
+        self.lr = min(2 * self.lr, 1 / (bound * self.caution))
+        draws = by_importance(self.random, chances, self.round * self.steps_an_epoch, self.batch_size)
+        self.draws, self.left, self.x = (
+            draws._replace(weights=self.lr * draws.weights),
+            self.round,
+            design.tree(start.x),
+        )
+        self.walk.expect(chances, self.batch_size)
+        slots = {"l1": self.lr * objective.l1, "l2": self.lr * objective.l2}
+        if isinstance(self.walk, NativeWalk) and self.has_table:
+            self.walk.table = start.residuals.copy()
+            self.state = self.filled(self.state, {**slots, "rule.mean": self.lr * start.gradient})
+        else:
+            self.state = self.filled(
+                self.state, {**slots, "rule.full": self.lr * start.gradient, "rule.anchor": start.x}
+            )
+
+    def top_eigenvalue(self, curvatures: np.ndarray) -> float:
+        """Of a bound on the Hessian, by power iteration that goes on from round to round."""
+        design = self.objective.design
+        design = design._replace(targets=design.targets[:, :1], loss=LOSSES["squared"])
+        if not self.epochs:
+            self.direction = self.random.normal(size=design.shape)
+        with design.adapter.context(design.like, inplace=True):
+            for _ in range(2 if self.epochs else 10):
+                margins = design.margins(design.tree(self.direction / (np.linalg.norm(self.direction) or 1)))
+                self.direction = design.matrix(design.gradient(margins, curvatures * design.weights / len(curvatures)))
+        return float(np.linalg.norm(self.direction))
+
+    def end_round(self, end: np.ndarray) -> Point:
+        """Choose where the next round starts. It is never a worse point than this one's start."""
+        start, move = self.start, end - self.previous
+        self.streak = self.streak + 1 if np.vdot(end - start.x, move) > 0 else 0
+        ceiling = start.value + 100 * np.finfo(self.objective.design.adapter.widest()).eps * abs(start.value)
+        if self.streak > 1:
+            ahead = end + (self.streak - 1) / (self.streak + 2) * move
+            ahead = np.where((ahead * end > 0) | (self.objective.l1 == 0), ahead, 0.0)
+            point = self.objective.at(ahead)
+            if point.value <= ceiling:
+                self.start, self.previous = point, end
+                return point
+            self.streak = 0
+        point = self.objective.at(end)
+        if point.value <= ceiling:
+            self.start, self.caution = point, max(1.0, self.caution * 0.9)
+        else:
+            self.streak, self.caution = 0, 2 * self.caution
+        self.previous = self.start.x
+        return self.start

@@ -1,0 +1,77 @@
+"""A linear model's objective, and how far a point is from its optimum."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from trackopt._solve.design import Design
+from trackopt._solve.losses import Squared
+from trackopt.backends.arrays import Array, Namespace, to_float64
+
+
+def least_subgradient(xp: Namespace, x: Array, g: Array, l1: Array) -> Array:
+    """Of a smooth function with the gradient `g`, plus `l1*|x|`. It is 0 at the optimum alone."""
+    return xp.where(x == 0, g - xp.minimum(xp.maximum(g, -l1), l1), g + l1 * xp.sign(x))
+
+
+class Point(NamedTuple):
+    x: np.ndarray
+    value: float
+    residuals: Array
+    gradient: np.ndarray  # of the loss, without the penalties
+
+
+class Objective(NamedTuple):
+    """The penalties have an entry for each column of the weights."""
+
+    design: Design
+    l1: np.ndarray
+    l2: np.ndarray
+
+    @staticmethod
+    def of(design: Design, l1: float, l2: float) -> "Objective":
+        is_penalised = np.arange(design.shape[1]) < design.features.shape[1]
+        return Objective(design, float(l1) * is_penalised, float(l2) * is_penalised)
+
+    def at(self, x: np.ndarray) -> Point:
+        design, xp, shares = self.design, self.design.adapter.xp, self.design.weights / len(self.design.weights)
+        with design.adapter.context(design.like, inplace=True), np.errstate(all="ignore"):
+            margins = design.margins(design.tree(x))
+            residuals = design.loss.residual(xp, margins, design.targets)
+            value = shares @ to_float64(design.loss.value(xp, margins, design.targets))
+            value += np.sum((x * x) @ self.l2) / 2 + np.sum(np.abs(x) @ self.l1)
+            return Point(x, float(value), residuals, design.matrix(design.gradient(residuals, shares)))
+
+
+class Units(NamedTuple):
+    """What makes a gradient's norm independent of the scale and the offset of each feature, and of the targets."""
+
+    centre: np.ndarray  # of each column of the weights
+    curvature: np.ndarray  # a bound along each one, once it is centred
+    is_constant: np.ndarray
+    target_centre: float
+    target_scale: float
+
+    @staticmethod
+    def of(objective: Objective) -> "Units":
+        design = objective.design
+        with design.adapter.context(design.like, inplace=True):
+            centre, squares = design.moments()
+        if design.constant:
+            centre, squares = np.append(centre, 0.0), np.append(squares, design.constant**2)
+        rounding = 1000 * np.finfo(design.adapter.widest()).eps ** 1.25
+        is_constant = squares <= (max(rounding, 1e-14) * centre) ** 2
+        curvature = np.where(is_constant, 1.0, design.loss.most_curvature * squares + objective.l2)
+        mean, scale = 0.0, 1.0
+        if isinstance(design.loss, Squared):
+            y = to_float64(design.targets)[:, 0]
+            mean = np.average(y, weights=design.weights) * bool(design.constant)
+            scale = max(np.average((y - mean) ** 2, weights=design.weights) ** 0.5, 1e-6 * abs(mean)) or 1.0
+        return Units(centre, curvature, is_constant, mean, scale)
+
+    def norm(self, objective: Objective, point: Point) -> float:
+        with np.errstate(all="ignore"):
+            g = point.gradient + objective.l2 * point.x
+            g = g - self.centre * g[:, -1:] if self.centre.any() else g
+            g = least_subgradient(np, point.x, g, objective.l1) if objective.l1.any() else g
+            return float(np.sum((g * g) @ (1 / self.curvature)) ** 0.5 / self.target_scale)
