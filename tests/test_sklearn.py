@@ -1,0 +1,59 @@
+"""The estimator, beside scikit-learn's own."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import linear_model
+from sklearn.datasets import load_iris
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+from trackopt.sklearn import LogisticRegression
+
+X, Y = load_iris(return_X_y=True)
+NAMES = np.array(["setosa", "versicolor", "virginica"])[Y]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_scikit_learns_own_checks():
+    results = check_estimator(LogisticRegression(tol=1e-11))
+    assert sum(result["status"] == "passed" for result in results) > 50
+
+
+@pytest.mark.parametrize("labels", [NAMES, NAMES == "virginica"], ids=["three", "two"])
+@pytest.mark.parametrize(
+    "options", [{}, {"C": 0.1, "class_weight": "balanced"}, {"fit_intercept": False, "random_state": 3}], ids=str
+)
+def test_it_predicts_as_scikit_learns(labels, options):
+    frame, weights = pd.DataFrame(X, columns=list("abcd")), 1 + np.arange(len(X)) % 5
+    ours = LogisticRegression(**options, tol=1e-10).fit(frame, labels, weights)
+    theirs = linear_model.LogisticRegression(**options, solver="newton-cg", tol=1e-13).fit(frame, labels, weights)
+    for name in ("coef_", "intercept_"):
+        np.testing.assert_allclose(getattr(ours, name), getattr(theirs, name), atol=1e-6, strict=True)
+    for name in ("decision_function", "predict_proba", "predict_log_proba"):
+        np.testing.assert_allclose(getattr(ours, name)(frame), getattr(theirs, name)(frame), atol=1e-5, strict=True)
+    assert (ours.predict(frame) == theirs.predict(frame)).all()
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [({"penalty": "l1", "solver": "liblinear"}, {"l1_ratio": 1}), ({"penalty": None}, {"C": np.inf})]
+)
+def test_the_older_spelling_of_the_penalty(old, new):
+    fits = [LogisticRegression(**options).fit(X[50:], Y[50:]).coef_ for options in (old, new, {})]
+    assert (fits[0] == fits[1]).all() and (fits[0] != fits[2]).all()
+
+
+def test_in_a_search_over_a_pipeline():
+    grid = {"logisticregression__C": [1e-3, 10], "logisticregression__l1_ratio": [0.5, 1]}
+    search = GridSearchCV(make_pipeline(StandardScaler(), LogisticRegression()), grid, cv=3).fit(X, NAMES)
+    assert search.best_params_["logisticregression__C"] == 10 and search.best_score_ > 0.9
+
+
+def test_a_cap_warns_and_a_warm_start_goes_on():
+    estimator = LogisticRegression(max_iter=2, warm_start=True)
+    with pytest.warns(ConvergenceWarning, match="after 2 epochs"):
+        estimator.fit(X, Y)
+    assert estimator.set_params(max_iter=None).fit(X, Y).fit(X, Y).n_iter_ == 0
