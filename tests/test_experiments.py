@@ -12,8 +12,8 @@ import pytest
 import scipy.optimize
 import torch
 
-from benchmarks import first_gpu, report, test_speed
-from benchmarks.papers import _image_data, _image_models, _problems, images, race
+from benchmarks import first_gpu, linear, references, report, test_speed
+from benchmarks.papers import _image_data, _image_models, _problems, bayes, images, race
 from tests.backend import values
 from trackopt.testing._libraries import PATHS, probe
 from trackopt.testing._loads import load_of
@@ -38,6 +38,22 @@ def test_experiment(name, tmp_path, capsys):
     import_module(f"benchmarks.papers.{name}").main([*SMALL[name].split(), "--out", str(tmp_path)])
     assert json.loads((tmp_path / f"{name.replace('_', '-')}.json").read_text())
     assert "| --- |" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("module", "options"), [(linear, "--rows=300 --limit=0.01"), (references, "--shrink=256 --rules Lion SOAP")]
+)
+def test_the_benchmarks_against_other_packages(module, options, tmp_path, capsys):
+    module.main([*options.split(), "--out", str(tmp_path)])
+    assert "| --- |" in capsys.readouterr().out
+
+
+def test_the_bayes_experiment_is_the_same_on_the_native_loop():
+    problem = _problems.regression(10, 1, logistic=True)
+    for rule in bayes.rules(problem).values():
+        expected = list(_problems.run(rule, problem, 300, 1, 0, 100))
+        np.testing.assert_allclose(list(bayes.run(rule, problem, 300, 0, 100)), expected, rtol=1e-9)
 
 
 def test_the_race_runs_and_all_its_contenders_step(tmp_path, capsys):

@@ -1,6 +1,6 @@
 """Figure 1 of Le Roux et al.: Bayes converges at a constant step, where SGD and momentum plateau."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from scipy.special import expit
@@ -8,6 +8,8 @@ from tqdm import tqdm
 
 import trackopt
 from benchmarks.papers import _common, _problems
+from trackopt._solve.draws import Draws
+from trackopt._solve.native import NativeWalk
 
 LR, POINTS = 0.05, 200
 CASES = {"linear": (1, False), "logistic": (1, True), "linear, condition 100": (100, False)}
@@ -28,6 +30,19 @@ def rules(problem: _problems.Problem) -> dict[str, trackopt.Rule]:
     }
 
 
+def run(rule: trackopt.Rule, problem: _problems.Problem, steps: int, seed: int, every: int) -> Iterator[np.ndarray]:
+    """On the native loop. The paper draws with replacement and plots within epochs, so this goes below `minimize`."""
+    loss = "logistic" if isinstance(problem, _problems.Logistic) else "squared"
+    walk = NativeWalk(trackopt.LinearModel(problem.features, problem.targets, loss, intercept=False)._design, rule)
+    samples = np.random.default_rng(seed).integers(problem.n, size=steps)
+    draws = Draws(samples, np.ones(steps), np.arange(steps + 1), np.ones(steps))
+    x = {"coef": problem.start(seed)}
+    state = rule.init(x)
+    for first in range(0, steps - every + 1, every):
+        state, x = walk.run(state, x, draws.part(first, first + every))
+        yield x["coef"]
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = _common.parser(__doc__, seeds=5)
     parser.add_argument("--steps", type=int, default=50_000)
@@ -40,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for seed in tqdm(range(args.seeds), case):
             problem = _problems.regression(10, condition, seed, logistic=logistic)
             for name, rule in rules(problem).items():
-                points = _problems.run(rule, problem, args.steps, 1, seed, every)
+                points = run(rule, problem, args.steps, seed, every)
                 gaps.setdefault(name, []).append(list(map(problem.gap, points)))
         for name, runs in gaps.items():
             _common.band(panel, every * np.arange(1, POINTS + 1), runs, name)
