@@ -12,11 +12,15 @@ nav:
       - Functional API: functional.md
       - torch: torch.md
       - Trainers and optax: trainers.md
+      - Muon, SOAP and Adafactor: matrices.md
+      - Linear models: linear-models.md
+      - Sparse gradients: sparse-gradients.md
       - Wrappers: wrappers.md
       - Less memory: memory.md
       - Two gradients and minimize: two-gradients.md
       - Many processes: distributed.md
       - Writing a rule: writing-a-rule.md
+      - Racing rules: race.md
   - Reference:
       - Algorithms: algorithms.md
       - State format: state-format.md
