@@ -89,6 +89,16 @@ def test_success_does_not_depend_on_units(x_scale, x_shift, y_scale):
     np.testing.assert_allclose(result.x["coef"] * x_scale / y_scale, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("value", [1e5, 9999999, 999999999])
+@pytest.mark.parametrize("form", FORMS)
+def test_one_huge_value_whose_loss_is_flat_hides_nothing(value, form):
+    row = Y["logistic"].argmax()
+    fitted = linear_model.LogisticRegression(solver="newton-cholesky", tol=1e-12)
+    fitted.fit(np.delete(X, row, 0), np.delete(Y["logistic"], row))
+    result = to.minimize(to.LinearModel(FORMS[form](edited(X, (row, 0), value)), Y["logistic"], l2=1 / N))
+    assert result.success and abs(result.x["coef"] - fitted.coef_[0]).max() < 1e-4
+
+
 @pytest.mark.parametrize("loss", Y)
 def test_the_gradient_is_the_objectives(loss):
     problem = model(loss, sample_weight=UNEVEN)

@@ -95,9 +95,9 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
                 weights * compute_class_weight(self.class_weight, classes=classes, y=y, sample_weight=weights)[labels]
             )
         if len(classes) < 2:
-            raise ValueError(f"y needs at least 2 classes, but has only one class: {classes[0]!r}")
+            raise ValueError(f"y needs at least 2 classes, but has only one class: {classes[0]}")
         for absent in np.setdiff1d(classes, y[weights > 0]) if weights.any() else ():
-            raise ValueError(f"every sample of the class {absent!r} has a weight of zero")
+            raise ValueError(f"every sample of the class {absent} has a weight of zero")
         strength = 0.0 if self.penalty is None else 1 / (self.C * weights.sum() or 1)
         share = {"l1": 1.0, "l2": 0.0}.get(self.penalty or "", self.l1_ratio or 0.0)
         loss: Any = "logistic" if len(classes) == 2 else "softmax"

@@ -26,15 +26,18 @@ VISITS_A_ROUND = 200_000  # of a weight, at least: a native round then takes as 
 BATCHES_A_ROUND = 32  # at least, in other libraries
 EVEN_SHARE = 0.5  # of the draws, which do not follow the curvature
 SAMPLES_A_FEATURE = 10
+ROUNDS_A_SCALE = 24  # after which the scales are compared with the curvature that has been met
 
 
-def _scales(units: Units, n_samples: int) -> np.ndarray:
+def _scales(units: Units, weights: np.ndarray) -> np.ndarray:
     """Factors that level the curvatures, as far as there are samples for it.
 
     Levelling all of a million rare features would leave each a millionth of a step. So only the largest are lowered.
     """
     own = np.sort(units.curvature[~units.is_constant])
-    is_settled = n_samples * own >= SAMPLES_A_FEATURE * (np.cumsum(own) + own * np.arange(len(own))[::-1])
+    is_settled = np.count_nonzero(weights) * own >= SAMPLES_A_FEATURE * (
+        np.cumsum(own) + own * np.arange(len(own))[::-1]
+    )
     level = own[np.argmax(is_settled) if is_settled.any() else -1] if len(own) else 1.0
     return np.maximum(units.curvature, level) ** -0.5
 
@@ -54,33 +57,49 @@ class Automatic(Fit):
         self, model: LinearModel, x0: np.ndarray | None, batch_size: int | None, tol: float, seed: Seed
     ) -> None:
         super().__init__(model, tol)
-        n, units, self.random = model.n_samples, self.units, np.random.default_rng(seed)
-        self.scales, self.centre = _scales(units, int(np.count_nonzero(model._design.weights))), units.centre
-        design = _standardised(model._design, units, self.scales)
-        self.objective = Objective(design, self.objective.l1 * self.scales, self.objective.l2 * self.scales**2)
-        self.units = units._replace(centre=np.zeros(1), curvature=units.curvature * self.scales**2)
+        design, n, self.random = model._design, model.n_samples, np.random.default_rng(seed)
         X, is_native = design.features, design.adapter is NUMPY
-        squares = with_values(X, X.data**2).sum(axis=1) if is_sparse(X) else design.adapter.xp.vecdot(X, X)
-        self.lengths = design.weights * (to_float64(squares) + design.constant**2)
-
         self.batch_size = min(n, batch_size or (1 if is_native else min(ceil(n / 16), 512)))
-        self.steps_an_epoch = ceil(n / self.batch_size)
+        self.has_table, self.steps_an_epoch = is_native and self.batch_size == 1, ceil(n / self.batch_size)
         visits = design.shape[0] * (X.nnz + n if is_sparse(X) else n * design.shape[1])
-        self.round = max(
-            EPOCHS_A_ROUND, ceil(VISITS_A_ROUND / visits if is_native else BATCHES_A_ROUND / self.steps_an_epoch)
-        )
-        # The step size is folded into the gradients and the penalties, so that one rule serves every round.
-        self.has_table = is_native and self.batch_size == 1
-        self.walk = walk_for(design, Penalised((SAGA if self.has_table else SVRG)(1.0)))
-        self.x = design.tree(np.zeros(()))
-        self.state = self.walk.rule.init(self.x, n_batches=n) if self.has_table else self.walk.rule.init(self.x, self.x)
-
-        start = np.zeros(design.shape) if x0 is None else x0.copy()
-        start[:, -1] += units.target_centre if x0 is None else start @ units.centre
-        self.start = self.objective.at(start * ~units.is_constant / self.scales)
-        self.previous, self.streak, self.caution, self.lr, self.left = self.start.x, 0, 1.0, inf, 0
+        least = VISITS_A_ROUND / visits if is_native else BATCHES_A_ROUND / self.steps_an_epoch
+        self.round, self.left, self.original = max(EPOCHS_A_ROUND, ceil(least)), 0, self.objective
+        if x0 is None:
+            x0 = np.zeros(design.shape)
+            x0[:, -1] = self.target_centre
+        self.standardise(self.units, x0)
         self.gradients = self.steps_an_epoch
         self.result = self.judged(self.start)
+
+    def standardise(self, units: Units, x: np.ndarray) -> None:
+        """Start afresh from these coefficients, in these units."""
+        original = self.original
+        self.scales, self.centre = _scales(units, original.design.weights), units.centre
+        design = _standardised(original.design, units, self.scales)
+        self.objective = Objective(design, original.l1 * self.scales, original.l2 * self.scales**2)
+        self.units = self.levelled = units._replace(centre=np.zeros(1), curvature=units.curvature * self.scales**2)
+        X = design.features
+        squares = with_values(X, X.data**2).sum(axis=1) if is_sparse(X) else design.adapter.xp.vecdot(X, X)
+        self.lengths = to_float64(squares) + design.constant**2
+        # The step size is folded into the gradients and the penalties, so that one rule serves every round.
+        rule, self.x = Penalised((SAGA if self.has_table else SVRG)(1.0)), design.tree(np.zeros(()))
+        self.state = rule.init(self.x, n_batches=len(self.lengths)) if self.has_table else rule.init(self.x, self.x)
+        self.walk, start = walk_for(design, rule), x.copy()
+        start[:, -1] += x @ units.centre
+        self.start = self.objective.at(start * ~units.is_constant / self.scales)
+        self.previous, self.streak, self.caution, self.lr = self.start.x, 0, 1.0, inf
+        self.direction: np.ndarray | None = None
+
+    def follow_curvature(self) -> None:
+        """Standardise anew if the curvature that has been met asks for scales that are ten times off."""
+        if self.epochs and self.epochs % (ROUNDS_A_SCALE * self.round) == 0 and self.model.loss != "squared":
+            self.renew_units(self.start)
+        if self.units is not self.levelled:
+            units = self.levelled = self.units
+            wanted = _scales(units._replace(curvature=units.curvature / self.scales**2), self.original.design.weights)
+            if np.ptp(np.log10(wanted / self.scales)[~units.is_constant]) > 1:
+                units = Units.of(self.original, self.objective.design.curvatures(self.start.residuals), units)
+                self.standardise(units, self.coefficients(self.start.x))
 
     def coefficients(self, x: np.ndarray) -> np.ndarray:
         x = x * self.scales
@@ -90,8 +109,8 @@ class Automatic(Fit):
         return x
 
     def advance(self, most_epochs: int) -> Result:
-        design = self.objective.design
         if not self.left:
+            self.follow_curvature()
             self.begin_round()
         epochs = min(self.left, most_epochs)
         first = (self.round - self.left) * self.steps_an_epoch
@@ -99,15 +118,17 @@ class Automatic(Fit):
         self.state, self.x = self.walk.run(self.state, self.x, draws)
         self.left, self.epochs, self.steps = self.left - epochs, self.epochs + epochs, self.steps + draws.steps
         self.gradients += draws.steps * (1 if self.has_table else 2) + self.steps_an_epoch
-        end = design.matrix(self.x)
+        end = self.objective.design.matrix(self.x)
         point = self.objective.at(end) if self.left else self.end_round(end)
         return self.judged(point if point.value <= self.start.value else self.start)
 
     def begin_round(self) -> None:
         objective, design, start = self.objective, self.objective.design, self.start
-        curvatures = to_float64(design.loss.curvature(design.adapter.xp, start.residuals, design.targets))
-        smoothness = self.lengths * np.maximum(curvatures, 1e-12)
-        chances = EVEN_SHARE * self.lengths / self.lengths.sum() + (1 - EVEN_SHARE) * smoothness / smoothness.sum()
+        curvatures = design.curvatures(start.residuals)
+        smoothness = self.lengths * curvatures
+        # A sample far out, whose loss is flat, must not take the others' draws.
+        even = design.weights * np.minimum(self.lengths, 10 * smoothness.sum() / curvatures.sum())
+        chances = EVEN_SHARE * even / even.sum() + (1 - EVEN_SHARE) * smoothness / smoothness.sum()
         bound = smoothness.mean() / (1 - EVEN_SHARE)  # on any draw's smoothness, with its weight
         if self.batch_size > 1:
             bound = bound / self.batch_size + self.top_eigenvalue(curvatures)
@@ -132,13 +153,13 @@ class Automatic(Fit):
         """Of a bound on the Hessian, by power iteration that goes on from round to round."""
         design = self.objective.design
         design = design._replace(targets=design.targets[:, :1], loss=LOSSES["squared"])
-        if not self.epochs:
-            self.direction = self.random.normal(size=design.shape)
+        direction = self.random.normal(size=design.shape) if self.direction is None else self.direction
         with design.adapter.context(design.like, inplace=True):
-            for _ in range(2 if self.epochs else 10):
-                margins = design.margins(design.tree(self.direction / (np.linalg.norm(self.direction) or 1)))
-                self.direction = design.matrix(design.gradient(margins, curvatures * design.weights / len(curvatures)))
-        return float(np.linalg.norm(self.direction))
+            for _ in range(10 if self.direction is None else 2):
+                margins = design.margins(design.tree(direction / (np.linalg.norm(direction) or 1)))
+                direction = design.matrix(design.gradient(margins, curvatures / len(curvatures)))
+        self.direction = direction
+        return float(np.linalg.norm(direction))
 
     def end_round(self, end: np.ndarray) -> Point:
         """Choose where the next round starts. It is never a worse point than this one's start."""

@@ -80,9 +80,13 @@ class Design(NamedTuple):
         n = X.shape[0]
         return X - type(X)((np.tile(centre[moved], n), np.tile(moved, n), np.arange(n + 1) * len(moved)), shape=X.shape)
 
-    def moments(self) -> tuple[np.ndarray, np.ndarray]:
+    def curvatures(self, residuals: Array) -> np.ndarray:
+        """Each sample's, with its weight."""
+        return self.weights * np.maximum(on_host(self.loss.curvature(self.adapter.xp, residuals, self.targets)), 1e-30)
+
+    def moments(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each feature's centre and its mean square about that. Without an intercept none is centred."""
-        X, shares = self.features, self.weights / len(self.weights)
+        X, shares = self.features, weights / weights.sum()
         if is_sparse(X):  # nor is one that would gain more values than it has
             is_full = np.bincount(X.indices, minlength=X.shape[1]) > X.shape[0] / 2
             centre = shares @ X * is_full if self.constant and is_full.any() else np.zeros(X.shape[1])

@@ -11,7 +11,7 @@ from trackopt._rule import Rule, routes_of
 from trackopt._solve.draws import Batches
 from trackopt._solve.model import LinearModel
 from trackopt._solve.native import walk_for
-from trackopt._solve.objective import Objective, Point, Units
+from trackopt._solve.objective import Objective, Point, Units, target_units
 from trackopt._solve.result import Result, verdict
 from trackopt._solve.walk import Penalised, Walk
 
@@ -25,6 +25,7 @@ class Fit(ABC):
         self.model, self.tol = model, tol
         self.objective = Objective.of(model._design, model.l1, model.l2)
         self.units = Units.of(self.objective)
+        self.target_centre, self.target_spread = target_units(model._design)
         self.steps = self.epochs = self.gradients = 0
         self.first_norm = nan
 
@@ -35,8 +36,14 @@ class Fit(ABC):
     def coefficients(self, x: np.ndarray) -> np.ndarray:
         return x
 
+    def renew_units(self, point: Point) -> None:
+        self.units = Units.of(self.objective, self.objective.design.curvatures(point.residuals), self.units)
+
     def judged(self, point: Point) -> Result:
-        norm = self.units.norm(self.objective, point)
+        norm = self.units.norm(self.objective, point) / self.target_spread
+        if norm < self.tol and self.model.loss != "squared":  # an outlier whose loss is flat may have set the units
+            self.renew_units(point)
+            norm = self.units.norm(self.objective, point)
         self.first_norm = self.first_norm if self.epochs else norm
         counts = self.steps, self.gradients, self.epochs
         x, message = self.model._tree(self.coefficients(point.x)), verdict(norm, self.first_norm, self.tol)

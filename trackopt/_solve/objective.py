@@ -44,34 +44,40 @@ class Objective(NamedTuple):
 
 
 class Units(NamedTuple):
-    """What makes a gradient's norm independent of the scale and the offset of each feature, and of the targets."""
+    """The Hessian's diagonal, for centred features. In these units no feature's scale or offset counts."""
 
-    centre: np.ndarray  # of each column of the weights
-    curvature: np.ndarray  # a bound along each one, once it is centred
+    centre: np.ndarray  # of each column of the weights, as a multiple of the intercept's feature
+    curvature: np.ndarray
     is_constant: np.ndarray
-    target_centre: float
-    target_scale: float
 
     @staticmethod
-    def of(objective: Objective) -> "Units":
+    def of(objective: Objective, curvatures: np.ndarray | None = None, first: "Units | None" = None) -> "Units":
+        """From the samples' curvatures at some point, or else from a bound that holds everywhere."""
         design = objective.design
+        curvatures = design.loss.most_curvature * design.weights if curvatures is None else curvatures
         with design.adapter.context(design.like, inplace=True):
-            centre, squares = design.moments()
+            centre, squares = design.moments(curvatures)
+        rounding = 1e-14 if design.adapter.widest() == "float64" else 1e-6
+        is_constant = squares <= (rounding * centre) ** 2
         if design.constant:
-            centre, squares = np.append(centre, 0.0), np.append(squares, design.constant**2)
-        rounding = 1000 * np.finfo(design.adapter.widest()).eps ** 1.25
-        is_constant = squares <= (max(rounding, 1e-14) * centre) ** 2
-        curvature = np.where(is_constant, 1.0, design.loss.most_curvature * squares + objective.l2)
-        mean, scale = 0.0, 1.0
-        if isinstance(design.loss, Squared):
-            y = to_float64(design.targets)[:, 0]
-            mean = np.average(y, weights=design.weights) * bool(design.constant)
-            scale = max(np.average((y - mean) ** 2, weights=design.weights) ** 0.5, 1e-6 * abs(mean)) or 1.0
-        return Units(centre, curvature, is_constant, mean, scale)
+            centre, squares = np.append(centre / design.constant, 0.0), np.append(squares, design.constant**2)
+            is_constant = np.append(is_constant, False)
+        is_constant = is_constant if first is None else first.is_constant
+        curvature = np.maximum(curvatures.mean() * squares + objective.l2, np.finfo(float).tiny)
+        return Units(centre, np.where(is_constant, 1.0, curvature), is_constant)
 
     def norm(self, objective: Objective, point: Point) -> float:
         with np.errstate(all="ignore"):
             g = point.gradient + objective.l2 * point.x
             g = g - self.centre * g[:, -1:] if self.centre.any() else g
             g = least_subgradient(np, point.x, g, objective.l1) if objective.l1.any() else g
-            return float(np.sum((g * g) @ (1 / self.curvature)) ** 0.5 / self.target_scale)
+            return float(np.sum((g * g) @ (1 / self.curvature)) ** 0.5)
+
+
+def target_units(design: Design) -> tuple[float, float]:
+    """The centre and the spread of the squared loss's targets."""
+    if not isinstance(design.loss, Squared):
+        return 0.0, 1.0
+    y = to_float64(design.targets)[:, 0]
+    mean = np.average(y, weights=design.weights) * bool(design.constant)
+    return mean, max(np.average((y - mean) ** 2, weights=design.weights) ** 0.5, 1e-6 * abs(mean)) or 1.0
