@@ -55,7 +55,16 @@ def test_divergence_is_survived(failure):
 
     result = quietly([to.Adam(), to.SGD()], train)
     assert result.entries["Adam"].rule.lr == pytest.approx(1e-6)
-    assert "SGD diverged at every lr" in result.table() and "Adam diverged on 1 of 3" in result.table()
+    assert "SGD failed at every lr" in result.table() and "Adam failed on 1 of 3" in result.table()
+
+
+def test_a_failed_seed_shows_its_error_and_reaches_nothing():
+    def train(rule, seed):
+        return [2, 1 + seed / 10] if isinstance(rule, to.SGD) or not seed else [0, nan] if seed == 1 else 1 / 0
+
+    result = quietly({"a": to.SGD(), "b": lambda eps=0.1, lr=0.1: to.Adam(lr, eps=eps)}, train, seeds=2)
+    assert (result.entries["b"].steps_to(1), result.entries["b"].rule.eps) == (inf, 0.1)
+    assert result.entries["a"].steps_to(result.entries["a"].loss) < 2 and "ZeroDivisionError" in result.table()
 
 
 def test_a_fault_in_train_is_raised():
@@ -110,6 +119,7 @@ def test_plot_and_progress(train, tmp_path, capsys):
         ([to.SGD()], {"also_tune": {"Adam": {}}}, "not among the rules"),
         ([to.SGD()], {"also_tune": {"SGD": {"betas": [0]}}}, "no field 'betas'"),
         ([to.SGD()], {"also_tune": {"SGD": {"momentum": [0, 2]}}}, "momentum must be"),
+        ([to.SGD()], {"also_tune": {"SGD": {"momentum": []}}}, "needs a value"),
         ([to.SGD()], {"log": __file__}, "not the log of a race"),
         ([to.SGD()], {"seeds": 0}, "seeds must be"),
     ],

@@ -53,7 +53,7 @@ def race(
         reach: The grid's first points on each side of the start. It is widened while its best is at an edge.
         refinements: How often the spacing is then halved, round the best.
         log: A JSON file that keeps every run, so that a second call goes on where the first stopped. Delete it
-            when `train` changes.
+            when you change `train`, or a function within a rule.
         progress: Show a progress bar.
     """
     seeds, reach = require_count("seeds", seeds), require_count("reach", reach)
@@ -150,6 +150,8 @@ class _Search:
         self.name, self.others, self.ratio, self.run = name, {k: list(v) for k, v in others.items()}, ratio, run
         self.lr_name, self.start, self.make = _maker(name, given)
         self.place, self.is_at_edge = 0.0, False
+        if "lr" in others or not all(self.others.values()):
+            raise ValueError(f"also_tune[{name!r}] needs a value for each setting, and no lr, which is always tuned")
         self.chosen = {} if isinstance(given, Rule) else {key: values[0] for key, values in self.others.items()}
         self.tuning: dict[str, Run] = {}
         self.runs: list[Run] = []
@@ -211,9 +213,10 @@ def _maker(name: str, given: Any) -> tuple[str, float, Callable[[float, dict[str
     if not isinstance(given, Rule):
         if not callable(given):
             raise TypeError(f"rules[{name!r}] must be a rule, or a function from lr to a rule, not {given!r}")
-        first = next(iter(signature(given).parameters.values()), None)
-        default = first and first.default
-        return "lr", default if type(default) is float else 1e-3, lambda lr, chosen: given(lr, **chosen)
+        parameters = signature(given).parameters
+        own = parameters.get("lr", next(iter(parameters.values()), None))
+        first = own.default if own and type(own.default) is float else 1e-3
+        return "lr", first, lambda lr, chosen: given(lr=lr, **chosen) if "lr" in parameters else given(lr, **chosen)
     rates = [getattr(layer, "lr", None) for layer in layers(given) if getattr(layer, "rule", None) is None]
     if not all(rates):
         raise ValueError(f"{name} needs an lr above 0 for the search to start from")

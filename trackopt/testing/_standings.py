@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from math import inf
 from os import PathLike
-from statistics import median
+from statistics import median, median_low
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +39,8 @@ class Run(NamedTuple):
 
     def steps_to(self, target: float) -> float:
         """Where the curve, joined by straight lines, first reaches a loss; or infinity."""
+        if self.loss == inf:
+            return inf
         if self.steps and self.losses[0] <= target:
             return self.steps[0]
         for (start, above), (end, below) in pairwise(zip(self.steps, self.losses, strict=False)):
@@ -71,11 +73,12 @@ class Entry(NamedTuple):
 
     def steps_to(self, target: float) -> float:
         """The median steps to a loss."""
-        return median([run.steps_to(target) for run in self.runs] or [inf])
+        return median_low([run.steps_to(target) for run in self.runs] or [inf])
 
     def seconds_to(self, target: float) -> float:
         """The median time to a loss, if a run's steps take equally long."""
-        return median([run.seconds * run.steps_to(target) / run.steps[-1] if run.steps else inf for run in self.runs])
+        times = [run.seconds * run.steps_to(target) / run.steps[-1] if run.steps else inf for run in self.runs]
+        return median_low(times or [inf])
 
 
 @dataclass(frozen=True, repr=False)
@@ -102,15 +105,15 @@ class Race:
         notes = [] if self.is_complete else ["The race was interrupted."]
         for name, entry in sorted(self.entries.items(), key=lambda item: item[1].loss):
             losses = [run.loss for run in entry.runs]
+            error = next((f" It raised {run.error}" for run in entry.runs or entry.tuning if run.error), "")
             if not losses:
-                error = next((f" {run.error}" for run in entry.tuning if run.error), "")
-                notes.append(f"{name} diverged at every lr.{error}" if self.is_complete else f"{name} has no result.")
+                notes.append(f"{name} failed at every lr.{error}" if self.is_complete else f"{name} has no result.")
                 continue
-            row = [name, _figure(entry.loss, "diverged"), " to ".join(map(_figure, (min(losses), max(losses))))]
+            row = [name, _figure(entry.loss, "failed"), " to ".join(map(_figure, (min(losses), max(losses))))]
             if has_curves:
                 row += [_figure(entry.steps_to(target), "never", 0), _figure(entry.seconds_to(target), "never")]
             rows.append([*row, ", ".join(f"{key} {_short(value)}" for key, value in entry.settings.items())])
-            notes += [f"{name} diverged on {losses.count(inf)} of {len(losses)} seeds."] * (inf in losses)
+            notes += [f"{name} failed on {losses.count(inf)} of {len(losses)} seeds.{error}"] * (inf in losses)
             notes += [f"The best lr of {name} may lie beyond the grid."] * entry.is_at_edge
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         rows.insert(1, ["-" * width for width in widths])
@@ -140,13 +143,20 @@ class Race:
             alike = [run for run in entry.tuning if all(run.settings.get(k) == entry.settings[k] for k in others)]
             points = sorted((run.settings[lr_name], run.loss) for run in alike)
             rates.plot(*zip(*points, strict=True), marker=".", label=name, **style)
-        if (target := self._target(baseline)[1]) < inf:
-            curves.axhline(target, color="k", linewidth=0.7)
+        baseline, target = self._target(baseline)
+        if target < inf:
+            curves.axhline(target, color="k", linewidth=0.7, label=f"{baseline}'s final loss")
         has_curves = any(run.steps for entry in finished.values() for run in entry.runs)
         curves.set(title="tuned runs", xlabel="step" * has_curves, ylabel="loss")
-        rates.set(title="tuning", xlabel="lr", ylabel="final loss", xscale="log")
+        rates.set(
+            title="tuning",
+            xlabel=" or ".join(sorted({[*entry.settings][0] for entry in finished.values()})),
+            ylabel="final loss",
+            xscale="log",
+        )
         if finished:
-            _frame([curves, rates], [run.loss for entry in finished.values() for run in entry.runs if run.loss < inf])
+            runs = [run for entry in finished.values() for run in entry.runs if run.loss < inf]
+            _frame([curves, rates], [loss for run in runs for loss in run.losses[len(run.losses) // 5 :] if loss < inf])
             figure.legend(loc="outside right center")
         if path is not None:
             figure.savefig(path, dpi=100)
@@ -159,16 +169,16 @@ class Race:
         return baseline, self.entries[baseline].loss
 
 
-def _frame(panels: Sequence[Any], ends: list[float]) -> None:
-    """Show the range in which the runs end, or first steps and near divergences would flatten it."""
-    low, high = min(ends), max(ends)
+def _frame(panels: Sequence[Any], losses: list[float]) -> None:
+    """Show the range of these losses, or first steps and near divergences would flatten it."""
+    low, high = min(losses), max(losses)
     margin = max(high - low, abs(high) / 4) or 1.0
     for panel in panels:
         panel.grid(alpha=0.25)
         if low > 0 and high > 10 * low:
-            panel.set(yscale="log", ylim=(low / 3, high * 30))
+            panel.set(yscale="log", ylim=(low / 2, high * 2))
         else:
-            panel.set(ylim=(low - margin / 10, high + margin / 2))
+            panel.set(ylim=(low - margin / 10, high + margin / 10))
 
 
 def _figure(value: float, otherwise: str = "inf", decimals: int | None = None) -> str:
