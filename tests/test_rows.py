@@ -100,6 +100,13 @@ def test_adam_is_sparse_adam_but_for_eps():
     assert_same_change(found, train(*embedded(torch.optim.SparseAdam, eps=1e-20), range(9)), start)
 
 
+def test_adam_continues_a_checkpoint_of_sparse_adam():
+    (model, theirs), (twin, other) = (embedded(torch.optim.SparseAdam, eps=1e-20) for _ in range(2))
+    start, ours = train(model, theirs, range(3)).numpy(), front.Adam(model[0].parameters())
+    ours.load_state_dict(saved_and_loaded(theirs.state_dict()))
+    assert_same_change(train(model, ours, range(3, 6)), train(twin, other, range(6)), start)
+
+
 def test_a_run_resumes_follows_a_cast_and_aligns_only_then(monkeypatch):
     (model, optimizer), (twin, other) = embedded(front.AdamW), embedded(front.AdamW)
     train(model, optimizer, range(3))

@@ -109,7 +109,7 @@ def test_a_guard_may_join_or_leave_a_run():
     assert_same_change(flat(train(model, optimizer, [2])), flat(started(to.AdamW())[0]), START)
 
 
-@pytest.mark.parametrize("other", ["NAdam", "Adamax", "RMSprop", "Rprop", "ASGD", "SparseAdam", "Adafactor"])
+@pytest.mark.parametrize("other", ["NAdam", "Adamax", "RMSprop", "Rprop", "ASGD", "Adafactor"])
 @pytest.mark.parametrize("kind", [front.Adam, front.RAdam, front.SGD, front.Adadelta])
 def test_another_class_is_not_taken_for_ours(other, kind):
     model = small_model()
@@ -202,7 +202,7 @@ def test_processes_share_a_count_in_shared_memory(name):
     assert run(getattr(front, name)) == pytest.approx(run(getattr(torch.optim, name)))
 
 
-@rules_that(lambda rule: not hasattr(rule, "weight_decay") and rule._name() not in ("STORM", "Guarded(AdamW)"))
+@rules_that(lambda rule: not hasattr(rule, "weight_decay") and rule._name() != "STORM" and "AdamW" not in rule._name())
 def test_a_groups_weight_decay_acts_under_every_rule(rule):
     def run(in_group):
         param = nn.Parameter(torch.tensor([1.0, -2.0], dtype=torch.float64))

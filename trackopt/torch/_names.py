@@ -35,7 +35,7 @@ _OPTIONS = {
     "another optimizer": {"momentum_decay"},  # NAdam, which has all of RAdam's
     "RAdam": {"betas", "eps", "decoupled_weight_decay"},
 }
-_SAME_STATE = {"AdamW": "Adam", "AdaTrack": "Adam", "NAT": "Adam", "RAT": "RAdam"}
+_SAME_STATE = {"AdamW": "Adam", "AdaTrack": "Adam", "NAT": "Adam", "SparseAdam": "Adam", "RAT": "RAdam"}
 
 
 def state_keys(rule: Rule) -> dict[str, str]:
@@ -47,6 +47,8 @@ def state_keys(rule: Rule) -> dict[str, str]:
 
 
 def torch_class_of(options: Mapping[str, Any]) -> str:
+    if options.keys() - {"param_names", "initial_lr"} == {"params", "lr", "betas", "eps", "maximize"}:
+        return "SparseAdam"
     return next((name for name, own in _OPTIONS.items() if own <= options.keys()), "another optimizer")
 
 
