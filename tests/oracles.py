@@ -299,7 +299,7 @@ def for_matrices(rule):
 
 
 def bump(count):
-    return (0.0, 0.05, 0.1)[count] if count < 3 else 0.3 / count
+    return 0.4 * count / (4 + count * count)
 
 
 def falling(count):
@@ -388,8 +388,8 @@ CASES = {
     "Adafactor-all": _like_torch("Adafactor", lr=0.4, beta2_decay=-0.3, eps=(0.5, 0.6), d=1.1, maximize=True, **_DECAY),
     "Muon": (for_matrices(to.Muon(0.05)), partial(muon, 0.05)),
     "Muon-all": (
-        for_matrices(to.Muon(0.05, momentum=0.5, nesterov=False, eps=1.0, adjust_lr_fn="match_rms_adamw")),
-        partial(muon, 0.05, 0.5, False, 0.2 * 3**0.5, 1.0),
+        for_matrices(to.Muon(0.05, momentum=0.5, nesterov=False, eps=2.0, adjust_lr_fn="match_rms_adamw")),
+        partial(muon, 0.05, 0.5, False, 0.2 * 3**0.5, 2.0),
     ),
     "SOAP": _like(to.SOAP, soap, 0.05, (0.8, 0.9), 0.5, 0.1, 0.1, 3),
     # That library turns its bases in float32, so here they stay. test_matrices compares longer runs.

@@ -82,7 +82,7 @@ def test_only_floats_are_stepped(xp, dtype):
         (np, 1.0, "is a float, not an array"),
         (np, "text", "is a str, not an array"),
         (torch, np.ones(3), "is a numpy.ndarray among torch arrays"),
-        (torch, torch.ones(3).to_sparse(), "is a sparse"),
+        (torch, torch.ones(4).to_sparse(), "has indices of shape"),
         (torch, torch.ones(3, device="meta"), "is on meta"),
     ],
 )

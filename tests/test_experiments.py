@@ -57,7 +57,7 @@ def test_the_bayes_experiment_is_the_same_on_the_native_loop():
 
 
 def test_the_race_runs_and_all_its_contenders_step(tmp_path, capsys):
-    race.main(["--steps=2", "--seeds=1", "--rules", "--workers=1", f"--out={tmp_path}"])
+    race.main(["--steps=3", "--seeds=1", "--rules", "--workers=1", f"--out={tmp_path}"])
     assert "Steps to AdamW's" in capsys.readouterr().out
     params = {"w": np.ones((3, 2)), "b": np.ones(2)}
     for name in race.contenders(9):

@@ -174,6 +174,9 @@ def injected(rule, prefix=""):
     own = {prefix + f.name: getattr(rule, f.name) for f in fields(rule)}
     inner = injected(rule.rule, prefix + "rule_") if getattr(rule, "rule", None) else ({}, None)
     numbers = {name: value for name, value in own.items() if type(value) in (int, float)}
+    numbers.pop("max_precond_dim", None)  # it sets shapes
+    if prefix and getattr(rule, "is_descent", False):  # Proximal must see that there is none
+        numbers.pop(prefix + "momentum", None)
     numbers |= {f"{prefix}beta{i}": beta for i, beta in enumerate(own.get(prefix + "betas", ()))}
 
     def build(given):

@@ -124,8 +124,9 @@ def test_soap_parameters_with_different_counts_refresh_at_their_own_times():
 
 
 @pytest.mark.parametrize("shape", [(300, 500), (2, 70_000), (3, 4, 5, 6), (1, 1)])
-def test_adafactor_is_torchs_across_chunks_and_ranks(shape):
-    gradients = torch.tensor(noise(3, *shape))
+@pytest.mark.parametrize("scale", [1, 1e-9])
+def test_adafactor_is_torchs_across_chunks_and_ranks(shape, scale):
+    gradients = scale * torch.tensor(noise(3, *shape))
     assert_same_change(in_torch(front.Adafactor, gradients), in_torch(torch.optim.Adafactor, gradients), 0)
 
 

@@ -100,6 +100,8 @@ def test_numpy_scalars_promote_nothing(xp, shape):
 @pytest.mark.parametrize("name", [name for name in CASES if name not in ("DSGT", "GTAdam", "Tracked-Adam", "Routed")])
 def test_a_zero_lr_moves_nothing(fused, name):
     def stopped(rule):
+        if isinstance(rule, to.Routed):
+            return replace(rule, rules={label: stopped(own) for label, own in rule.rules.items()})
         return replace(rule, rule=stopped(rule.rule)) if getattr(rule, "rule", None) else replace(rule, lr=0.0)
 
     assert (problem.trajectory(stopped(CASES[name][0]), fused) == problem.X0).all()

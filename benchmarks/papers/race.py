@@ -166,8 +166,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             shared[problem] = {key: value for key, value in firsts[problem].result().settings.items() if key != "lr"}
             others = {name: pool.submit(entry_of, problem, args, shared[problem], name) for name in names}
             futures[problem] = {BASELINE: firsts[problem], **others}
-    for problem in problems:
-        result = timed(problem, args, {name: own.result() for name, own in futures[problem].items()}, shared[problem])
+        entries = {problem: {name: own.result() for name, own in futures[problem].items()} for problem in problems}
+        results = {own: pool.submit(timed, own, args, entries[own], shared[own]).result() for own in problems}
+    for problem, result in results.items():
         print(f"\n{problem}\n\n{result}")
         runs = {name: [run._asdict() for run in (*entry.runs, *entry.tuning)] for name, entry in result.entries.items()}
         _common.finish(args.out, f"race-{problem}", runs, result.plot())

@@ -10,7 +10,7 @@ from torch import nn
 
 import trackopt as to
 import trackopt.torch as front
-from tests import problem
+from tests import problem, user_rules
 from tests.backend import assert_same_change, bits, values
 from tests.oracles import COVARIANCE
 from tests.torch_front.common import (
@@ -53,10 +53,11 @@ def test_resume_is_bit_for_bit_and_shares_nothing(rule, dtype):
 def test_a_checkpoint_of_format_1_opens_whole(name):
     """The file has each rule's run after three steps. It is never rewritten."""
     saved = torch.load(FORMAT_1, weights_only=True)[name]
-    model, optimizer = started(RULES[name], steps=0, seed=1)
+    rule = user_rules.Lion() if name == "Lion" else RULES[name]
+    model, optimizer = started(rule, steps=0, seed=1)
     model.load_state_dict(saved["model"])
     optimizer.load_state_dict(saved["optimizer"])
-    expected = flat(started(RULES[name], steps=5)[0])
+    expected = flat(started(rule, steps=5)[0])
     assert_same_change(flat(train(model, optimizer, [3, 4])), expected, flat(small_model()).numpy())
 
 

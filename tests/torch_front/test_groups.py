@@ -191,7 +191,8 @@ def test_gradients_that_come_and_go_cost_no_plan(monkeypatch, rule):
     optimizer = front.Optimizer(together, rule)
     for present in schedule:
         step(optimizer, lambda present=present: sum(together[i].pow(3).sum() for i in present))
-        monkeypatch.setattr(fused.Plan, "__init__", None)
+        if not isinstance(rule, to.Adafactor | to.SOAP):  # what they hand to their kernels changes too
+            monkeypatch.setattr(fused.Plan, "__init__", None)
     torch.testing.assert_close(together, apart, rtol=0, atol=1e-14)
 
 
@@ -243,7 +244,6 @@ def test_the_work_for_groups_is_linear(rule, one_by_one):
 @every_rule
 def test_a_deleted_model_is_freed_at_once(rule):
     started(rule)
-    gc.collect()
     gc.disable()
     try:
         model, optimizer = started(rule)

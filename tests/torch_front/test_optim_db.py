@@ -95,7 +95,9 @@ def test_the_same_errors(kind, case):
         expected = (pytest.warns if issubclass(case.error_type, Warning) else pytest.raises)(case.error_type)
         if each is not kind and re.search(ONLY_TORCH_REFUSES, case.error_regex):
             expected = nullcontext()
-        elif "complex parameters" in case.error_regex:  # torch's classes wait for the first step
-            expected = nullcontext() if each is kind else pytest.raises(ValueError, match="it is complex")
+        elif each is not kind and "complex parameters" in case.error_regex:
+            expected = pytest.raises(ValueError, match="it is complex")
         with expected:
-            each(params, **given.kwargs)
+            optimizer = each(params, **given.kwargs)
+            if "complex parameters" in case.error_regex:
+                optimizer.step()

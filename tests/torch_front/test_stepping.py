@@ -411,7 +411,7 @@ def test_tied_weights_are_stepped_once_or_refused(rule):
 
 
 @every_rule
-@pytest.mark.parametrize("fault", ["sparse", "state shape", "gradient shape", "lr"])
+@pytest.mark.parametrize("fault", ["sparse index", "state shape", "gradient shape", "lr"])
 def test_a_refusal_in_the_last_group_writes_nothing(rule, fault):
     model = small_model()
     optimizer = front.Optimizer([{"params": model[i].named_parameters(str(i))} for i in (0, 2)], rule)
@@ -429,13 +429,13 @@ def test_a_refusal_in_the_last_group_writes_nothing(rule, fault):
     def closure():
         optimizer.zero_grad()
         loss_of(model, 0).backward()
-        if fault == "sparse":
-            weight.grad = weight.grad.to_sparse()
+        if fault == "sparse index":
+            weight.grad = torch.sparse_coo_tensor([[2]], weight.grad[:1], weight.shape, check_invariants=False)
         if fault == "gradient shape":
             weight.grad.data = weight.grad.data[0]
 
     before = everything(model, optimizer)
-    message = {"sparse": r"grads\['2.weight'\] is a sparse", "lr": "lr must be"}.get(
+    message = {"sparse index": r"grads\['2.weight'\] (is a sparse|has the index 2)", "lr": "lr must be"}.get(
         fault, r"2.weight'\] has shape \(5,\)"
     )
     with pytest.raises((TypeError, ValueError), match=message):

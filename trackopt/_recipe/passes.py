@@ -62,7 +62,7 @@ class Whole(NamedTuple):
             group's rule: `k`, `x`, `g`, `s` and the result are then lists, with an entry for each parameter.
         copy: Whether it gets copies. False is faster, and is your promise that it writes into no argument.
         when: The name of a flag in `k`. A pass over each tensor then runs only where that is true, also under
-            `jax.jit`, where an `if` cannot.
+            `jax.jit`, where an `if` cannot. It may assign only what is already set.
     """
 
     function: Function

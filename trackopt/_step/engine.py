@@ -66,7 +66,9 @@ def _gradients_need_copies(runs: list[Run], scattered: list[Leaves], inplace: bo
             found |= _has_virtual_zeros(run.fused)
         if inplace and (part := run.fused or overlap.located(run.leaves)):
             parts.append((part, run.job.idle))
-    parts += [(part, ()) for leaves in scattered if inplace and (part := overlap.located(leaves))]
+    for leaves in scattered:
+        if inplace and (part := overlap.located(leaves)):
+            parts.append((part, ()))
     return (bool(parts) and overlap.gradients_at_risk(parts, runs[0].job.cache or PlanCache())) or found
 
 

@@ -1,6 +1,7 @@
 """Runs passes as they are written, one array operation at a time."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,16 +45,16 @@ class Row(Element):
             self.values = {name: a if self._own_shape(name) else self.shard.whole(a) for name, a in self.values.items()}
 
     def run_if(self, flag: Any, segment: Segment, frames: Sequence[Frame]) -> None:
-        def stepped() -> Values:
-            self.run(segment, frames)
-            return {name: self.values[name] for name in old}
-
         if self.adapter.is_traced(flag):
             old = {name: value for name, value in self.values.items() if name not in GRADIENTS}
-            chosen = self.adapter.choose(flag, stepped, old)
+            chosen = self.adapter.choose(flag, partial(self._values_after, segment, frames), old)
             self.changed = {name: chosen[name] for name in self.changed}
         elif flag:
             self.run(segment, frames)
+
+    def _values_after(self, segment: Segment, frames: Sequence[Frame]) -> Values:
+        self.run(segment, frames)
+        return {name: value for name, value in self.values.items() if name not in GRADIENTS}
 
     def numbers(self, place: int, frame: Frame) -> Scope:
         """This leaf's, as 0-d arrays, so that the arithmetic on them is a kernel's."""

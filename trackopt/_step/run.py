@@ -77,6 +77,8 @@ class Run:
                 k[level] = numbers.derived_in_library(self.leaves.adapter, step.function, k[level])
             elif kind is Sums or (kind is Whole and step.over == "all"):
                 return True
+            elif kind is Whole and not self.rows:  # the job is here for a guard's reports alone
+                self.place, self.pending = len(passes), {}
             elif kind is Whole:
                 flag = True if step.when is None else k[level][step.when]
                 if not self.on_host or np.any(flag):

@@ -76,7 +76,7 @@ class Gathered:
 def _require_row_steps(recipe: Recipe, leaves: Leaves, row: int, names: Collection[str]) -> None:
     problem = None
     if not recipe.steps_rows:
-        problem = "it must step every row on every step"
+        problem = "as it is set, it must step every row on every step"
     elif any(name.endswith(EXPONENT) for name in names) or (recipe.is_compact and RESIDUAL in names):
         problem = "compact state is coded in blocks that span rows"
     elif leaves.shard(row) is not None:
@@ -86,7 +86,7 @@ def _require_row_steps(recipe: Recipe, leaves: Leaves, row: int, names: Collecti
     if problem:
         raise TypeError(
             f"{leaves.label(GRADS, row)} is a sparse gradient, which {recipe.name} cannot take: {problem}. "
-            "Make it dense, or give this parameter Adam, Adagrad or plain SGD"
+            "Make it dense, or give this parameter Adam, Adagrad or SGD without momentum"
         )
 
 

@@ -47,7 +47,7 @@ class Muon(OnMatrices):
         ns_steps: The steps of the Newton-Schulz iteration.
         adjust_lr_fn: By default `scale` is `sqrt(max(1, outputs/inputs))`. With "match_rms_adamw" it is
             `0.2*sqrt(max(outputs, inputs))`, so that AdamW's `lr` and decay fit.
-        ns_dtype: "bfloat16" iterates as `torch.optim.Muon` does. That is several times as fast on hardware that
+        ns_dtype: "bfloat16" iterates in the precision of `torch.optim.Muon`. That is several times as fast on hardware that
             has it, and backends then differ by a few per cent.
         data_format: Where a weight's outputs are: on its first axis as in torch, or its last as in Flax.
         maximize: Climb the gradient.
@@ -114,7 +114,7 @@ class Muon(OnMatrices):
 
 @dataclass(frozen=True)
 class SOAP(OnMatrices, Moments):
-    """Adam in the eigenbasis of Shampoo's preconditioner (Vyas et al., 2024). On vectors it is AdamW.
+    """Adam in the eigenbasis of Shampoo's preconditioner (Vyas et al., 2024). It leaves vectors unrotated.
 
         r = QL' @ g @ QR;  m = b1*m + (1-b1)*r;  v = b2*v + (1-b2)*r*r
         x -= lr*sqrt(1 - b2^t)/(1 - b1^t) * QL @ (m/(sqrt(v) + eps)) @ QR'

@@ -78,7 +78,7 @@ class Adan(Moments):
         b1, b2, b3 = self.betas
         k.first, k.shrink = k.t == 1, 1 / (1 + k.lr * self.weight_decay)
         k.m_step, k.y_step = k.lr / bias(xp, b1, k.t), k.lr * b2 / bias(xp, b2, k.t)
-        k.root_scale = bias(xp, b3, k.t) ** -0.5
+        k.root_scale = 1 / bias(xp, b3, k.t) ** 0.5
 
     def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
         (b1, b2, b3), g = self.betas, self.gradient(x, g)

@@ -280,8 +280,8 @@ class Proximal(Wrapper):
     def wrap(self, inner: Recipe) -> Recipe:
         if not inner.is_descent:
             raise ValueError(
-                f"Proximal cannot wrap {inner.name}, whose step is not -lr times a gradient: use SGD without "
-                "momentum, SAGA or SVRG, and put other wrappers outside"
+                f"Proximal cannot wrap {inner.name} with these settings, since its step is not -lr times a gradient: "
+                "use SGD without momentum, SAGA or SVRG, and put other wrappers outside"
             )
         return inner._replace(step=inner.around([], own(Update(self.update))), l1=self.l1)
 
