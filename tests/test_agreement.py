@@ -143,9 +143,9 @@ def test_the_self_check_command_names_what_is_missing(tmp_path):
     assert "`pip install torch`" in done.stdout
 
 
-@pytest.mark.parametrize("name", ["AdaTrack", "Guarded", "AutoBayes", "SVRG"])
+@pytest.mark.parametrize("name", ["AdaTrack", "Guarded", "AutoBayes", "SVRG", "Adafactor", "Muon", "SOAP"])
 def test_mlx_runs_the_reference(name):
-    rule, ones = CASES[name][0], mx.ones(1)
+    rule, ones = oracles.CASES[name][0], mx.ones(1)
     found = problem.trajectory(rule, Backend(Library("mlx", "", "cpu", ones), "step"))
     assert_same_change(found, problem.trajectory(rule, Backend(NUMPY[0], "step")), problem.X0, 1e-5)
     assert rule.backend(ones) == "reference: mlx.core arrays have no kernel"

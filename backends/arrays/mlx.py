@@ -1,6 +1,8 @@
 """MLX arrays, whose namespace lacks the standard's `device` and `copy` keywords. They run the reference."""
 
 from collections.abc import Sequence
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
@@ -8,8 +10,21 @@ import numpy as np
 
 from trackopt.backends.arrays.adapter import Adapter, Array
 
+_STANDARD = {
+    "linalg": SimpleNamespace(
+        vector_norm=mx.linalg.norm,
+        diagonal=mx.diagonal,
+        eigh=partial(mx.linalg.eigh, stream=mx.cpu),
+        qr=partial(mx.linalg.qr, stream=mx.cpu),
+    ),
+    "argsort": lambda array, stable=True: mx.argsort(array),
+}
+
 
 class MlxAdapter(Adapter):
+    def function(self, name: str) -> Any:
+        return _STANDARD.get(name) or getattr(mx, name)
+
     def dtype(self, name: str) -> Any:
         return mx.bool_ if name == "bool" else getattr(mx, name)
 
