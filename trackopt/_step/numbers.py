@@ -23,7 +23,9 @@ with np.errstate(all="ignore"):
 
 
 def is_flag(value: Any) -> bool:
-    return isinstance(value, bool) or str(getattr(value, "dtype", "")).endswith("bool")
+    if isinstance(value, (int, float)):  # torch.compile cannot look for a number's dtype
+        return isinstance(value, bool)
+    return str(getattr(value, "dtype", "")).endswith("bool")
 
 
 def first_frames(levels: int, count: Any, lr: Any, carried: Mapping[str, Any], on_host: bool) -> list[Frame]:
