@@ -204,6 +204,12 @@ def test_a_callback_sees_every_epoch_and_changes_nothing():
     assert to.minimize(model(), watched.x).epochs == 0
 
 
+def test_a_frozen_intercept_under_l1():
+    rule = to.SAGA(rule=to.Routed({"coef": to.SGD(0.1), "intercept": None}, lambda path, x: path))
+    result = to.minimize(model(l1=0.02), optimizer=rule, epochs=3)
+    assert result.x["intercept"] == 0 and result.x["coef"].any() and not result.success
+
+
 def test_a_divergence_ends_at_a_finite_point():
     result = to.minimize(model("squared"), optimizer=to.SGD(1e3), batch_size=1)
     assert not result.success and "diverged" in result.message and np.isfinite(joined(result.x)).all()

@@ -51,7 +51,8 @@ class Fit(ABC):
 
     def filled(self, state: State, slots: dict[str, np.ndarray]) -> State:
         trees = {name: self.objective.design.tree(matrix) for name, matrix in slots.items()}
-        return state | {f"{name}/{key}": array for name, tree in trees.items() for key, array in tree.items()}
+        arrays = {f"{name}/{key}": array for name, tree in trees.items() for key, array in tree.items()}
+        return {key: arrays.get(key, array) for key, array in state.items()}  # a frozen leaf has no slots
 
 
 class WithRule(Fit):
