@@ -27,6 +27,7 @@ ALSO_TUNED = {
     BASELINE: {"b1": B1, "weight_decay": [0.1, 0.0, 0.03, 0.3, 1.0], "cooldown": [1.0, 0.5, 0.25]},
     **{name: {"b1": B1[:4]} for name in ("AdaTrack", "NAT")},
 }
+WINNERS, MOMENTA = ("Averaged(Muon)", "Averaged(SOAP)"), [0.95, 0.85, 0.7]
 Make = Callable[..., t.Rule]
 
 
@@ -42,12 +43,12 @@ def muon(lr: Any, decay: float, b1: float, **options: Any) -> t.Rule:
     return t.Routed({True: hidden, False: adam_like(t.AdamW, lr, decay, b1)}, by)
 
 
-def soap(lr: Any, decay: float, b1: float, kind: Any = t.SOAP) -> t.Rule:
-    return kind(lr, weight_decay=decay)
+def soap(lr: Any, decay: float, b1: float, momentum: float = 0.95, kind: Any = t.SOAP) -> t.Rule:
+    return kind(lr, (momentum, 0.95), weight_decay=decay)
 
 
 def averaged(make: Make, wrap: Make = lambda rule: rule, **options: Any) -> Make:
-    return lambda *settings: t.Averaged(wrap(make(*settings, **options)))
+    return lambda *settings, **tuned: t.Averaged(wrap(make(*settings, **options, **tuned)))
 
 
 def contenders(steps: int) -> dict[str, tuple[float, bool, Make]]:
@@ -85,7 +86,8 @@ def maker(name: str, steps: int, baseline: dict[str, Any]) -> Make:
             left = (steps - count) / (own["cooldown"] * 0.95 * steps) if decays else 1
             return lr * min((count + 1) / (0.05 * steps), left, 1)
 
-        return t.Guarded(rule(schedule, own["weight_decay"], own["b1"]), max_norm=1)
+        momentum = {"momentum": own["momentum"]} if "momentum" in own else {}
+        return t.Guarded(rule(schedule, own["weight_decay"], own["b1"], **momentum), max_norm=1)
 
     return make
 
@@ -128,7 +130,9 @@ def entry_of(problem: str, args: argparse.Namespace, baseline: dict[str, Any], n
     log = (
         args.out / "race" / f"{problem}, {args.steps} steps, {name}, {baseline}.json".replace("'", "").replace(":", "")
     )
-    rules, others = {name: maker(name, args.steps, baseline)}, {name: ALSO_TUNED.get(name, {})}
+    # Tracking and transport both shorten the momentum's lag, so a trial of them must tune that too.
+    others = {name: {"momentum": MOMENTA} if name.startswith(WINNERS) else ALSO_TUNED.get(name, {})}
+    rules = {name: maker(name, args.steps, baseline)}
     result = race(rules, train, args.seeds, also_tune=others, ratio=2, reach=1, refinements=0, log=log)
     if not result.is_complete:
         raise KeyboardInterrupt
