@@ -127,7 +127,7 @@ def quickest(fit: Callable[[int], Timed], gap: float, limit: float) -> Timed:
 
 def compare(problem: Problem, limit: float) -> dict[str, Timed]:
     model, gap = problem.model(), GAPS[problem.l1_ratio]
-    least = trackopt.minimize(model, tol=1e-5).fun
+    least = trackopt.minimize(model).fun
 
     def timed(solver: Callable[[Problem, int], Any], cap: int) -> Timed:
         start = time.perf_counter()

@@ -144,7 +144,9 @@ class _Writer:
             at["indices"].prefetch(p)
 
         def cells(p: Value) -> None:
-            at["cells"].prefetch(self.cell(PARAMS, at["indices"].load(p)))
+            feature = at["indices"].load(p)
+            for name in (PARAMS, self.epoch.cells[-1]):  # they may lie in two lines
+                at["cells"].prefetch(self.cell(name, feature))
 
         if self.epoch.is_sparse:
             at["row_starts"].prefetch(far)

@@ -168,7 +168,8 @@ class Automatic(Fit):
         ceiling = start.value + 100 * np.finfo(self.objective.design.adapter.widest()).eps * abs(start.value)
         if self.streak > 1:
             ahead = end + (self.streak - 1) / (self.streak + 2) * move
-            ahead = np.where((ahead * end > 0) | (self.objective.l1 == 0), ahead, 0.0)
+            if self.model.l1:  # it stops at a kink
+                ahead[(ahead * end <= 0) & (self.objective.l1 > 0)] = 0
             point = self.objective.at(ahead)
             if point.value <= ceiling:
                 self.start, self.previous = point, end

@@ -57,6 +57,7 @@ def canonical(X: Any) -> Any:
     except ValueError as error:
         raise ValueError(f"X has indices out of range, or is otherwise no valid sparse matrix: {error}") from None
     X = csr_array(X)
+    X = X if X.has_sorted_indices else X.tocsc().tocsr()  # quicker than sorting each row
     X.sum_duplicates()
     X.eliminate_zeros()
     return X

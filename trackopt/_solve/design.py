@@ -6,7 +6,7 @@ import numpy as np
 
 from trackopt._solve.data import is_sparse
 from trackopt._solve.losses import Loss, Softmax
-from trackopt.backends.arrays import Adapter, Array, to_float64
+from trackopt.backends.arrays import NUMPY, Adapter, Array, to_float64
 
 Weights = dict[str, Array]  # "coef", and "intercept" if there is one
 _BLOCK = 2**17  # values that stay in the cache between two operations
@@ -31,7 +31,9 @@ class Design(NamedTuple):
         return self.features.data if is_sparse(self.features) else self.features
 
     def array(self, values: Any) -> Array:
-        """A copy, in the data's library."""
+        """In the data's library. NumPy's is no copy."""
+        if self.adapter is NUMPY:
+            return np.asarray(values, np.float64)
         return self.adapter.from_numpy(np.asarray(values), self.adapter.widest(), self.like)
 
     def tree(self, matrix: np.ndarray) -> Weights:
@@ -42,6 +44,7 @@ class Design(NamedTuple):
         return {"coef": self.array(rows[..., :-1]), "intercept": self.array(rows[..., -1])}
 
     def matrix(self, tree: Weights) -> np.ndarray:
+        """A new one."""
         names = ("coef", "intercept")[: 1 + bool(self.constant)]
         return np.hstack([on_host(tree[name]).reshape(self.shape[0], -1) for name in names], dtype=np.float64)
 
@@ -87,8 +90,8 @@ class Design(NamedTuple):
     def moments(self, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each feature's centre and its mean square about that. Without an intercept none is centred."""
         X, shares = self.features, weights / weights.sum()
-        if is_sparse(X):  # nor is one that would gain more values than it has
-            is_full = np.bincount(X.indices, minlength=X.shape[1]) > X.shape[0] / 2
+        if is_sparse(X):  # nor is one with many zeros, whose mean is within three deviations of 0
+            is_full = np.bincount(X.indices, minlength=X.shape[1]) > 0.9 * X.shape[0]
             centre = shares @ X * is_full if self.constant and is_full.any() else np.zeros(X.shape[1])
             X = self.centred(centre)
             return centre, shares @ with_values(X, X.data**2)

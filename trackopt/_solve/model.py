@@ -79,4 +79,4 @@ class LinearModel:
         """As users get it: always with an intercept."""
         design = self._design._replace(constant=1.0)
         tree = design.tree(matrix if self.intercept else np.pad(matrix, ((0, 0), (0, 1))))
-        return {name: design.adapter.cast(array, self._dtype) for name, array in tree.items()}
+        return {name: design.adapter.copy(design.adapter.cast(array, self._dtype)) for name, array in tree.items()}

@@ -74,9 +74,10 @@ class NativeWalk(Walk):
 
     def expect(self, chances: np.ndarray, batch_size: float) -> None:
         if self.is_lazy:
-            share = np.minimum(np.append(chances @ self.pattern, 1.0), 1.0)[: self.design.shape[1]]
-            share = share if batch_size == 1 else 1 - (1 - share) ** batch_size
-            self.is_absent, self.share = share == 0, np.where(share == 0, 1.0, share)
+            share = np.append(chances @ self.pattern, 1.0)[: self.design.shape[1]]
+            self.share = share if batch_size == 1 else 1 - (1 - np.minimum(share, 1)) ** batch_size
+            self.is_absent = self.share == 0
+            self.share[self.is_absent] = 1
 
     def run(self, state: State, x: Weights, draws: Draws) -> tuple[State, Weights]:
         design, recipe = self.design, self.recipe
@@ -161,7 +162,7 @@ class _Cells:
         for name, view in self.views.items():
             if name == PARAMS or name in walk.recipe.slots:
                 matrix = walk.design.matrix(x if name == PARAMS else {key: state[f"{name}/{key}"] for key in x})
-                view[...] = matrix[: len(view)] / walk.share if self.is_scaled(name) else matrix[: len(view)]
+                np.divide(matrix[: len(view)], walk.share if self.is_scaled(name) else 1, out=view)
             else:
                 view[...] = walk.ridge if name == RIDGE else walk.share if name == SHARE else 0
         if walk.is_lazy and walk.is_absent.any():  # no step would shrink these

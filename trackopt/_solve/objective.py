@@ -39,7 +39,7 @@ class Objective(NamedTuple):
             margins = design.margins(design.tree(x))
             residuals = design.loss.residual(xp, margins, design.targets)
             value = shares @ to_float64(design.loss.value(xp, margins, design.targets))
-            value += np.sum((x * x) @ self.l2) / 2 + np.sum(np.abs(x) @ self.l1)
+            value += np.einsum("kj,kj,j", x, x, self.l2) / 2 + (np.sum(np.abs(x) @ self.l1) if self.l1.any() else 0)
             return Point(x, float(value), residuals, design.matrix(design.gradient(residuals, shares)))
 
 
@@ -68,10 +68,11 @@ class Units(NamedTuple):
 
     def norm(self, objective: Objective, point: Point) -> float:
         with np.errstate(all="ignore"):
-            g = point.gradient + objective.l2 * point.x
+            g = objective.l2 * point.x
+            g += point.gradient
             g = g - self.centre * g[:, -1:] if self.centre.any() else g
             g = least_subgradient(np, point.x, g, objective.l1) if objective.l1.any() else g
-            return float(np.sum((g * g) @ (1 / self.curvature)) ** 0.5)
+            return float(np.vdot(g / self.curvature, g) ** 0.5)
 
 
 def target_units(design: Design) -> tuple[float, float]:
