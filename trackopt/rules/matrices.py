@@ -47,8 +47,8 @@ class Muon(OnMatrices):
         ns_steps: The steps of the Newton-Schulz iteration.
         adjust_lr_fn: By default `scale` is `sqrt(max(1, outputs/inputs))`. With "match_rms_adamw" it is
             `0.2*sqrt(max(outputs, inputs))`, so that AdamW's `lr` and decay fit.
-        ns_dtype: "bfloat16" iterates in the precision of `torch.optim.Muon`. That is several times as fast on hardware that
-            has it, and backends then differ by a few per cent.
+        ns_dtype: "bfloat16" iterates in the precision of `torch.optim.Muon`. That is several times as fast on
+            hardware that has it, and backends then differ by a few per cent.
         data_format: Where a weight's outputs are: on its first axis as in torch, or its last as in Flax.
         maximize: Climb the gradient.
     """

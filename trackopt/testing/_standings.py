@@ -150,7 +150,7 @@ class Race:
         curves.set(title="tuned runs", xlabel="step" * has_curves, ylabel="loss")
         rates.set(
             title="tuning",
-            xlabel=" or ".join(sorted({[*entry.settings][0] for entry in finished.values()})),
+            xlabel=" or ".join(sorted({next(iter(entry.settings)) for entry in finished.values()})),
             ylabel="final loss",
             xscale="log",
         )
