@@ -56,3 +56,24 @@ def xp(request):
 def fused(request):
     """The libraries and paths that run kernels."""
     yield from _backend(*request.param)
+
+
+# JAX, and CuPy on the host, compile for each rule. Every rule meets its oracle under jit and runs in tests/cuda, so
+# these sweeps take them through a few rules only.
+_SAMPLE = {"AdaTrack", "AutoBayes", "SARAH", "Lion", "SOAP", "Compact"}
+_ON_HOST = ("cupy-",) * host.is_needed()
+_THINNED = {
+    "test_whole_trajectory": ("jax-step-", *_ON_HOST),
+    "test_a_nan_gradient_stays_visible": ("jax-step-", "jax-jit-"),
+    "test_a_zero_lr_moves_nothing": _ON_HOST,
+    "test_guarded_equals_clipping_and_then_stepping": _ON_HOST,
+    "test_a_skipped_step_leaves_no_trace": _ON_HOST,
+}
+
+
+def pytest_collection_modifyitems(items):
+    def is_thinned_out(item):
+        slow = _THINNED.get(item.originalname)
+        return slow and item.callspec.id.startswith(slow) and item.callspec.id.rpartition("-")[2] not in _SAMPLE
+
+    items[:] = [item for item in items if not is_thinned_out(item)]
