@@ -48,8 +48,21 @@ def test_a_convolution_is_flattened_in_either_layout(rule):
     assert_same_change(found.transpose(3, 2, 0, 1), expected, 0, 1e-7)
 
 
-def test_many_iterations_do_not_overflow():
-    x = end_of(to.Muon(1.0, ns_coefficients=(3.0, -3.2, 1.2), ns_steps=99), np.zeros((4, 4), "f4"), noise(1, 4, 4))
+@pytest.mark.parametrize("shape", [(9, 9), (9, 40), (40, 9), (1, 9)])
+@pytest.mark.parametrize("ns_steps", [0, 1, 2, 5, 6, 11])
+def test_muons_iteration_is_the_polynomial_of_the_singular_values(shape, ns_steps):
+    left, singular, right = np.linalg.svd(noise(*shape), full_matrices=False)
+    singular = singular * 0.4 ** np.arange(len(singular))
+    g, singular = (left * singular) @ right, singular / np.linalg.norm(singular)
+    for _ in range(ns_steps):
+        singular = 3.4445 * singular - 4.775 * singular**3 + 2.0315 * singular**5
+    found = end_of(to.Muon(1.0, ns_steps=ns_steps), np.zeros(shape), [g])
+    assert_same_change(found, -(max(1, shape[0] / shape[1]) ** 0.5) * (left * singular) @ right, 0)
+
+
+@pytest.mark.parametrize("shape", [(4, 4), (4, 9)])
+def test_many_iterations_do_not_overflow(shape):
+    x = end_of(to.Muon(1.0, ns_coefficients=(3.0, -3.2, 1.2), ns_steps=99), np.zeros(shape, "f4"), noise(1, *shape))
     assert np.linalg.svdvals(x) == pytest.approx(1, abs=0.25)
 
 
@@ -72,8 +85,9 @@ def test_muon_refuses_a_vector_with_lines_that_work():
 
 @pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="torch has it from 2.9")
 @pytest.mark.parametrize("ns_dtype", [None, "bfloat16"])
-def test_muon_is_torchs_but_for_rounding(ns_dtype):
-    gradients = torch.tensor(noise(20, 48, 32)).float()
+@pytest.mark.parametrize("shape", [(48, 32), (32, 128)])
+def test_muon_is_torchs_but_for_rounding(ns_dtype, shape):
+    gradients = torch.tensor(noise(20, *shape)).float()
     found, expected = in_torch(front.Muon, gradients, ns_dtype=ns_dtype), in_torch(torch.optim.Muon, gradients)
     assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)
 

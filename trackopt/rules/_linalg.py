@@ -23,11 +23,22 @@ def orthogonalised(
     a = a / xp.maximum(xp.linalg.vector_norm(xp.linalg.vector_norm(a, axis=1)), eps)
     a, owed, index = adapter.cast(a, dtype) if dtype else a, 1.0, adapter.count_up(min(a.shape), a)
     identity = adapter.cast(index[:, None] == index[None, :], adapter.dtype_name(a))
-    for step in range(1, steps + 1):
-        gram = xp.matmul(a.T, a) if is_tall else xp.matmul(a, a.T)  # the smaller of the two
-        factor = identity + (third / first * owed**2 * gram + fifth / first * owed**4 * xp.matmul(gram, gram))
-        a, owed = xp.matmul(a, factor) if is_tall else xp.matmul(factor, a), owed * first
-        a, owed = (a, owed) if step % 8 else (owed * a, 1.0)  # before its powers overflow
+    is_oblong = 2 * max(a.shape) > 3 * min(a.shape)
+
+    def factor_of(gram: Array, owed: float) -> Array:
+        return identity + (third / first * owed**2 * gram + fifth / first * owed**4 * xp.matmul(gram, gram))
+
+    def applied(factor: Array, a: Array) -> Array:
+        return xp.matmul(a, factor) if is_tall else xp.matmul(factor, a)
+
+    while steps:
+        gram = applied(a, a.T)  # the smaller of the two
+        factor, owed, steps = factor_of(gram, owed), owed * first, steps - 1
+        if is_oblong and steps % 2:  # a second step on the Gram matrix alone is cheaper; a third would lose accuracy
+            second = factor_of(xp.matmul(factor, xp.matmul(gram, factor)), owed)
+            factor, owed, steps = applied(second, factor), owed * first, steps - 1
+        a = applied(factor, a)
+        a, owed = (a, owed) if 1e-3 < owed < 1e3 else (owed * a, 1.0)  # before its powers overflow
     return a, owed
 
 
