@@ -39,7 +39,7 @@ def pairs(shrink: int) -> dict[str, tuple[Make, str, Make, list[tuple[int, ...]]
         "Adafactor": (ours.Adafactor, "torch", torch.optim.Adafactor, whole),
         "SOAP": (ours.SOAP, "pytorch_optimizer", pytorch_optimizer.SOAP, block),
         "Muon": (ours.Muon, "torch", getattr(torch.optim, "Muon", None), block),
-        "Muon, bfloat16": (partial(ours.Muon, ns_dtype="bfloat16"), "torch", getattr(torch.optim, "Muon", None), block),
+        "Muon, float32": (partial(ours.Muon, ns_dtype=None), "torch", getattr(torch.optim, "Muon", None), block),
     }
     return {name: pair for name, pair in found.items() if pair[2]}  # torch has Muon from 2.9
 
@@ -75,7 +75,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     results, rows = {}, []
     for name, (mine, package, theirs, shapes) in (pairs(args.shrink) | sparse).items():
         if name in (args.rules or [name]):
-            gradient, steps = (some_rows, 50) if name in sparse else (torch.randn, 10 if name == "SOAP" else 5)
+            gradient, steps = (
+                (some_rows, 50) if name in sparse else (torch.randn, 10 if name.startswith(("SOAP", "Muon")) else 5)
+            )
             times = results[name] = seconds((mine, theirs), shapes, gradient, steps)
             own, other = (sum(each) / steps if name == "SOAP" else median(each) for each in times)  # with one refresh
             rows.append([name, f"{1000 * own:,.4g}", package, f"{1000 * other:,.4g}", f"{other / own:.2f}"])

@@ -92,6 +92,17 @@ def test_muon_is_torchs_but_for_rounding(ns_dtype, shape):
     assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)
 
 
+def test_the_torch_class_iterates_in_bfloat16_unless_told_and_a_group_may_differ():
+    g = torch.tensor(noise(12, 30)).float()
+    params = [nn.Parameter(torch.zeros_like(g)) for _ in range(2)]
+    optimizer = front.Muon([{"params": params[:1]}, {"params": params[1:], "ns_dtype": None}])
+    params[0].grad = params[1].grad = g
+    optimizer.step()
+    for param, rule in zip(params, (to.Muon(ns_dtype="bfloat16"), to.Muon()), strict=True):
+        assert torch.equal(param, end_of(rule, torch.zeros_like(g), [g]))
+    assert not torch.equal(*params)
+
+
 def test_muon_iterates_in_bfloat16_on_every_library(xp):
     if "bfloat16" not in xp.library.adapter.dtypes() or xp.library.name == "cupy":
         pytest.skip("it has no products of bfloat16 matrices")

@@ -37,9 +37,13 @@ def _muon_in_full_precision(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
 
 
+def optimizer_of(model, kind, **options):
+    return kind(model.parameters(), **options, **{"ns_dtype": None} if kind is front.Muon else {})
+
+
 def made(kind, options, dtype=torch.float32):
     model = small_model(dtype, bias=kind.__name__ != "Muon")
-    return model, kind(model.parameters(), **copy.deepcopy(options))
+    return model, optimizer_of(model, kind, **copy.deepcopy(options))
 
 
 def assert_same_move(model, other, dtype=torch.float32):
@@ -82,7 +86,7 @@ def test_a_checkpoint_goes_there_and_back(kind, options, first):
     (model, optimizer), (twin, theirs) = made((ours(kind), kind)[first], options), made(kind, options)
     for leg in range(3):
         train(model, optimizer, range(3 * leg, 3 * leg + 3))
-        checkpoint, optimizer = optimizer.state_dict(), (kind, ours(kind))[(first + leg) % 2](model.parameters())
+        checkpoint, optimizer = optimizer.state_dict(), optimizer_of(model, (kind, ours(kind))[(first + leg) % 2])
         optimizer.load_state_dict(saved_and_loaded(checkpoint))
     assert_same_move(model, train(twin, theirs, range(9)))
 

@@ -87,7 +87,8 @@ def test_named_classes_mirror_their_rules(kind):
         parameters = inspect.signature(function).parameters.values()
         return [(p.name, p.default, p.kind) for p in parameters if p.name not in ("params", "module", *SWITCHES)]
 
-    assert described(kind) == described(kind.rule_type)
+    as_in_torch = {"ns_dtype": "bfloat16"} if kind is front.Muon else {}
+    assert described(kind) == described(partial(kind.rule_type, **as_in_torch))
     assert "Args:" in kind.__doc__
     assert getattr(front, kind.rule_type.__name__) is kind
     rule = kind.rule_type(0.1, torch.clone) if kind in (front.DSGT, front.GTAdam) else catalogue()[kind.__name__].rule

@@ -17,7 +17,7 @@ DataFormat = Literal["channels_first", "channels_last"]
 _FORMATS = ("channels_first", "channels_last")
 _ROUTING = """Muon steps matrices and convolutions. Send the rest to AdamW:
     def by(name, x): return "muon" if x.ndim > 1 and "embed" not in name and "head" not in name else "adamw"
-    rule = trackopt.Routed({"muon": trackopt.Muon(), "adamw": trackopt.AdamW()}, by)
+    rule = trackopt.Routed({"muon": trackopt.Muon(ns_dtype="bfloat16"), "adamw": trackopt.AdamW()}, by)
     optimizer = trackopt.torch.Optimizer(model.named_parameters(), rule)"""
 
 
@@ -47,8 +47,8 @@ class Muon(OnMatrices):
         ns_steps: The steps of the Newton-Schulz iteration.
         adjust_lr_fn: By default `scale` is `sqrt(max(1, outputs/inputs))`. With "match_rms_adamw" it is
             `0.2*sqrt(max(outputs, inputs))`, so that AdamW's `lr` and decay fit.
-        ns_dtype: "bfloat16" iterates in the precision of `torch.optim.Muon`. That is several times as fast on
-            hardware that has it, and backends then differ by a few per cent.
+        ns_dtype: "bfloat16" iterates as `torch.optim.Muon` does, which is several times as fast on hardware that has
+            it. None keeps full precision, so that backends agree. `trackopt.torch.Muon` has the first as its default.
         data_format: Where a weight's outputs are: on its first axis as in torch, or its last as in Flax.
         maximize: Climb the gradient.
     """

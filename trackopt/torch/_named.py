@@ -1,6 +1,7 @@
 """A class for each rule, with the rule's arguments after the parameters. `_named.pyi` spells them out for editors."""
 
 import inspect
+from functools import partial
 from typing import Any, ClassVar
 
 import trackopt
@@ -11,12 +12,16 @@ from trackopt.torch._optimizer import SWITCHES, Optimizer
 class Named(Optimizer):
     rule_type: ClassVar[type[Rule]]
 
-    def __init_subclass__(cls, rule: type[Rule] | None = None, **keywords: Any) -> None:
+    def __init_subclass__(
+        cls, rule: type[Rule] | None = None, as_in_torch: dict[str, Any] | None = None, **keywords: Any
+    ) -> None:
+        """`as_in_torch` has the defaults in which torch's class of this name differs from the rule."""
         super().__init_subclass__(**keywords)
         if rule is None:
             return
         this, params, _, *others = inspect.signature(Optimizer.__init__).parameters.values()
-        signature = inspect.Signature([this, params, *inspect.signature(rule).parameters.values(), *others])
+        own = inspect.signature(partial(rule, **as_in_torch or {})).parameters.values()
+        signature = inspect.Signature([this, params, *own, *others])
 
         def __init__(*args: Any, **kwargs: Any) -> None:
             try:
@@ -102,7 +107,7 @@ class AdEMAMix(Named, rule=trackopt.AdEMAMix): ...
 class Adafactor(Named, rule=trackopt.Adafactor): ...
 
 
-class Muon(Named, rule=trackopt.Muon): ...
+class Muon(Named, rule=trackopt.Muon, as_in_torch={"ns_dtype": "bfloat16"}): ...
 
 
 class SOAP(Named, rule=trackopt.SOAP): ...

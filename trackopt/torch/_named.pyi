@@ -98,7 +98,7 @@ class Adafactor(Named):
 
 class Muon(Named):
     """Muon (Jordan et al., 2024), for the hidden matrices and convolutions of a network."""
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, weight_decay: float = 0.1, momentum: float = 0.95, nesterov: bool = True, ns_coefficients: tuple[float, ...] = (3.4445, -4.775, 2.0315), eps: float = 1e-07, ns_steps: int = 5, adjust_lr_fn: str | None = None, *, ns_dtype: str | None = None, data_format: Literal['channels_first', 'channels_last'] = 'channels_first', maximize: bool = False, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, weight_decay: float = 0.1, momentum: float = 0.95, nesterov: bool = True, ns_coefficients: tuple[float, ...] = (3.4445, -4.775, 2.0315), eps: float = 1e-07, ns_steps: int = 5, adjust_lr_fn: str | None = None, *, ns_dtype: str | None = 'bfloat16', data_format: Literal['channels_first', 'channels_last'] = 'channels_first', maximize: bool = False, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class SOAP(Named):
     """Adam in the eigenbasis of Shampoo's preconditioner (Vyas et al., 2024). It leaves vectors unrotated."""
