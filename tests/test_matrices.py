@@ -1,6 +1,8 @@
 """Muon, SOAP and Adafactor on the shapes of real models."""
 
 import textwrap
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import jax
@@ -153,6 +155,26 @@ def test_soap_parameters_with_different_counts_refresh_at_their_own_times():
 def test_adafactor_is_torchs_across_chunks_and_ranks(shape, scale):
     gradients = scale * torch.tensor(noise(3, *shape))
     assert_same_change(in_torch(front.Adafactor, gradients), in_torch(torch.optim.Adafactor, gradients), 0)
+
+
+@pytest.mark.parametrize(("rule", "arrays"), [(to.Adafactor(), 0.25), (to.Muon(), 2.25)], ids=["Adafactor", "Muon"])
+def test_a_steps_temporary_memory(rule, arrays):
+    params, grads = ([np.ones((64, 512), np.float32) for _ in range(40)] for _ in range(2))
+    state = rule.init(params)
+    rule.step_inplace(state, params, grads)
+    tracemalloc.start()
+    rule.step_inplace(state, params, grads)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < arrays * sum(x.nbytes for x in params)
+
+
+def test_threads_do_not_share_the_buffers_of_strided_arrays():
+    def end(seed):
+        return end_of(to.Adafactor(), np.ones((300, 500)), np.random.default_rng(seed).normal(size=(8, 300, 500)))
+
+    with ThreadPoolExecutor(4) as pool:
+        np.testing.assert_array_equal(list(pool.map(end, range(4))), list(map(end, range(4))))
 
 
 @pytest.mark.parametrize("rule", MATRIX_RULES, ids=["Muon", "SOAP"])

@@ -2,6 +2,8 @@
 
 import ctypes
 import struct
+import threading
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from math import prod
@@ -53,6 +55,16 @@ class Dense:
         return work, None if partials is None else partial(chunks.totals, partials)
 
 
+class _Buffers(threading.local):
+    """A chunk's room for each operand. A thread ends one launch before the next, so its launches share them."""
+
+    def __init__(self) -> None:
+        self.by_operand: dict[int, np.ndarray] = defaultdict(partial(np.empty, CHUNK, np.float64))
+
+
+_BUFFERS = _Buffers()
+
+
 class Strided:
     """One tensor with any strides, a chunk at most at a time. Pieces that are not contiguous go through buffers."""
 
@@ -65,7 +77,7 @@ class Strided:
     def bind(self, addresses: bytes, scalars: bytes, scalar_stride: int, idle: Sequence[int]) -> Launch:
         row = f"{len(self.layouts)}P"
         views = [layout.bits_at(at) for layout, at in zip(self.layouts, struct.unpack(row, addresses), strict=True)]
-        buffers = [np.empty(min(view.size, CHUNK), view.dtype) for view in views]
+        buffers = [_BUFFERS.by_operand[place].view(view.dtype) for place, view in enumerate(views)]
         pieces: list[list[Any]]
         if self.per_block is None:
             pieces = [[piece] * len(views) for piece in _pieces(self.layouts[0].shape)]
