@@ -94,6 +94,13 @@ def test_muon_is_torchs_but_for_rounding(ns_dtype, shape):
     assert np.linalg.norm(found - expected) < 0.03 * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize("shape", [(32, 32), (32, 128), (1, 50)])
+def test_bfloat16_changes_a_step_by_about_two_per_cent(shape):
+    gradients = torch.tensor(noise(10, *shape)).float()
+    found, expected = ([in_torch(front.Muon, [g], ns_dtype=own) for g in gradients] for own in ("bfloat16", None))
+    assert np.linalg.norm(np.subtract(found, expected)) < 0.025 * np.linalg.norm(expected)
+
+
 def test_the_torch_class_iterates_in_bfloat16_unless_told_and_a_group_may_differ():
     g = torch.tensor(noise(12, 30)).float()
     params = [nn.Parameter(torch.zeros_like(g)) for _ in range(2)]

@@ -20,13 +20,17 @@ def orthogonalised(
     The linear coefficient is kept apart, so that each step adds to the identity, which bfloat16 does not round.
     """
     adapter, is_tall, (first, third, fifth) = adapter_for(a), a.shape[0] > a.shape[1], coefficients
-    a = a / xp.maximum(xp.linalg.vector_norm(xp.linalg.vector_norm(a, axis=1)), eps)
-    a, owed, index = adapter.cast(a, dtype) if dtype else a, 1.0, adapter.count_up(min(a.shape), a)
-    identity = adapter.cast(index[:, None] == index[None, :], adapter.dtype_name(a))
-    is_oblong = 2 * max(a.shape) > 3 * min(a.shape)
+    wide, index = adapter.dtype_name(a), adapter.count_up(min(a.shape), a)
+    narrow, identity = dtype or wide, adapter.cast(index[:, None] == index[None, :], wide)
+    norm = xp.maximum(xp.linalg.vector_norm(xp.linalg.vector_norm(a, axis=1)), eps)
+    a, owed, is_oblong = adapter.cast(adapter.cast(a, narrow) / norm, narrow), 1.0, 2 * max(a.shape) > 3 * min(a.shape)
 
     def factor_of(gram: Array, owed: float) -> Array:
-        return identity + (third / first * owed**2 * gram + fifth / first * owed**4 * xp.matmul(gram, gram))
+        factor = adapter.cast(xp.matmul(gram, gram), wide)  # so that the sum is rounded once
+        factor *= fifth / first * owed**4
+        factor += third / first * owed**2 * adapter.cast(gram, wide)
+        factor += identity
+        return adapter.cast(factor, narrow)
 
     def applied(factor: Array, a: Array) -> Array:
         return xp.matmul(a, factor) if is_tall else xp.matmul(factor, a)
