@@ -75,7 +75,8 @@ def test_muons_scale_follows_the_outputs():
 
 
 def test_muon_refuses_a_vector_with_lines_that_work():
-    model = nn.ModuleDict({"embed": nn.Embedding(5, 4), "body": nn.Conv2d(4, 4, 3), "head": nn.Linear(4, 2)})
+    embeddings = {name: nn.Embedding(5, 4) for name in ("embed_tokens", "tok_emb", "wte", "wpe")}
+    model = nn.ModuleDict({**embeddings, "body": nn.Conv2d(4, 4, 3), "lm_head": nn.Linear(4, 2)})
     with pytest.raises(ValueError, match=r"Muon cannot step params\['body.bias'\]: it has the shape \(4,\)") as refusal:
         front.Muon(model.named_parameters())
     names = {"trackopt": to, "model": model}

@@ -15,10 +15,10 @@ from trackopt.rules._parts import MOMENTS, Decayed, Moments, bias
 
 DataFormat = Literal["channels_first", "channels_last"]
 _FORMATS = ("channels_first", "channels_last")
-_ROUTING = """Muon steps matrices and convolutions. Send the rest to AdamW:
-    def by(name, x): return "muon" if x.ndim > 1 and "embed" not in name and "head" not in name else "adamw"
-    rule = trackopt.Routed({"muon": trackopt.Muon(ns_dtype="bfloat16"), "adamw": trackopt.AdamW()}, by)
-    optimizer = trackopt.torch.Optimizer(model.named_parameters(), rule)"""
+_ROUTING = """Muon is for hidden matrices. Send vectors, and what your model calls its embeddings and head, to AdamW:
+    def by(name, x): return x.ndim > 1 and not any(word in name for word in ("emb", "wte", "wpe", "head"))
+    rules = {True: trackopt.Muon(adjust_lr_fn="match_rms_adamw", ns_dtype="bfloat16"), False: trackopt.AdamW()}
+    optimizer = trackopt.torch.Optimizer(model.named_parameters(), trackopt.Routed(rules, by))"""
 
 
 class OnMatrices(Decayed):
@@ -47,9 +47,10 @@ class Muon(OnMatrices):
         ns_steps: The steps of the Newton-Schulz iteration.
         adjust_lr_fn: By default `scale` is `sqrt(max(1, outputs/inputs))`. With "match_rms_adamw" it is
             `0.2*sqrt(max(outputs, inputs))`, so that AdamW's `lr` and decay fit.
-        ns_dtype: "bfloat16" iterates as `torch.optim.Muon` does, which is several times as fast on hardware that has
+        ns_dtype: The iteration's precision. "bfloat16" is torch's, and several times as fast on hardware that has
             it. None keeps full precision, so that backends agree. `trackopt.torch.Muon` has the first as its default.
-        data_format: Where a weight's outputs are: on its first axis as in torch, or its last as in Flax.
+        data_format: Where a weight's outputs are: on its first axis as in torch, or its last as in Flax. It is about
+            the shape, and not about torch's memory formats.
         maximize: Climb the gradient.
     """
 
