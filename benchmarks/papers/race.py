@@ -1,4 +1,4 @@
-"""Races the rules against tuned AdamW, on a small transformer and on Fashion-MNIST.
+"""Races the rules against tuned AdamW, on two small transformers and on Fashion-MNIST.
 
 Every run is logged, so a second call goes on where the first stopped, and takes the times anew.
 """
@@ -21,11 +21,15 @@ from benchmarks.papers._ideas import TrackingSOAP, Transported
 from trackopt.testing import Entry, Race, race
 
 BASELINE, POINTS, TIMED_STEPS = "AdamW", 24, 60
-HELD_OUT = {"transformer": 256, "fashion-mnist": 4096}
-B1 = [0.9, 0.5, 0.7, 0.8, 0.95]
+HELD_OUT = {"gpt": 256, "transformer": 256, "fashion-mnist": 4096}
+B1 = [0.9, 0.5, 0.7, 0.8, 0.95, 0.3]
 ALSO_TUNED = {
     BASELINE: {"b1": B1, "weight_decay": [0.1, 0.0, 0.03, 0.3, 1.0], "cooldown": [1.0, 0.5, 0.25]},
     **{name: {"b1": B1[:4]} for name in ("AdaTrack", "NAT")},
+    # Their defaults are for long runs.
+    "MARS": {"betas": [(0.95, 0.99), (0.85, 0.99), (0.7, 0.99)]},
+    "Lion": {"betas": [(0.9, 0.99), (0.8, 0.95), (0.6, 0.85)]},
+    "Adan": {"betas": [(0.98, 0.92, 0.99), (0.9, 0.8, 0.99), (0.7, 0.6, 0.99)]},
 }
 WINNERS, MOMENTA = ("Averaged(Muon)", "Averaged(SOAP)"), [0.95, 0.85, 0.7]
 Make = Callable[..., t.Rule]
@@ -55,9 +59,9 @@ def contenders(steps: int) -> dict[str, tuple[float, bool, Make]]:
     """Each one's first lr, whether that decays, and the rule for a schedule, a weight decay and Adam's b1."""
     return {
         **{kind.__name__: (1e-2, True, partial(adam_like, kind)) for kind in (t.AdamW, t.AdaTrack, t.NAT)},
-        "MARS": (1e-2, True, lambda lr, decay, b1: t.MARS(lr, weight_decay=decay)),
-        "Lion": (2e-3, True, lambda lr, decay, b1: t.Lion(lr, weight_decay=5 * decay)),
-        "Adan": (2e-2, True, lambda lr, decay, b1: t.Adan(lr, weight_decay=decay)),
+        "MARS": (1e-2, True, lambda lr, decay, b1, **own: t.MARS(lr, **own, weight_decay=decay)),
+        "Lion": (2e-3, True, lambda lr, decay, b1, **own: t.Lion(lr, **own, weight_decay=5 * decay)),
+        "Adan": (2e-2, True, lambda lr, decay, b1, **own: t.Adan(lr, **own, weight_decay=decay)),
         "AdEMAMix": (1e-2, True, lambda lr, decay, b1: t.AdEMAMix(lr, (b1, 0.99, 0.999), 5, steps, steps, 1e-8, decay)),
         "Adafactor": (4e-2, True, lambda lr, decay, b1: t.Adafactor(lr, weight_decay=decay)),
         "Muon": (1e-2, True, muon),
@@ -67,6 +71,7 @@ def contenders(steps: int) -> dict[str, tuple[float, bool, Make]]:
         "Averaged(AdamW)": (1e-2, False, averaged(partial(adam_like, t.AdamW))),
         "Averaged(Muon)": (1e-2, False, averaged(muon)),
         "Averaged(SOAP)": (1e-2, False, averaged(soap)),
+        "Averaged(Muon), bfloat16": (1e-2, False, averaged(muon, ns_dtype="bfloat16")),
         # Muon's Nesterov term is the tracking term, so there the trial is to take it out.
         "Averaged(Muon), no tracking": (1e-2, False, averaged(muon, nesterov=False)),
         "Averaged(Muon), transport": (1e-2, False, averaged(muon, Transported)),
@@ -86,8 +91,8 @@ def maker(name: str, steps: int, baseline: dict[str, Any]) -> Make:
             left = (steps - count) / (own["cooldown"] * 0.95 * steps) if decays else 1
             return lr * min((count + 1) / (0.05 * steps), left, 1)
 
-        momentum = {"momentum": own["momentum"]} if "momentum" in own else {}
-        return t.Guarded(rule(schedule, own["weight_decay"], own["b1"], **momentum), max_norm=1)
+        memory = {key: own[key] for key in ("momentum", "betas") if key in own}
+        return t.Guarded(rule(schedule, own["weight_decay"], own["b1"], **memory), max_norm=1)
 
     return make
 
@@ -96,6 +101,8 @@ def maker(name: str, steps: int, baseline: dict[str, Any]) -> Make:
 def task_of(problem: str, data: Path) -> _networks.Task:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # or some runs are several times as slow
+    if problem == "gpt":
+        return _networks.next_byte(context=64, width=96, batch_size=16, model=_networks.GPT)
     if problem == "transformer":
         return _networks.next_byte(context=64, width=64, batch_size=16)
     return _networks.fashion(data, _networks.Convolutional, batch_size=64)
@@ -158,15 +165,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = _common.parser(__doc__, seeds=3)
     parser.add_argument("--steps", type=int, default=1200)
     parser.add_argument("--data", type=Path, help="the folder of Fashion-MNIST, which is left out without it")
+    parser.add_argument("--problems", nargs="+", choices=list(HELD_OUT), help="by default all")
     parser.add_argument("--rules", nargs="*", choices=list(contenders(1)), metavar="NAME", help="beside AdamW")
     parser.add_argument("--workers", type=int, default=2, help="processes, of one thread each")
     args = parser.parse_args(argv)
-    problems = list(HELD_OUT)[: 2 if args.data else 1]
+    problems = args.problems or [problem for problem in HELD_OUT if args.data or problem != "fashion-mnist"]
+    if "fashion-mnist" in problems and not args.data:
+        parser.error("fashion-mnist needs --data")
     names = [name for name in (contenders(1) if args.rules is None else args.rules) if name != BASELINE]
     with ProcessPoolExecutor(args.workers, get_context("spawn")) as pool:
         firsts = {problem: pool.submit(entry_of, problem, args, {}, BASELINE) for problem in problems}
         shared, futures = {}, {}
-        for problem in reversed(problems):  # the quicker one first
+        for problem in reversed(problems):  # the quicker ones first
             shared[problem] = {key: value for key, value in firsts[problem].result().settings.items() if key != "lr"}
             others = {name: pool.submit(entry_of, problem, args, shared[problem], name) for name in names}
             futures[problem] = {BASELINE: firsts[problem], **others}
