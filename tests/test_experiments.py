@@ -13,7 +13,7 @@ import scipy.optimize
 import torch
 
 from benchmarks import first_gpu, linear, references, report, test_speed
-from benchmarks.papers import _image_data, _image_models, _problems, bayes, images, race
+from benchmarks.papers import _image_data, _image_models, _networks, _problems, bayes, images, race
 from tests.backend import values
 from trackopt.testing._libraries import PATHS, probe
 from trackopt.testing._loads import load_of
@@ -56,8 +56,16 @@ def test_the_bayes_experiment_is_the_same_on_the_native_loop():
         np.testing.assert_allclose(list(bayes.run(rule, problem, 300, 0, 100)), expected, rtol=1e-9)
 
 
+@pytest.mark.parametrize("kind", [_networks.GPT, _networks.Transformer])
+def test_a_transformer_sees_earlier_bytes_alone(kind):
+    torch.manual_seed(0)
+    model, tokens = kind(6, 8), torch.tensor([[1, 2, 3, 4, 5, 6], [1, 2, 9, 4, 5, 6]])
+    first, second = model(tokens)
+    assert ((first - second).abs().amax(dim=1) > 1e-7).tolist() == [False] * 2 + [True] * 4
+
+
 def test_the_race_runs_and_all_its_contenders_step(tmp_path, capsys):
-    race.main(["--steps=3", "--seeds=1", "--rules", "--workers=1", f"--out={tmp_path}"])
+    race.main(["--steps=3", "--seeds=1", "--problems=gpt", "--rules", "--workers=1", f"--out={tmp_path}"])
     assert "Steps to AdamW's" in capsys.readouterr().out
     params = {"w": np.ones((3, 2)), "b": np.ones(2)}
     for name in race.contenders(9):
