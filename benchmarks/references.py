@@ -30,6 +30,7 @@ def pairs(shrink: int) -> dict[str, tuple[Make, str, Make, list[tuple[int, ...]]
     whole = [tuple(max(1, n // shrink) for n in shape) for shape in LOADS["GPT-2"]()]
     block = [shape for shape in whole if len(shape) == 2][2:6]
     free = partial(ours.ScheduleFree, rule=trackopt.AdamW(0.0025, (0.0, 0.999), weight_decay=0))
+    muon = getattr(torch.optim, "Muon", None)
     found = {
         "NAT": (ours.NAT, "torch's NAdam", torch.optim.NAdam, whole),
         "Lion": (ours.Lion, "lion-pytorch", lion_pytorch.Lion, whole),
@@ -38,8 +39,10 @@ def pairs(shrink: int) -> dict[str, tuple[Make, str, Make, list[tuple[int, ...]]
         "ScheduleFree(AdamW)": (free, "schedulefree", schedule_free, whole),
         "Adafactor": (ours.Adafactor, "torch", torch.optim.Adafactor, whole),
         "SOAP": (ours.SOAP, "pytorch_optimizer", pytorch_optimizer.SOAP, block),
-        "Muon": (ours.Muon, "torch", getattr(torch.optim, "Muon", None), block),
-        "Muon, float32": (partial(ours.Muon, ns_dtype=None), "torch", getattr(torch.optim, "Muon", None), block),
+        "Muon": (ours.Muon, "torch", muon, block),
+        "Muon, square": (ours.Muon, "torch", muon, [(max(1, 1024 // shrink),) * 2] * 4),
+        "Muon, small": (ours.Muon, "torch", muon, [(64, 64)] * 24),
+        "Muon, float32": (partial(ours.Muon, ns_dtype=None), "torch", muon, block),
     }
     return {name: pair for name, pair in found.items() if pair[2]}  # torch has Muon from 2.9
 

@@ -114,11 +114,22 @@ def test_the_torch_class_iterates_in_bfloat16_unless_told_and_a_group_may_differ
 
 
 def test_muon_iterates_in_bfloat16_on_every_library(xp):
-    if "bfloat16" not in xp.library.adapter.dtypes() or xp.library.name == "cupy":
-        pytest.skip("it has no products of bfloat16 matrices")
+    if "bfloat16" not in xp.library.adapter.dtypes():
+        pytest.skip("it has no bfloat16")
     gradients = noise(2, 6, 4)
     found = values(xp.run(to.Muon(ns_dtype="bfloat16"), np.zeros((6, 4)), gradients, "float32")[1])
-    assert_same_change(found, end_of(to.Muon(), np.zeros((6, 4)), gradients), 0, 0.1)
+    expected = end_of(to.Muon(), np.zeros((6, 4)), gradients)
+    assert 0.003 < np.linalg.norm(found - expected) / np.linalg.norm(expected) < 0.04
+
+
+def test_muon_keeps_full_precision_where_torch_may_reduce_it():
+    gradients = torch.tensor(noise(2, 64, 128)).float()
+    expected = in_torch(front.Muon, gradients.double(), ns_dtype=None)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        assert_same_change(in_torch(front.Muon, gradients, ns_dtype=None), expected, 0, 1e-4)
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 @pytest.mark.parametrize(("shape", "longest"), [((7, 7), 99), ((30, 5), 10), ((5, 30), 10), ((9,), 99)])

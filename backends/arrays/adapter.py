@@ -143,6 +143,17 @@ class Adapter:
     def cast(self, array: Array, dtype: str) -> Array:
         return self.xp.astype(array, self.dtype(dtype), copy=False)
 
+    def product(self, a: Array, b: Array, plus: Array | None = None, beta: float = 1.0, alpha: float = 1.0) -> Array:
+        """`a@b`, or `beta*plus + alpha*a@b`. Half precision is rounded once, at the end."""
+        total = self.wide_product(a, b)
+        if plus is not None:
+            total = beta * self.cast(plus, self.dtype_name(total)) + (total if alpha == 1 else alpha * total)
+        return self.cast(total, self.dtype_name(a))
+
+    def wide_product(self, a: Array, b: Array) -> Array:
+        """In float32 at least."""
+        return self.function("matmul")(*(self.cast(own, "float32") if self.is_half(own) else own for own in (a, b)))
+
     def rounded(self, array: Array, dtype: str) -> Array:
         """A float32 array's nearest values of a half-precision dtype, still as float32."""
         return self.cast(self.cast(array, dtype), "float32")

@@ -73,6 +73,9 @@ class JaxAdapter(Adapter):
     def with_rows(self, array: Array, index: tuple[Array, ...], values: Array) -> Array:
         return array.at[index].set(values, mode="drop")
 
+    def wide_product(self, a: Array, b: Array) -> Array:
+        return jnp.matmul(a, b, preferred_element_type=jnp.promote_types(a.dtype, "float32"))
+
     def context(self, like: Array, inplace: bool = False) -> AbstractContextManager[object]:
         return jax.default_matmul_precision("highest")  # the default on a GPU is TF32
 

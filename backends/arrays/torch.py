@@ -24,14 +24,17 @@ _COMPILABLE = {
 }
 
 
-def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    """In full precision, also for users who allow their model TF32. That switch is global, so we leave it alone."""
+def _has_reduced_products(a: Tensor) -> bool:
     backend = torch.backends.cuda if a.is_cuda else torch.backends.mkldnn
     precision = (
         getattr(getattr(backend, "matmul", None), "fp32_precision", None) or torch.get_float32_matmul_precision()
     )
-    is_reduced = a.dtype == torch.float32 and precision not in ("none", "ieee", "highest") and not a.is_mps
-    return (a.double() @ b.double()).float() if is_reduced else xp.matmul(a, b)
+    return a.dtype == torch.float32 and precision not in ("none", "ieee", "highest") and not a.is_mps
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    """In full precision, also for users who allow their model TF32. That switch is global, so we leave it alone."""
+    return (a.double() @ b.double()).float() if _has_reduced_products(a) else xp.matmul(a, b)
 
 
 def _ask_for_huge_pages(array: Tensor) -> None:
@@ -129,6 +132,11 @@ class TorchAdapter(Adapter):
 
     def cast(self, array: Array, dtype: str) -> Array:
         return array.to(self.dtype(dtype))
+
+    def product(self, a: Array, b: Array, plus: Array | None = None, beta: float = 1.0, alpha: float = 1.0) -> Array:
+        if a.dtype == torch.float32 and not self.is_compiling() and _has_reduced_products(a):
+            return super().product(a, b, plus, beta, alpha)
+        return torch.mm(a, b) if plus is None else torch.addmm(plus, a, b, beta=beta, alpha=alpha)
 
     def reinterpret(self, array: Array, dtype: str) -> Array:
         return array.detach().view(self.dtype(dtype))

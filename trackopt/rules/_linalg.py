@@ -1,6 +1,7 @@
 """The linear algebra of Muon and SOAP."""
 
 from math import prod
+from typing import Any
 
 from trackopt.backends.arrays import Array, Namespace, adapter_for
 
@@ -14,36 +15,31 @@ def matrix_shape(shape: tuple[int, ...], data_format: str) -> tuple[int, int]:
 
 def orthogonalised(
     xp: Namespace, a: Array, coefficients: tuple[float, ...], steps: int, eps: float, dtype: str | None
-) -> tuple[Array, float]:
-    """`a` with its singular values taken near 1 by a quintic Newton-Schulz iteration, and a factor that it still owes.
-
-    The linear coefficient is kept apart, so that each step adds to the identity, which bfloat16 does not round.
-    """
-    adapter, is_tall, (first, third, fifth) = adapter_for(a), a.shape[0] > a.shape[1], coefficients
-    wide, index = adapter.dtype_name(a), adapter.count_up(min(a.shape), a)
-    narrow, identity = dtype or wide, adapter.cast(index[:, None] == index[None, :], wide)
+) -> Array:
+    """`a` with its singular values taken near 1 by a quintic Newton-Schulz iteration."""
+    adapter, (first, third, fifth) = adapter_for(a), coefficients
+    wide, is_tall = adapter.dtype_name(a), a.shape[0] > a.shape[1]
     norm = xp.maximum(xp.linalg.vector_norm(xp.linalg.vector_norm(a, axis=1)), eps)
-    a, owed, is_oblong = adapter.cast(adapter.cast(a, narrow) / norm, narrow), 1.0, 2 * max(a.shape) > 3 * min(a.shape)
+    a = adapter.cast(adapter.cast(a, dtype or wide) / norm, dtype or wide)
 
-    def factor_of(gram: Array, owed: float) -> Array:
-        factor = adapter.cast(xp.matmul(gram, gram), wide)  # so that the sum is rounded once
-        factor *= fifth / first * owed**4
-        factor += third / first * owed**2 * adapter.cast(gram, wide)
-        factor += identity
-        return adapter.cast(factor, narrow)
+    def times(left: Array, right: Array, *added: Any) -> Array:
+        """A tall matrix is iterated from the right, so that its Gram matrix is the smaller one."""
+        return adapter.product(right, left, *added) if is_tall else adapter.product(left, right, *added)
 
-    def applied(factor: Array, a: Array) -> Array:
-        return xp.matmul(a, factor) if is_tall else xp.matmul(factor, a)
-
-    while steps:
-        gram = applied(a, a.T)  # the smaller of the two
-        factor, owed, steps = factor_of(gram, owed), owed * first, steps - 1
-        if is_oblong and steps % 2:  # a second step on the Gram matrix alone is cheaper; a third would lose accuracy
-            second = factor_of(xp.matmul(factor, xp.matmul(gram, factor)), owed)
-            factor, owed, steps = applied(second, factor), owed * first, steps - 1
-        a = applied(factor, a)
-        a, owed = (a, owed) if 1e-3 < owed < 1e3 else (owed * a, 1.0)  # before its powers overflow
-    return a, owed
+    # On an oblong matrix, a second step on the Gram matrix alone is cheaper. A third would lose accuracy.
+    pairs = steps // 2 if 2 * max(a.shape) > 3 * min(a.shape) else 0
+    for _ in range(steps - 2 * pairs):
+        gram = times(a, a.T)
+        a = times(times(gram, gram, gram, third, fifth), a, a, first)
+    if pairs:
+        index = adapter.count_up(min(a.shape), a)
+        linear = first * adapter.cast(index[:, None] == index[None, :], wide)
+    for _ in range(pairs):
+        gram = times(a, a.T)
+        factor = adapter.cast(linear + times(gram, gram, gram, third, fifth), dtype or wide)
+        gram = times(factor, times(gram, factor))
+        a = times(times(times(gram, gram, gram, third, fifth), factor, factor, first), a)
+    return a
 
 
 # Where gradients have not yet spanned a matrix, LAPACK's basis is made of rounding errors, and no two libraries

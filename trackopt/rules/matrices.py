@@ -104,8 +104,8 @@ class Muon(OnMatrices):
             outputs, inputs = shape if self.data_format == "channels_first" else shape[::-1]
             scale = 0.04 * max(shape) if self.adjust_lr_fn == "match_rms_adamw" else max(1, outputs / inputs)
             u = xp.reshape(s.u, shape)
-            u, owed = orthogonalised(xp, u, self.ns_coefficients, self.ns_steps, self.eps, self.ns_dtype)
-            s.u = xp.reshape(scale**0.5 * owed * u, x.shape)
+            u = orthogonalised(xp, u, self.ns_coefficients, self.ns_steps, self.eps, self.ns_dtype)
+            s.u = xp.reshape(scale**0.5 * u, x.shape)
         return x
 
     def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
