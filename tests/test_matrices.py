@@ -176,7 +176,7 @@ def test_adafactor_is_torchs_across_chunks_and_ranks(shape, scale):
     assert_same_change(in_torch(front.Adafactor, gradients), in_torch(torch.optim.Adafactor, gradients), 0)
 
 
-@pytest.mark.parametrize(("rule", "arrays"), [(to.Adafactor(), 0.25), (to.Muon(), 2.25)], ids=["Adafactor", "Muon"])
+@pytest.mark.parametrize(("rule", "arrays"), [(to.Adafactor(), 0.25), (to.Muon(), 1.25)], ids=["Adafactor", "Muon"])
 def test_a_steps_temporary_memory(rule, arrays):
     params, grads = ([np.ones((64, 512), np.float32) for _ in range(40)] for _ in range(2))
     state = rule.init(params)

@@ -84,7 +84,8 @@ class Run:
                 if not self.on_host or np.any(flag):
                     self.flush()
                     segment = Segment(self.stage, (self.place,), False)
-                    self._renew(self._on_reference(segment, [k[level]], True, step.copy, flag))
+                    was_fused, self.fused = self.fused is not None, None  # or it would keep replaced arrays alive
+                    self._renew(self._on_reference(segment, [k[level]], True, step.copy, flag), was_fused)
             elif kind is Skip:
                 self._skip(level)
             else:
@@ -125,7 +126,7 @@ class Run:
         if self.pending:
             columns, writes = self._staged(is_last=False)
             commit(writes)
-            self._renew(columns)
+            self._renew(columns, self.fused is not None)
 
     def take_rows(self, rows: Sequence[Row]) -> None:
         """Go on from what a pass over all tensors has made of them."""
@@ -133,7 +134,7 @@ class Run:
         for row in rows:
             with self.context(row.index):
                 outputs[row.index] = row.outputs(segment)
-        self._renew(as_columns(self.recipe, self.leaves, outputs))
+        self._renew(as_columns(self.recipe, self.leaves, outputs), self.fused is not None)
         self.place += 1
 
     def finish(self) -> list[Write]:
@@ -195,13 +196,15 @@ class Run:
                 row = Row(self.recipe, self.leaves, index, whole, copies)
                 row.run_if(flag[index] if getattr(flag, "ndim", 0) else flag, segment, frames)
                 outputs[row.index] = row.outputs(segment)
+            for name in () if segment.is_last else outputs[index].keys() & self.leaves.columns.keys():
+                self.leaves.columns[name][index] = outputs[index][name]  # frees this run's earlier value at once
         return as_columns(self.recipe, self.leaves, outputs)
 
-    def _renew(self, columns: Columns) -> None:
+    def _renew(self, columns: Columns, is_fused: bool) -> None:
         leaves = self.leaves = self.leaves.with_columns(columns)
         self.phase += 1
         cache, where = self.job.cache, (leaves, self.inplace, self.phase)
-        if self.fused and cache:
+        if is_fused and cache:
             self.fused = cache.known(*where) or cache.planned(*where)
 
     def _skip(self, level: int) -> None:
