@@ -187,6 +187,42 @@ def in_a_new_process(code, **environment):
     return done.stdout.split()
 
 
+def test_threads_can_take_their_first_steps_together():
+    code = """
+import gc
+barrier, ends = threading.Barrier(6), []
+def run(size):
+    x = np.zeros(size)
+    state = rule.init(x)
+    barrier.wait()
+    for _ in range(3):
+        rule.step_inplace(state, x, np.ones(size))
+        barrier.wait()
+        gc.collect()
+    ends.append(x[0])
+sys.setswitchinterval(1e-6)
+threads = [threading.Thread(target=run, args=(size,)) for size in range(1, 7)]
+[thread.start() for thread in threads], [thread.join() for thread in threads]
+print(*ends)
+"""
+    assert in_a_new_process(code) == ["-3.0"] * 6
+
+
+def test_a_float32_function_that_the_c_library_lacks():
+    code = """
+import dataclasses, llvmlite.binding
+llvmlite.binding.add_symbol("hypotf", 0)
+@dataclasses.dataclass(frozen=True)
+class Hypot(trackopt.Rule):
+    lr: float = 1.0
+    def update(self, xp, k, x, g, s):
+        return xp.hypot(x, g)
+x = np.full(20, 3, np.float32)
+print(Hypot().backend(x), *set(Hypot().step(Hypot().init(x), x, x + 1)[1]))
+"""
+    assert in_a_new_process(code) == ["llvm", "5.0"]
+
+
 def test_import_loads_no_heavy_library():
     assert in_a_new_process("print(*{'torch', 'jax', 'cupy', 'optax', 'llvmlite', 'scipy'} & set(sys.modules))") == []
     assert in_a_new_process("print(trackopt.testing.__name__, hasattr(trackopt, 'Adamm'))") == [
