@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
+import torch
 
 import trackopt as to
 from tests.backend import values
@@ -149,3 +150,49 @@ def test_a_whole_pass_and_a_plain_one_share_no_plan():
     for rule in [rule_with(None, passes=[to.Whole(lambda xp, k, x, g, s: x - g)]), to.SGD(1.0)] * 2:
         rule.step_inplace(rule.init(x), x, np.ones(3))
     assert x.tolist() == [-4, -4, -4]
+
+
+@dataclass(frozen=True)
+class Borrowing(to.Rule):
+    """It holds a rule for that one's settings, and is no wrapper."""
+
+    lr: float = 0.01
+    rule: to.Rule = to.Adam(0.5)  # noqa: RUF009
+
+    def update(self, xp, k, x, g, s):
+        return x - k.lr * xp.sign(self.rule.gradient(x, g))
+
+
+@pytest.mark.parametrize("wrap", [lambda rule: rule, to.Guarded], ids=["", "Guarded"])
+def test_a_field_named_rule_makes_no_wrapper(wrap):
+    param = torch.zeros(1, requires_grad=True)
+    optimizer, param.grad = to.torch.Optimizer([param], wrap(Borrowing())), torch.ones(1)
+    optimizer.step()
+    assert (param.item(), optimizer.param_groups[0]["lr"]) == (pytest.approx(-0.01), 0.01)
+    tuned = to.testing.race([Borrowing()], lambda rule, seed: abs(np.log(rule.lr / 0.1)), progress=False)
+    (entry,) = tuned.entries.values()
+    assert (entry.rule.lr, entry.rule.rule) == (pytest.approx(0.1), to.Adam(0.5))
+
+
+class Undecorated(to.Rule):
+    lr = 0.1
+
+    def update(self, xp, k, x, g, s):
+        return x - k.lr * g
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda rule: rule.init(np.ones(1)),
+        lambda rule: to.Routed({0: rule}, max),
+        lambda rule: to.torch.Optimizer([torch.ones(1, requires_grad=True)], rule),
+        lambda rule: to.optax.transform(rule),
+        lambda rule: to.testing.race([rule], pytest.fail),
+        lambda rule: to.testing.assert_backends_agree(rule),
+        lambda rule: to.minimize(pytest.fail, np.ones(1), n_samples=1, optimizer=rule),
+    ],
+)
+def test_a_rule_that_is_no_dataclass_is_named(use):
+    with pytest.raises(TypeError, match="Undecorated must be a @dataclass"):
+        use(Undecorated())

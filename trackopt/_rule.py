@@ -236,9 +236,13 @@ class Rule(Settings):
     # Wrappers override these
 
     def _name(self) -> str:
-        """Such as "SARAH(Adam)". Saved state is recognised by it."""
+        """Such as "SARAH(Adam)". Saved state is recognised by it, so a field `rule` shows in any rule's name."""
         inner = getattr(self, "rule", None)
         return type(self).__name__ + (f"({inner._name()})" if isinstance(inner, Rule) else "")
+
+    def _wrapped(self) -> "Rule | None":
+        """The rule that this one runs, and takes its `lr` from. A rule that only holds another in a field has none."""
+        return None
 
     def _branches(self) -> dict[str, Branch]:
         return {"": Branch(self, ("",))}
@@ -278,10 +282,16 @@ class Rule(Settings):
         )
 
 
+def require_rule(name: str, rule: object) -> None:
+    if not isinstance(rule, Rule):
+        raise TypeError(f"{name} must be a rule such as trackopt.Adam(), not {rule!r}")
+    if not getattr(getattr(rule, "__dataclass_params__", None), "frozen", False):
+        raise TypeError(f"{type(rule).__name__} must be a @dataclass(frozen=True), or its kernel could hold old values")
+
+
 def _check_definition(rule: Rule, slots: Mapping[str, Slot], passes: Sequence[Pass]) -> None:
     kind, name = type(rule), type(rule).__name__
-    if not getattr(getattr(rule, "__dataclass_params__", None), "frozen", False):
-        raise TypeError(f"{name} must be a @dataclass(frozen=True), or its kernel could hold old values")
+    require_rule("rule", rule)
     if getattr(rule, "staged", False) or hasattr(rule, "slot_shape"):
         raise TypeError(f"{name} has staged or slot_shape: use trackopt.Whole in passes, and trackopt.Slot in slots")
     are_slots = all([type(slot) is Slot and slot.holds in _HOLDING for slot in slots.values()])  # noqa: C419
@@ -337,6 +347,6 @@ def layers(rule: Rule) -> Iterator[Rule]:
     """The rule and all that it wraps or routes to."""
     for branch in rule._branches().values():
         layer = branch.rule
-        while isinstance(layer, Rule):
+        while layer is not None:
             yield layer
-            layer = getattr(layer, "rule", None)
+            layer = layer._wrapped()

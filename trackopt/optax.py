@@ -9,7 +9,7 @@ import optax
 from trackopt._data import state as states
 from trackopt._data import tree as trees
 from trackopt._data.codecs import RESIDUAL, is_companion
-from trackopt._rule import Rule, routes_of
+from trackopt._rule import Rule, require_rule, routes_of
 from trackopt._step.traces import only_adds_to_params
 from trackopt.backends.arrays.jax import JAX
 
@@ -36,8 +36,7 @@ def transform(rule: Rule) -> optax.GradientTransformationExtraArgs:
     Give a schedule as the rule's `lr`. `update` needs `params` if the rule reads them, as weight decay does, in half
     precision and with `Compact`.
     """
-    if not isinstance(rule, Rule):
-        raise TypeError(f"rule must be a rule such as trackopt.AdaTrack(), not {rule!r}")
+    require_rule("rule", rule)
     if rule.second_gradient:
         raise TypeError(f"{rule._name()} needs two gradients, which optax cannot give it; call its step")
     routes = routes_of(rule)

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from trackopt._data.leaves import checked, leaves_of
 from trackopt._data.tree import Tree
 from trackopt._recipe.checks import plain, require, require_count
-from trackopt._rule import Rule, layers
+from trackopt._rule import Rule, layers, require_rule
 from trackopt._solve.automatic import Automatic
 from trackopt._solve.bounds import Box
 from trackopt._solve.finite_sum import FiniteSum, WithGrad
@@ -113,8 +113,7 @@ def _start_of(model: LinearModel, x0: Tree, n_samples: int | None, bounds: Any) 
 
 
 def _check_rule(rule: Any, bounds: Any) -> None:
-    if not isinstance(rule, Rule):
-        raise TypeError(f"optimizer must be a rule such as trackopt.SAGA(lr=0.1), not {rule!r}")
+    require_rule("optimizer", rule)
     for layer in layers(rule):
         if isinstance(layer, Decentralised):
             raise ValueError(f"{type(layer).__name__} is for many agents, and minimize runs one")

@@ -11,7 +11,7 @@ from trackopt._recipe.checks import require, require_count
 from trackopt._recipe.passes import Assign, Gradient, Numbers, Pass, Scope, Skip, Sums, Update
 from trackopt._recipe.recipe import Recipe, Slot, own
 from trackopt._recipe.source import copy_of
-from trackopt._rule import Branch, Rule, given_arrays, layers, routes_of
+from trackopt._rule import Branch, Rule, given_arrays, layers, require_rule, routes_of
 from trackopt.backends.arrays import Array, Namespace
 from trackopt.rules.adam import Adam
 from trackopt.rules.decentralised import Decentralised
@@ -64,8 +64,11 @@ class Wrapper(Composite, ABC):
         return self.rule  # type: ignore[attr-defined]
 
     def check(self) -> None:
-        _require_rule("rule", self.inner)
+        require_rule("rule", self.inner)
         routes_of(self)  # so that `wrap` refuses now what makes no sense
+
+    def _wrapped(self) -> Rule | None:
+        return self.rule  # type: ignore[attr-defined]
 
     def _recipe(self) -> Recipe:
         recipe = self.wrap(self.inner._recipe().nested())
@@ -84,11 +87,6 @@ class Wrapper(Composite, ABC):
 
     def _label(self, path: str, x: Array) -> str:
         return self.inner._label(path, x)
-
-
-def _require_rule(name: str, rule: Any) -> None:
-    if not isinstance(rule, Rule):
-        raise TypeError(f"{name} must be a rule such as trackopt.Adam(), not {rule!r}")
 
 
 @dataclass(frozen=True)
@@ -340,7 +338,7 @@ class Routed(Composite):
             raise ValueError(f'labels must differ as strings, and not be empty or hold a "/", as in {names}')
         stepping = {label: rule for label, rule in self.rules.items() if rule is not None}
         for label, rule in stepping.items():
-            _require_rule(f"rules[{label!r}]", rule)
+            require_rule(f"rules[{label!r}]", rule)
         if not stepping:
             raise ValueError("Routed needs a rule for at least one label")
         if len({(rule.second_gradient, rule.refreshes) for rule in stepping.values()}) > 1:

@@ -8,7 +8,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from trackopt._recipe.checks import require
-from trackopt._rule import Rule, layers
+from trackopt._rule import Rule, layers, require_rule
 from trackopt.backends.arrays.layout import ITEMSIZE
 from trackopt.rules.wrappers import Compact
 from trackopt.testing import _contenders
@@ -46,8 +46,7 @@ def benchmark(
         seconds: About how long each row is timed. It takes three rounds at least.
         progress: Show a progress bar, in a terminal or a notebook.
     """
-    if not isinstance(rule, Rule):
-        raise TypeError(f"rule must be a rule such as trackopt.AdaTrack(), not {rule!r}")
+    require_rule("rule", rule)
     if dtype is not None and dtype not in ITEMSIZE:
         raise ValueError(f"dtype must be one of {', '.join(ITEMSIZE)}, not {dtype!r}")
     require("seconds", seconds)

@@ -14,7 +14,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from trackopt._recipe.checks import plain, require, require_count
-from trackopt._rule import Rule, layers
+from trackopt._rule import Rule, layers, require_rule
 from trackopt.rules.wrappers import Routed
 from trackopt.testing._standings import Entry, Race, Run
 
@@ -217,7 +217,8 @@ def _maker(name: str, given: Any) -> tuple[str, float, Callable[[float, dict[str
         own = parameters.get("lr", next(iter(parameters.values()), None))
         first = own.default if own and type(own.default) is float else 1e-3
         return "lr", first, lambda lr, chosen: given(lr=lr, **chosen) if "lr" in parameters else given(lr, **chosen)
-    rates = [getattr(layer, "lr", None) for layer in layers(given) if getattr(layer, "rule", None) is None]
+    require_rule(name, given)
+    rates = [getattr(layer, "lr", None) for layer in layers(given) if layer._wrapped() is None]
     if not all(rates):
         raise ValueError(f"{name} needs an lr above 0 for the search to start from")
     is_one_number = not any(map(callable, rates)) and len(set(rates)) == 1
@@ -239,6 +240,6 @@ def _changed(rule: Any, factor: float, chosen: dict[str, Any]) -> Rule:
     if isinstance(rule, Routed):
         return replace(rule, rules={key: own and _changed(own, factor, chosen) for key, own in rule.rules.items()})
     own = {key: value for key, value in chosen.items() if key in _fields(rule)}
-    if getattr(rule, "rule", None) is not None:
+    if rule._wrapped() is not None:
         return replace(rule, rule=_changed(rule.rule, factor, chosen), **own)
     return replace(rule, lr=(lambda count: factor * rule.lr(count)) if callable(rule.lr) else factor * rule.lr, **own)

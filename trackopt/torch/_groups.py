@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from trackopt._rule import Rule
+from trackopt._rule import Rule, require_rule
 from trackopt._step.repeat import Repeat
 from trackopt.torch import _callers, _checkpoint, _options, _views
 from trackopt.torch._given import given_arrays
@@ -44,8 +44,7 @@ class Groups:
         for choice in reversed(range(len(self.rules))):
             if self.rules[choice] is rule:
                 return choice
-        if not isinstance(rule, Rule):
-            raise TypeError(f"rule must be a rule such as trackopt.AdaTrack(), not {rule!r}")
+        require_rule("rule", rule)
         choice, branches = len(self.rules), rule._branches().items()
         templates = {label: Template(own, tuple((choice, pool) for pool in pools)) for label, (own, pools) in branches}
         if self.rules and rule.second_gradient != self.rules[0].second_gradient:

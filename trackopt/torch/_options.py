@@ -13,13 +13,13 @@ def options_of(rule: Rule, taken: Collection[str] = ()) -> dict[str, Any]:
     One that was given as a tensor is that tensor, which its owner may change in place.
     """
     own = {key: given_arrays(rule).get(name, getattr(rule, name)) for key, name in _keys(rule, taken).items()}
-    inner = _wrapped(rule)
+    inner = rule._wrapped()
     return {**own, **options_of(inner, [*taken, *own])} if inner else own
 
 
 def builder(rule: Rule, taken: Collection[str] = ()) -> Callable[[Mapping[str, Any]], Rule]:
     """A function that makes a new rule like this one from a group's options."""
-    keys, inner, kind = _keys(rule, taken), _wrapped(rule), type(rule)
+    keys, inner, kind = _keys(rule, taken), rule._wrapped(), type(rule)
     others = {field.name: getattr(rule, field.name) for field in fields(rule) if field.init}  # type: ignore[arg-type]
     build_inner = inner and builder(inner, [*taken, *keys])
 
@@ -30,11 +30,6 @@ def builder(rule: Rule, taken: Collection[str] = ()) -> Callable[[Mapping[str, A
     return build
 
 
-def _wrapped(rule: Rule) -> Rule | None:
-    inner = getattr(rule, "rule", None)
-    return inner if isinstance(inner, Rule) else None
-
-
 def _keys(rule: Rule, taken: Collection[str]) -> dict[str, str]:
     """Each option's field. A name that an outer rule has taken gets the prefix "rule."."""
     keys = {}
@@ -43,7 +38,7 @@ def _keys(rule: Rule, taken: Collection[str]) -> dict[str, str]:
         if (
             field.init
             and field.name != "rule"
-            and (not _wrapped(rule) if is_lr else _is_plain(getattr(rule, field.name)))
+            and (not rule._wrapped() if is_lr else _is_plain(getattr(rule, field.name)))
         ):
             key = field.name
             while key in taken:

@@ -11,7 +11,7 @@ from trackopt._recipe.recipe import Recipe, Route
 from trackopt._recipe.source import OPAQUE, copy_of
 from trackopt._rule import Rule, layers, recipe_of
 from trackopt._step import traces
-from trackopt.rules.wrappers import Compact, Wrapper
+from trackopt.rules.wrappers import Compact
 from trackopt.torch._names import state_keys
 from trackopt.torch._options import builder, options_of
 
@@ -36,6 +36,9 @@ class Amended(Rule):
 
     def _name(self) -> str:
         return self.rule._name()
+
+    def _wrapped(self) -> Rule:
+        return self.rule
 
     def _branches(self) -> Any:
         return {"": self.rule._branches()[""]._replace(rule=self)}
@@ -109,15 +112,15 @@ class Template:
 
 def _amended(rule: Any, amendments: Mapping[str, Any]) -> Rule:
     """They go round the innermost rule, so that a guard clips the gradient alone."""
-    if isinstance(rule, Wrapper) and rule.rule is not None:  # type: ignore[attr-defined]
-        return replace(rule, rule=_amended(rule.inner, amendments))  # type: ignore[type-var]
+    if (inner := rule._wrapped()) is not None:
+        return replace(rule, rule=_amended(inner, amendments))
     return Amended(rule, **amendments)
 
 
 def _with_lr(rule: Rule, lr: Any) -> Rule:
     """A new rule of our own, with a learning rate that cannot pass for a stale one."""
     owner = rule
-    while isinstance(getattr(owner, "rule", None), Rule):
-        owner = owner.rule  # type: ignore[attr-defined]
+    while (inner := owner._wrapped()) is not None:
+        owner = inner
     object.__setattr__(owner, "lr", lr)
     return rule
