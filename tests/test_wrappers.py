@@ -142,6 +142,30 @@ def test_the_norm_is_taken_in_float64(fused):
     assert values(x) == pytest.approx([-3, -4])
 
 
+@pytest.mark.parametrize("between", [lambda rule: rule, to.Averaged, to.Guarded], ids=["", "Averaged", "Guarded"])
+def test_tracking_sees_the_gradient_that_an_inner_guard_clipped(xp, between):
+    gradients = [[1e9, 0], [0.3, 0.4], [-3, 4]]
+    found = xp.run(to.Tracked(between(to.Guarded(to.Adam(), 1))), [0, 0], gradients)[1]
+    assert_same_change(values(found), values(xp.run(to.AdaTrack(), [0, 0], [[1, 0], [0.3, 0.4], [-0.6, 0.8]])[1]), 0)
+
+
+@pytest.mark.parametrize("max_norm", [None, np.inf, 1e30])
+@pytest.mark.parametrize(("inner", "size"), [(to.Adam(0.1), 1e22), (to.Adagrad(), 1e19), (to.Adafactor(), 1e22)])
+def test_a_gradient_that_would_overflow_the_state_is_skipped(xp, inner, size, max_norm):
+    rule, clean = to.Guarded(inner, max_norm), [[1, 2], [2, -1]]
+    state, x = xp.run(rule, [1, 1], [[size, 1]] * 4 + clean, "float32")
+    assert state["scalar/skipped"] == 4 and bits(x) == bits(xp.run(rule, [1, 1], clean, "float32")[1])
+    assert xp.run(rule, [1, 1], [[size, 1]], "float64")[0]["scalar/skipped"] == 0
+
+
+def test_a_traced_max_norm_clips_what_would_overflow():
+    def skips(max_norm, x):
+        rule = to.Guarded(to.Adam(), max_norm)
+        return rule.step(rule.init(x), x, 1e18 * x)[0]["scalar/skipped"]
+
+    assert [jax.jit(skips)(max_norm, jnp.ones(1)) for max_norm in (1.0, np.inf)] == [0, 1]
+
+
 @rules(RULES)
 @pytest.mark.parametrize("power", [0, 3])
 def test_averaged_changes_no_training_and_averages_the_eval_points(rule, power):

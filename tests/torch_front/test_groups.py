@@ -262,3 +262,15 @@ def test_a_wrapped_group_goes_to_the_functional_api():
     assert rule == to.Averaged(to.Guarded(to.AdamW(0.01), 0.5))
     optimizer.eval()
     assert bits(rule.eval_params(state, params)) == bits({"2.bias": model[2].bias})
+
+
+def test_a_groups_own_rule_cannot_leave_the_guard():
+    a, b = small_model()[0].parameters()
+    with pytest.raises(ValueError, match="SGD would run without the guard"):
+        front.Guarded([{"params": [a]}, {"params": [b], "rule": to.SGD()}], to.Adam())
+    optimizer = front.Optimizer([a], to.Averaged(to.Guarded(to.Adam())))
+    with pytest.raises(ValueError, match="without the guard"):
+        optimizer.add_param_group({"params": [b], "rule": to.SGD()})
+    optimizer.add_param_group({"params": [b], "rule": to.Guarded(to.SGD())})
+    step(optimizer, lambda: a.sum() + b.sum() * torch.nan)
+    assert b.isfinite().all()

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from trackopt._recipe.passes import Gradient, Pass
+from trackopt._recipe.passes import Gradient, Pass, Skip
 
 Shape = tuple[int, ...]
 # A pass and its level: 0 for the rule's own, 1 for those of the rule that it wraps, and so on. A pass sees the
@@ -98,9 +98,14 @@ class Recipe(NamedTuple):
             return 0
         return next((at + 1 for at, (_, step) in enumerate(self.step) if type(step) is Gradient), None)
 
-    def around(self, before: Iterable[Pass], after: Passes = ()) -> Passes:
-        """The passes of a step, with a wrapper's where the gradient has been estimated, and at the end."""
+    def around(self, before: Iterable[Pass], after: Passes = (), behind_guards: bool = False) -> Passes:
+        """The passes of a step, with a wrapper's where the gradient has been estimated, and at the end.
+
+        With `behind_guards` the first ones come after every inner guard, and so see the gradient as it was clipped.
+        """
         at = self.estimated_at() or 0
+        if behind_guards:
+            at = max([at, *[place + 1 for place, (_, step) in enumerate(self.step) if type(step) is Skip]])
         return (*self.step[:at], *own(*before), *self.step[at:], *after)
 
 

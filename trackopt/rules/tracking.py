@@ -150,7 +150,7 @@ class NAT(AdaTrack):
 class Tracked(Wrapper):
     """Any rule with AdaTrack's tracking term: it also subtracts `lr*yh`.
 
-    The gradient is tracked after coupled weight decay, so `Tracked(Adam())` is `AdaTrack()`.
+    The gradient is tracked after any clipping and coupled weight decay, so `Tracked(Adam())` is `AdaTrack()`.
 
     Args:
         rule: The rule to run, with its `lr`.
@@ -176,9 +176,8 @@ class Tracked(Wrapper):
         if inner.estimated_at() is None:
             raise ValueError(f"Tracked cannot wrap {inner.name}, which has no Gradient pass for its estimate")
         slots = {} if self.beta is None and self.start == "zero" else {"e": Slot(holds="mean")}
-        step = inner.around(
-            [Numbers(self.scalars), Assign(partial(self.track, inner.gradient))], own(Update(self.update))
-        )
+        tracking = Numbers(self.scalars), Assign(partial(self.track, inner.gradient))
+        step = inner.around(tracking, own(Update(self.update)), behind_guards=True)
         return inner._replace(slots={**slots, **inner.slots}, scratch=("y", *inner.scratch), step=step)
 
     def scalars(self, xp: Namespace, k: Scope) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from trackopt._recipe.checks import require, require_count
+from trackopt._recipe.checks import is_traced, require, require_count
 from trackopt._recipe.passes import Assign, Gradient, Numbers, Pass, Scope, Skip, Sums, Update
 from trackopt._recipe.recipe import Recipe, Slot, own
 from trackopt._recipe.source import copy_of
@@ -15,6 +15,9 @@ from trackopt._rule import Branch, Rule, given_arrays, layers, require_rule, rou
 from trackopt.backends.arrays import Array, Namespace
 from trackopt.rules.adam import Adam
 from trackopt.rules.decentralised import Decentralised
+
+_HEADROOM = 32.0  # so that a rule can add up a thousand squares of a gradient that a guard lets through
+_SAFE_NORM = 5e17  # with that headroom, float32 holds the square of a gradient of this length
 
 
 class Composite(Rule):
@@ -96,6 +99,7 @@ class Guarded(Wrapper):
         norm = |g|        (over all leaves, in float64; with two gradients, of the rule's estimate)
         g *= min(1, max_norm/norm),  or if norm is not finite, nothing changes
 
+    A step is also skipped if the gradient, after clipping, is so large that averages of its square would overflow.
     It carries `last_norm`, and `skipped`, the number of steps skipped so far.
 
     Args:
@@ -122,25 +126,34 @@ class Guarded(Wrapper):
                 )
 
     def wrap(self, inner: Recipe) -> Recipe:
-        guard: list[Pass] = [Sums(self.sums, "all"), Numbers(self.settle), Skip()]
+        guard: list[Pass] = [Sums(self.sums, "all"), Numbers(self.settle)]
         if self.max_norm is not None:
             if inner.estimated_at() is None:
                 raise ValueError(f"Guarded cannot clip for {inner.name}, which has no Gradient pass for its estimate")
             guard.append(Gradient(self.clipped))
         carried = {"last_norm": 0.0, "skipped": 0.0, "skipped_in_a_row": 0.0}
-        return inner._replace(carried={**carried, **inner.carried}, step=inner.around(guard))
+        return inner._replace(carried={**carried, **inner.carried}, step=inner.around([*guard, Skip()]))
 
     def sums(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> Mapping[str, tuple[Any, Any]]:
-        return {"gg": (g[0], g[0]), "hh": (g[1], g[1])} if type(g) is tuple else {"gg": (g, g)}
+        g, h = g if type(g) is tuple else (g, None)
+        sums = {"gg": (g, g)} if h is None else {"gg": (g, g), "hh": (h, h)}
+        if self.max_norm is None or is_traced(self.max_norm) or self.max_norm > _SAFE_NORM:
+            # The square has the dtype of the state. If it overflows this sum is NaN, and otherwise 0.
+            sums["overflow"] = (xp.square(_HEADROOM * g), 0.0)
+        return sums
 
     def settle(self, xp: Namespace, k: Scope) -> None:
         k.last_norm = xp.sqrt(k.gg)
         is_bad = ~xp.isfinite(k.gg + getattr(k, "hh", 0.0))
+        if hasattr(k, "overflow"):
+            is_bad = is_bad | (xp.isnan(k.overflow) & (self.max_norm is None or self.max_norm > _SAFE_NORM))
         k.skipped_in_a_row = xp.where(is_bad, k.skipped_in_a_row + 1, 0.0)[()]
         k.skip = is_bad & (k.skipped_in_a_row <= self.patience)
         k.skipped = xp.where(k.skip, k.skipped + 1, k.skipped)[()]
         if xp is np and np.any(is_bad & ~k.skip):
-            raise RuntimeError(f"the gradient is not finite, and patience={self.patience} steps in a row were skipped")
+            raise RuntimeError(
+                f"the gradient is too large or not finite, and patience={self.patience} steps in a row were skipped"
+            )
         if self.max_norm is not None:
             k.shrink = 1 / xp.maximum(k.last_norm / self.max_norm, 1.0)
 

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from trackopt._rule import Rule, require_rule
+from trackopt._rule import Rule, layers, require_rule
 from trackopt._step.repeat import Repeat
+from trackopt.rules.wrappers import Guarded
 from trackopt.torch import _callers, _checkpoint, _options, _views
 from trackopt.torch._given import given_arrays
 from trackopt.torch._group import Group, Options, States
@@ -108,6 +109,11 @@ class Groups:
         self._taken.update(map(id, params))
         choice = self._choose(options.pop("rule", self.rules[0]))
         rule, templates = self.rules[choice], self.templates[choice]
+        if choice and _is_guarded(self.rules[0]) and not _is_guarded(rule):
+            raise ValueError(
+                f"a group's rule replaces the optimizer's, so {rule._name()} would run without the guard; "
+                "write Guarded(Routed(...)) for one guard round several rules, or wrap the group's rule in Guarded"
+            )
         # Schedulers that cycle the momentum look for it in every group.
         common: Options = {key: defaults[key] for key in ("betas", "momentum", "compact") if key in defaults}
         options |= {CHOICE: choice} if choice else {}
@@ -152,6 +158,12 @@ class Groups:
         for group in new:
             self.align(group, states)
         self._given.clear()
+
+
+def _is_guarded(rule: Rule) -> bool:
+    """Whether every parameter that it steps is under a guard."""
+    stepping = [branch.rule for branch in rule._branches().values() if branch.rule is not None]
+    return all(any(isinstance(layer, Guarded) for layer in layers(own)) for own in stepping)
 
 
 def _set_default_lr(template: Template, groups: list[Options]) -> None:
