@@ -80,6 +80,15 @@ def test_nat_does_not_change_with_the_scale_of_the_loss(fused):
     assert_same_change(ends[1:], ends[:1] * 2, 0)
 
 
+def test_nat_decays_as_adamw_does():
+    ends = [
+        rule.step(rule.init(x), x, 0 * x)[1]
+        for x in [np.ones(1)]
+        for rule in (to.NAT(weight_decay=0.1), to.AdamW(weight_decay=0.1))
+    ]
+    assert ends[0] == ends[1] == 1 - 1e-4
+
+
 def test_nat_trains_under_a_summed_loss_where_adatrack_diverges():
     rows, ends = 3 * np.random.default_rng(0).normal(size=(2048, 4)), []
     for rule in (to.NAT(0.01), to.AdaTrack(0.01)):

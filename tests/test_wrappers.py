@@ -284,6 +284,32 @@ def test_what_makes_no_sense_is_refused(make, message):
         make()
 
 
+@pytest.mark.parametrize(
+    "inner",
+    [
+        to.AdamW(),
+        to.SGD(momentum=0.9),
+        to.RMSprop(momentum=0.9),
+        to.Lion(),
+        to.AdEMAMix(betas=(0, 0.99, 0.999)),
+        to.Guarded(to.Routed({1: to.SGD(), 2: to.Muon()}, by_rank)),
+        user_rules.ReadsItsMean(),
+    ],
+    ids=lambda rule: rule._name(),
+)
+def test_schedule_free_refuses_an_inner_momentum_unless_it_is_asked_for(inner):
+    with pytest.raises(ValueError, match="takes the place of momentum"):
+        to.ScheduleFree(inner)
+    assert to.ScheduleFree(inner, inner_momentum=True).has_query_point
+
+
+@pytest.mark.parametrize(
+    "inner", [to.NAT(betas=(0, 0.9)), to.RMSprop(), to.Lion(betas=(0, 0.9)), to.Muon(momentum=0), to.Tracked(to.SGD())]
+)
+def test_schedule_free_takes_a_rule_without_momentum(inner):
+    assert to.ScheduleFree(inner).has_query_point
+
+
 def test_without_an_estimate_either_gradient_causes_a_skip():
     assert_skips_leave_no_trace(to.Guarded(Unestimated()), NUMPY, "float64")
 

@@ -142,6 +142,15 @@ class Rule(Settings):
         return False
 
     @property
+    def has_momentum(self) -> bool:
+        """Whether it steps along an average of gradients, which `ScheduleFree` refuses unless it is asked for.
+
+        By default it does if a slot holds a "mean".
+        """
+        declared = self.slots.values() if isinstance(self.slots, Mapping) else ()
+        return any(getattr(slot, "holds", slot) == "mean" for slot in declared)
+
+    @property
     def steps_rows(self) -> bool:
         """Whether a sparse gradient may leave the other rows and their slots as they are.
 

@@ -274,3 +274,15 @@ def test_a_groups_own_rule_cannot_leave_the_guard():
     optimizer.add_param_group({"params": [b], "rule": to.Guarded(to.SGD())})
     step(optimizer, lambda: a.sum() + b.sum() * torch.nan)
     assert b.isfinite().all()
+
+
+@pytest.mark.parametrize("is_asked_for", [False, True])
+def test_a_scheduler_puts_no_momentum_into_schedule_free_unasked(is_asked_for):
+    model = small_model()
+    optimizer = front.ScheduleFree(model.parameters(), to.AdamW(betas=(0, 0.99)), inner_momentum=is_asked_for)
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 10)
+    if is_asked_for:
+        assert train(model, optimizer, [0]) and optimizer.state[model[0].bias]["exp_avg"].any()
+    else:
+        with pytest.raises(ValueError, match="cycle_momentum=False"):
+            train(model, optimizer, [0])

@@ -46,6 +46,10 @@ def is_traced(value: Any) -> bool:
     return type(value) not in (float, int) and is_array(value) and adapter_for(value).is_traced(value)
 
 
+def is_known_nonzero(value: Any) -> bool:
+    return not is_traced(value) and value != 0
+
+
 def require(name: str, value: Any, low: float = 0, high: float = inf, bounds: str = "[)") -> None:
     """Refuse all but a number in the interval. NaN is in none. What is being traced cannot be checked."""
     if type(value) is not float and is_traced(value):

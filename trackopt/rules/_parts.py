@@ -3,7 +3,7 @@
 from math import log
 from typing import Any
 
-from trackopt._recipe.checks import is_traced, require, require_betas
+from trackopt._recipe.checks import is_known_nonzero, is_traced, require, require_betas
 from trackopt._recipe.passes import Scope
 from trackopt._rule import Rule
 from trackopt.backends.arrays import Array, Namespace
@@ -69,6 +69,10 @@ class Moments(Decayed):
     betas: tuple[float, ...]
     eps: float
     beta_counts: tuple[int, ...] = (2,)
+
+    @property
+    def has_momentum(self) -> bool:
+        return is_known_nonzero(self.betas[0])
 
     def check(self) -> None:
         super().check()

@@ -2,7 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass
 
-from trackopt._recipe.checks import is_traced, require
+from trackopt._recipe.checks import is_known_nonzero, is_traced, require
 from trackopt._recipe.passes import Scope
 from trackopt._recipe.recipe import Slot
 from trackopt._rule import LearningRate
@@ -39,6 +39,10 @@ class SGD(Decayed):
     @property
     def slots(self) -> dict[str, Slot]:
         return {"momentum": _MOMENTUM} if self.is_on("momentum") else {}
+
+    @property
+    def has_momentum(self) -> bool:
+        return is_known_nonzero(self.momentum)
 
     @property
     def is_descent(self) -> bool:
@@ -142,6 +146,10 @@ class RMSprop(Decayed):
     def slots(self) -> dict[str, Slot]:
         averages = {"v": Slot(), "m": Slot()} if self.centered else {"v": Slot(holds="square")}  # v - m*m would cancel
         return averages | ({"momentum": _MOMENTUM} if self.is_on("momentum") else {})
+
+    @property
+    def has_momentum(self) -> bool:
+        return is_known_nonzero(self.momentum)
 
     def check(self) -> None:
         super().check()

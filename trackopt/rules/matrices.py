@@ -5,7 +5,7 @@ from functools import partial
 from math import inf, prod
 from typing import Any, Literal
 
-from trackopt._recipe.checks import require, require_count, require_one_of
+from trackopt._recipe.checks import is_known_nonzero, require, require_count, require_one_of
 from trackopt._recipe.passes import Numbers, Pass, Scope, Sums, Update, Whole
 from trackopt._recipe.recipe import Shape, Slot
 from trackopt._rule import LearningRate
@@ -73,6 +73,10 @@ class Muon(OnMatrices):
     @property
     def passes(self) -> tuple[Pass, ...]:
         return Update(self.look_ahead), Whole(self.orthogonalise, copy=False), Update(self.update)
+
+    @property
+    def has_momentum(self) -> bool:
+        return is_known_nonzero(self.momentum)
 
     def check(self) -> None:
         super().check()

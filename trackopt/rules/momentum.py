@@ -2,7 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass
 
-from trackopt._recipe.checks import require, require_betas
+from trackopt._recipe.checks import is_known_nonzero, require, require_betas
 from trackopt._recipe.passes import Scope
 from trackopt._rule import LearningRate
 from trackopt.backends.arrays import Array, Namespace
@@ -31,6 +31,10 @@ class Lion(Decayed):
 
     slots = {"m": "mean"}  # noqa: RUF012
     decoupled_weight_decay = True
+
+    @property
+    def has_momentum(self) -> bool:
+        return is_known_nonzero(self.betas[0])
 
     def check(self) -> None:
         super().check()
@@ -124,6 +128,10 @@ class AdEMAMix(Moments):
     slots = {**MOMENTS, "slow": "exact"}  # noqa: RUF012
     beta_counts = (3,)
     decoupled_weight_decay = True
+
+    @property
+    def has_momentum(self) -> bool:
+        return super().has_momentum or is_known_nonzero(self.alpha)
 
     def check(self) -> None:
         super().check()

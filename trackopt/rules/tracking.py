@@ -137,10 +137,12 @@ class NAT(AdaTrack):
         eps: Added outside the root.
         eps_root: Added inside the root.
         start: The first `g_prev`: "zero", or the "first" gradient, which stores a third array.
-        weight_decay: Adds `weight_decay*x` to the gradient.
-        decoupled_weight_decay: Subtract `lr*weight_decay*x` from the parameters instead, as AdamW does.
+        weight_decay: Subtracts `lr*weight_decay*x` from the parameters, as AdamW does.
+        decoupled_weight_decay: False adds `weight_decay*x` to the gradient instead, as Adam does.
         maximize: Climb the gradient.
     """
+
+    decoupled_weight_decay: bool = True
 
     def move(self, xp: Namespace, k: Scope, m: Array, v: Array, y: Array) -> Array:
         return self.normalised(xp, k, k.m_step * m + k.y_step * y, v)

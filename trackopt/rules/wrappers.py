@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -220,14 +220,25 @@ class ScheduleFree(Wrapper):
     Args:
         rule: The rule to run, with its `lr`. With `AdamW(betas=(0, b2))` this is the paper's Schedule-Free AdamW.
         beta: How near `y` is to `x`. It takes the place of momentum.
+        inner_momentum: Let the rule have a momentum of its own as well. That often trains worse, so it is refused
+            unless you ask for it.
     """
 
     rule: Rule
     beta: float = 0.9
+    _: KW_ONLY
+    inner_momentum: bool = field(default=False, metadata={"is_group_option": False})
 
     def check(self) -> None:
         require("beta", self.beta, 0, 1, "(]")
         super().check()
+        with_momentum = [layer for layer in layers(self.rule) if layer.has_momentum]
+        if with_momentum and not self.inner_momentum:
+            raise ValueError(
+                f"ScheduleFree takes the place of momentum, but its {type(with_momentum[0]).__name__} has one too: "
+                "give that rule betas=(0, b2) or momentum=0, and OneCycleLR cycle_momentum=False; "
+                "or pass inner_momentum=True to keep both"
+            )
 
     def wrap(self, inner: Recipe) -> Recipe:
         if inner.point:

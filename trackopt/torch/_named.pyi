@@ -78,7 +78,7 @@ class AdaBound(Named):
 
 class NAT(Named):
     """Normalised AdaTrack, this project's variant: the scale of the loss does not change its run."""
-    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float, ...] = (0.9, 0.999), eps: float = 1e-08, eps_root: float = 0.0, start: Literal['zero', 'first'] = 'zero', weight_decay: float = 0.0, decoupled_weight_decay: bool = False, *, maximize: bool = False, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, lr: float | Tensor = 0.001, betas: tuple[float, ...] = (0.9, 0.999), eps: float = 1e-08, eps_root: float = 0.0, start: Literal['zero', 'first'] = 'zero', weight_decay: float = 0.0, decoupled_weight_decay: bool = True, *, maximize: bool = False, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Lion(Named):
     """Lion (Chen et al., 2023). It wants about a fifth of AdamW's `lr`, and five times its decay."""
@@ -106,7 +106,7 @@ class SOAP(Named):
 
 class ScheduleFree(Named):
     """Any rule, with no need for its `lr` to decay (Defazio et al., 2024). Keep the warm-up, and drop the momentum."""
-    def __init__(self, params: ParamsT, rule: Rule, beta: float = 0.9, *, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT, rule: Rule, beta: float = 0.9, *, inner_momentum: bool = False, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Bayes(Named):
     """A Kalman filter on the gradient (Le Roux, Babanezhad and Manzagol, 'Online Variance-Reducing Optimization')."""

@@ -34,12 +34,11 @@ def _keys(rule: Rule, taken: Collection[str]) -> dict[str, str]:
     """Each option's field. A name that an outer rule has taken gets the prefix "rule."."""
     keys = {}
     for field in fields(rule):  # type: ignore[arg-type]
-        is_lr = field.name == "lr"
-        if (
-            field.init
-            and field.name != "rule"
-            and (not rule._wrapped() if is_lr else _is_plain(getattr(rule, field.name)))
-        ):
+        if field.name == "lr":
+            is_option = rule._wrapped() is None
+        else:
+            is_option = _is_plain(getattr(rule, field.name)) and field.metadata.get("is_group_option", True)
+        if is_option and field.init and field.name != "rule":
             key = field.name
             while key in taken:
                 key = f"rule.{key}"
