@@ -130,14 +130,40 @@ def test_in_the_backward_pass():
 def test_a_gradient_that_is_sparse_in_every_axis(dtype):
     param, gradient = nn.Parameter(torch.ones(3, 4, dtype=dtype)), torch.eye(3, 4, dtype=dtype)
     param.grad = gradient.to_sparse()
+    front.SGD([param], lr=0.5).step()
+    assert torch.equal(param, 1 - gradient / 2)
     front.SGD([param], lr=0.5, weight_decay=1).step()
-    assert torch.equal(param, 1 - gradient)
+    assert torch.equal(param, (1 - gradient / 2 - gradient) / 2)
+
+
+MOVING_EVERY_ROW = [
+    ("SGD", {"weight_decay": 0.1}),
+    ("SGD", {"momentum": 0.9, "nesterov": True}),
+    ("Adagrad", {"weight_decay": 0.1}),
+]
+
+
+@pytest.mark.parametrize(("name", "options"), MOVING_EVERY_ROW)
+def test_decay_and_momentum_of_sgd_and_adagrad_reach_every_row(xp, name, options):
+    rule, ends = to.Guarded(getattr(to, name)(0.1, **options), 0.5), []
+    for gradient in (to.Rows(INDICES, xp.array(VALUES)), xp.array(DENSE)):
+        x, step = xp.array(START), xp.stepper(rule)
+        state, x = step(rule.init(x), x, xp.array(START))
+        ends.append(bits(step(state, x, gradient)))
+    assert ends[0] == ends[1]
+
+
+@pytest.mark.parametrize(("name", "options"), MOVING_EVERY_ROW)
+def test_that_equals_torchs_step_on_a_dense_table(name, options):
+    model, ours = embedded(getattr(front, name), lr=0.1, **options)
+    twin, theirs = embedded(getattr(torch.optim, name), lr=0.1, **options)
+    start, twin[0].sparse = flat(model).numpy(), False
+    assert_same_change(train(model, ours, range(5)), train(twin, theirs, range(5)), start)
 
 
 @pytest.mark.parametrize(
     "rule",
     [
-        to.SGD(momentum=0.9),
         to.AdaTrack(start="first"),
         to.Adan(),
         to.Adafactor(),

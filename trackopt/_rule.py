@@ -159,6 +159,11 @@ class Rule(Settings):
         is_elementwise = all(type(step) in (Numbers, Gradient, Update) for step in self.passes)
         return is_elementwise and not (self.carried or self.second_gradient or type(self).point is not Rule.point)
 
+    @property
+    def takes_dense_step(self) -> bool:
+        """Whether a sparse gradient is made dense, for the ordinary step of every row."""
+        return False
+
     def check(self) -> None:
         """Raise if a hyperparameter is wrong. The base class has checked `lr`."""
 
@@ -287,6 +292,7 @@ class Rule(Settings):
             anchor="anchor" if has_anchor else None,
             is_descent=self.is_descent,
             steps_rows=self.steps_rows,
+            takes_dense_step=self.takes_dense_step,
             n_batches="n_batches" if second == "table" else None,
         )
 

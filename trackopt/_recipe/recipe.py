@@ -67,6 +67,7 @@ class Recipe(NamedTuple):
     n_batches: str | None  # the carried number that counts the caller's table
     is_descent: bool  # whether a step is -lr times an estimate of the gradient
     steps_rows: bool  # whether a sparse gradient may leave the other rows alone
+    takes_dense_step: bool  # whether a sparse gradient is made dense instead
     l1: float = 0.0  # the penalty that Proximal applies
     is_compact: bool = False
     source: Any = None  # a Source, on the outermost recipe

@@ -14,7 +14,7 @@ from trackopt._step.fused import Fused, PlanCache
 from trackopt._step.numbers import Frame
 from trackopt._step.reference import Row
 from trackopt._step.run import Job, Run
-from trackopt._step.sparse import Gathered, sparse_rows
+from trackopt._step.sparse import Gathered, made_dense, sparse_rows
 
 __all__ = ["Job", "Run", "step"]
 
@@ -26,7 +26,10 @@ def step(
     jobs[0].leaves.adapter.refuse_capture()
     jobs, gathered = list(jobs), {}
     for place, job in enumerate(jobs):
-        if job.fused is None and (rows := sparse_rows(job.leaves)):
+        rows = sparse_rows(job.leaves) if job.fused is None else []
+        if rows and job.route.recipe.takes_dense_step:
+            jobs[place] = job._replace(leaves=made_dense(job.leaves, rows))
+        elif rows:
             gathered[place] = Gathered(job.route.recipe, job.leaves, rows, inplace)
             jobs[place] = job._replace(leaves=gathered[place].leaves)
     runs = [Run(job, stage, inplace) for job in jobs]

@@ -20,11 +20,28 @@ class _Place(NamedTuple):
     indices: tuple[Array, ...]  # for the leading axes. It ends in padding, so that few sizes need a plan.
     n_distinct: int | None  # without the padding; unknown under a tracer, which drops it
 
+    def unpadded(self, values: Array) -> tuple[tuple[Array, ...], Array]:
+        """The indices and the rows of `values`, without the padding."""
+        return tuple(axis[: self.n_distinct] for axis in self.indices), values[: self.n_distinct, ...]
+
 
 def sparse_rows(leaves: Leaves) -> list[int]:
     is_sparse = leaves.adapter.is_sparse
     columns = [leaves.columns[name] for name in GRADIENTS if name in leaves.columns]
     return [row for column in columns for row, g in enumerate(column) if type(g) is Rows or is_sparse(g)]
+
+
+def made_dense(leaves: Leaves, rows: list[int]) -> Leaves:
+    """The same leaves, with a dense gradient in the place of each sparse one."""
+    adapter, gradients = leaves.adapter, list(leaves.columns[GRADS])
+    for row in rows:
+        x, name = leaves.columns[PARAMS][row], leaves.label(GRADS, row)
+        check_array(adapter, x, leaves.label(PARAMS, row))
+        if leaves.shard(row) is not None:
+            raise TypeError(f"{name} is a sparse gradient, which a sharded parameter cannot take; make it dense")
+        place, sums = _added_up(adapter, gradients[row], x, name)
+        gradients[row] = adapter.with_rows(adapter.zeros_like(x, adapter.dtype_name(sums)), *place.unpadded(sums))
+    return leaves.with_columns({GRADS: gradients})
 
 
 class Gathered:
@@ -53,7 +70,7 @@ class Gathered:
     def writes(self) -> list[Write]:
         """They follow those of a step in place."""
         return [
-            partial(self.adapter.put_rows, self.whole.columns[name][row], *self._cut(row, column[row]))
+            partial(self.adapter.put_rows, self.whole.columns[name][row], *self.places[row].unpadded(column[row]))
             for name, column in self.leaves.columns.items()
             for row in self.places
             if name != GRADS and column[row] is not None
@@ -65,12 +82,9 @@ class Gathered:
         for name, column in new.items():
             for row in self.places:
                 if column[row] is not None:
-                    column[row] = self.adapter.with_rows(self.whole.columns[name][row], *self._cut(row, column[row]))
+                    stepped = self.places[row].unpadded(column[row])
+                    column[row] = self.adapter.with_rows(self.whole.columns[name][row], *stepped)
         return new
-
-    def _cut(self, row: int, values: Array) -> tuple[tuple[Array, ...], Array]:
-        index, count = self.places[row]
-        return tuple(axis[:count] for axis in index), values[:count, ...]
 
 
 def _require_row_steps(recipe: Recipe, leaves: Leaves, row: int, names: Collection[str]) -> None:
@@ -86,7 +100,7 @@ def _require_row_steps(recipe: Recipe, leaves: Leaves, row: int, names: Collecti
     if problem:
         raise TypeError(
             f"{leaves.label(GRADS, row)} is a sparse gradient, which {recipe.name} cannot take: {problem}. "
-            "Make it dense, or give this parameter Adam, Adagrad or SGD without momentum"
+            "Make it dense, or give this parameter Adam, Adagrad or SGD"
         )
 
 

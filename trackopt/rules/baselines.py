@@ -50,7 +50,11 @@ class SGD(Decayed):
 
     @property
     def steps_rows(self) -> bool:
-        return self.is_descent  # in torch, momentum goes on moving the other rows
+        return not self.takes_dense_step
+
+    @property
+    def takes_dense_step(self) -> bool:
+        return self.is_on("momentum") or self.is_on("weight_decay")  # either moves the rows that are not named
 
     def check(self) -> None:
         super().check()
@@ -96,6 +100,14 @@ class Adagrad(Decayed):
     maximize: bool = False
 
     slots = ("v",)
+
+    @property
+    def steps_rows(self) -> bool:
+        return not self.takes_dense_step
+
+    @property
+    def takes_dense_step(self) -> bool:
+        return self.is_on("weight_decay")  # it moves the rows that are not named
 
     def check(self) -> None:
         super().check()

@@ -48,6 +48,10 @@ class Composite(Rule):
         return all(route.recipe.steps_rows for route in routes_of(self).by_label.values())
 
     @property
+    def takes_dense_step(self) -> bool:
+        return all(route.recipe.takes_dense_step for route in routes_of(self).by_label.values())
+
+    @property
     def accumulates_rounding(self) -> bool:
         return any(route.recipe.accumulates_rounding for route in routes_of(self).by_label.values())
 
@@ -55,7 +59,7 @@ class Composite(Rule):
 class Wrapper(Composite, ABC):
     """Maps the recipe of its field `rule` to a new one. That rule's slots and numbers get the prefix "rule."."""
 
-    # Whether it leaves the inner rule's `is_descent` and `steps_rows` true
+    # Whether it leaves true the inner rule's `is_descent`, and what that rule does with a sparse gradient
     keeps_descent = keeps_rows = False
 
     @abstractmethod
@@ -75,8 +79,12 @@ class Wrapper(Composite, ABC):
 
     def _recipe(self) -> Recipe:
         recipe = self.wrap(self.inner._recipe().nested())
-        is_descent, steps_rows = recipe.is_descent and self.keeps_descent, recipe.steps_rows and self.keeps_rows
-        return recipe._replace(name=self._name(), is_descent=is_descent, steps_rows=steps_rows)
+        return recipe._replace(
+            name=self._name(),
+            is_descent=recipe.is_descent and self.keeps_descent,
+            steps_rows=recipe.steps_rows and self.keeps_rows,
+            takes_dense_step=recipe.takes_dense_step and self.keeps_rows,
+        )
 
     def _branches(self) -> dict[str, Branch]:
         branches = {}
