@@ -55,7 +55,7 @@ def test_state_must_be_sound(xp):
     refused(xp, rule, {**state, "m/layer/w": wide}, params, grads, TypeError, r"'m/layer/w'\] has dtype float64")
     refused(xp, rule, {**state, "step": xp.array(1)}, params, grads, TypeError, r"state\['step'\] has dtype float64")
     if xp.path != "jit":
-        refused(xp, rule, {**state, "format": np.array(3)}, params, grads, ValueError, "has format 3")
+        refused(xp, rule, {**state, "format": np.array(4)}, params, grads, ValueError, "has format 4")
         refused(xp, rule, {**state, "step": np.array(-1)}, params, grads, ValueError, "is negative")
 
 

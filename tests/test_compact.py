@@ -169,8 +169,8 @@ def test_a_float32_residual_of_format_1_migrates(path):
     start = values(x) + values(state["residual"])
     if path == "scan":
         state, x, g = to.convert((state, x, g), jnp.ones(1))
-        (state, x), _ = jax.lax.scan(lambda run, _: (rule.step(*run, g), None), (state, x), length=1)
-        found = values(x) + values(state["residual"])
+        (state, x), _ = jax.lax.scan(lambda run, _: (rule.step(*run, g), None), (rule.adopt(state), x), length=1)
+        found = exact(x, state["residual"])
     else:
         state, x = getattr(rule, path)(state, x, g)
         found = exact(x, state["residual"])

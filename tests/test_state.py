@@ -95,7 +95,7 @@ def test_a_state_of_format_1_opens_whole(name, path):
     elif rule.second_gradient:
         g = to.Paired(g, problem.split(problem.grad(problem.join(rule.anchor(state, params)), 7)))
     state, params = getattr(rule, path)(state, params, g)
-    assert (state["format"], state["step"], f"rule/{rule._name()}" in state) == (2, 7, True)
+    assert (state["format"], state["step"], f"rule/{rule._name()}" in state) == (3, 7, True)
     found = [problem.join(params), problem.join(rule.eval_params(state, params))]
     assert_same_change(found, oracles.expected(name)[6], problem.X0)
 
@@ -213,8 +213,8 @@ def test_slots_that_do_not_fit_are_not_adopted():
         to.SGD(momentum=0.9).adopt(to.Adam().init(np.ones(1)))
 
 
-def test_a_state_of_format_1_fits_a_loop_of_jax():
+def test_an_adopted_state_of_format_1_fits_a_loop_of_jax():
     rule, x = to.Adam(), jnp.ones(2)
-    state = {key: array for key, array in rule.init(x).items() if key != "rule/Adam"} | {"format": jnp.array(1)}
-    (state, x), _ = jax.lax.scan(lambda run, _: (rule.step(*run, x), None), (state, x), length=3)
-    assert (state["format"], rule.step(state, x, x)[0]["format"], state["step"]) == (1, 2, 3)
+    old = {key: array for key, array in rule.init(x).items() if key != "rule/Adam"} | {"format": jnp.array(1)}
+    (state, x), _ = jax.lax.scan(lambda run, _: (rule.step(*run, x), None), (rule.adopt(old), x), length=3)
+    assert (state["format"], state["step"], jax.jit(rule.step)(old, x, x)[0].keys()) == (3, 3, state.keys())

@@ -180,7 +180,7 @@ def test_the_average_of_half_precision_weights_is_float32(xp):
     rule = to.Averaged(to.SGD(1e-4), power=0)
     x = xp.array([1], "bfloat16")
     assert values(rule.eval_params(rule.init(x), x)) == 1
-    state, _ = xp.run(rule, [1], [[1]] * 99, "bfloat16")
+    state, _ = xp.run(rule, [1], [[1]] * 100, "bfloat16")  # the last iterate is still due
     assert values(state["average"]) == pytest.approx(0.995, abs=1e-5)
 
 

@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trackopt._data import keys, migrations
 from trackopt._data import state as states
 from trackopt._data import tree as trees
+from trackopt._data.adopt import adopted
 from trackopt._data.codecs import PARAMS
+from trackopt._data.keys import State
 from trackopt._data.leaves import (
     ANCHOR_GRADS,
     GRADS,
@@ -22,7 +25,6 @@ from trackopt._data.leaves import (
     require_fit,
     view_as_real,
 )
-from trackopt._data.state import State
 from trackopt._data.tree import Tree
 from trackopt._recipe.checks import checked_lr, require_count
 from trackopt._recipe.recipe import Recipe, Routes
@@ -75,11 +77,11 @@ def init(routes: Routes, params: Tree, full_grads: Tree, n_batches: int | None) 
         raise TypeError(f"{routes.name} starts from a full gradient: call init(params, full_grads)")
     if (n_batches is None) != (routes.any.n_batches is None):
         raise TypeError(f"{routes.name} {'needs' if n_batches is None else 'takes no'} n_batches in init")
-    leaves, numbers = leaves_of(params), states.first_numbers(routes)
+    leaves, numbers = leaves_of(params), keys.first_numbers(routes)
     state: State = {}
     for route in routes.by_label.values():
         if route.recipe.n_batches:
-            numbers[states.carried_key(route, route.recipe.n_batches)] = require_count("n_batches", n_batches)
+            numbers[keys.carried_key(route, route.recipe.n_batches)] = require_count("n_batches", n_batches)
         if not leaves.adapter.is_compiling():
             traces.begin_run(route.recipe)
     for label, part in by_label(routes, leaves).items():
@@ -89,11 +91,10 @@ def init(routes: Routes, params: Tree, full_grads: Tree, n_batches: int | None) 
             route.recipe, part, given(shapes, matcher(part.paths, shapes, leaves.paths)) if given else {}
         )
         if route.recipe.begin:
-            columns |= engine.step([Job(route, part.with_columns(columns), 0, 0.0, {})], False, stage="begin")[
-                0
-            ].columns
-        state |= states.slot_entries(part.paths, columns)
-    state = states.host_entries(leaves.adapter, states.header(routes) | numbers) | state
+            (run,) = _stage("begin", {label: Job(route, part.with_columns(columns), 0, 0.0, route.recipe.carried)})
+            columns |= run.columns
+        state |= keys.slot_entries(part.paths, columns)
+    state = keys.host_entries(leaves.adapter, keys.header(routes) | numbers) | state
     return state if full_grads is None else refresh(routes, state, params, full_grads)
 
 
@@ -115,13 +116,13 @@ def _jobs(
         for part in parts.values():
             part.columns[name] = adapter.plain(trees.pick(found, name, part.paths, leaves.paths))
     for label, part in parts.items():
-        route, count, lr, cache = routes.by_label[label], numbers[states.count_key(label)], 0.0, None
+        route, count, lr, cache = routes.by_label[label], numbers[keys.count_key(label)], 0.0, None
         size = sum([prod(getattr(x, "shape", ())) for x in part.columns[PARAMS]])
         if gradients:
             lr = checked_lr(route.recipe.learning_rate(count, size))
         if inplace is not None and not adapter.is_compiling():
             cache = _plan_cache(adapter, inplace, size, *part.columns, *part.paths)
-        carried = {name: numbers[states.carried_key(route, name)] for name in route.recipe.carried}
+        carried = {name: numbers[keys.carried_key(route, name)] for name in route.recipe.carried}
         jobs[label] = Job(route, part, count, lr, carried, cache)
     return jobs, state, numbers
 
@@ -131,37 +132,30 @@ def step(routes: Routes, state: State, params: Tree, grads: Tree, inplace: bool,
     jobs, stored, numbers = _jobs(routes, state, leaves, _gradients(routes, grads), inplace if fuse else None)
     if not jobs:
         return state, params
-    # A traced state keeps its format, since a loop such as lax.scan needs the same keys back.
-    is_outdated = states.RULE + routes.name not in state and type(numbers["step"]) is int
-    header = states.host_entries(leaves.adapter, states.header(routes)) if is_outdated else {}
     if inplace:
-        _check_writable(state, numbers, params, leaves, jobs)
-        renewed = {**stored, **header} if header or stored is not state else {}
-        engine.step(list(jobs.values()), True, partial(_record, state, renewed, list(jobs), numbers))
+        _check_writable(state, stored, numbers, params, leaves, jobs)
+        engine.step(list(jobs.values()), True, partial(_record, state, stored, list(jobs), numbers))
         return state, params
     runs = engine.step(list(jobs.values()), False)
-    new = {**stored, **header, **_new_numbers(list(jobs), numbers, runs), **_new_slots(runs)}
-    for run in runs if stored is not state and states.RULE + routes.name not in new else ():
-        new = states.with_residuals_as_in(state, new, run.leaves.paths, run.columns[PARAMS])
-    return new, _new_params(params, leaves, runs)
+    return {**stored, **_new_numbers(list(jobs), numbers, runs), **_new_slots(runs)}, _new_params(params, leaves, runs)
 
 
 def _new_numbers(labels: list[str], old: Mapping[str, Any], runs: list[Run]) -> State:
     numbers = dict(old)
     for i, run in enumerate(runs):
-        count = numbers[states.count_key(labels[i])] = run.count()
+        count = numbers[keys.count_key(labels[i])] = run.count()
         if labels[i]:  # the largest count, in a form that a tracer can follow
             numbers["step"] = numbers["step"] + (count - numbers["step"]) * (count > numbers["step"])
         for name, value in run.carried().items():
-            numbers[states.carried_key(run.job.route, name)] = value
-    return states.host_entries(runs[0].leaves.adapter, numbers)
+            numbers[keys.carried_key(run.job.route, name)] = value
+    return keys.host_entries(runs[0].leaves.adapter, numbers)
 
 
-def _record(state: State, renewed: State, labels: list[str], old: Mapping[str, Any], runs: list[Run]) -> list[Write]:
+def _record(state: State, stored: State, labels: list[str], old: Mapping[str, Any], runs: list[Run]) -> list[Write]:
     new = _new_numbers(labels, old, runs)
-    writes: list[Write] = [partial(adapter_for(state[key]).write, state[key], new[key]) for key in new]
-    if renewed:  # its format or its storage has changed
-        writes += [partial(state.update, renewed), *[partial(state.pop, key, None) for key in state.keys() - renewed]]
+    writes: list[Write] = [partial(adapter_for(stored[key]).write, stored[key], new[key]) for key in new]
+    if stored is not state:  # its format or its storage has changed
+        writes += [partial(state.update, stored), *[partial(state.pop, key, None) for key in state.keys() - stored]]
     return writes
 
 
@@ -176,12 +170,12 @@ def _gradients(routes: Routes, grads: Tree) -> dict[str, Tree]:
 
 
 def _check_writable(
-    state: State, numbers: Mapping[str, Any], params: Tree, given: Leaves, jobs: Mapping[str, Job]
+    state: State, stored: State, numbers: Mapping[str, Any], params: Tree, given: Leaves, jobs: Mapping[str, Job]
 ) -> None:
     """What the engine's checks cannot see: the counters, and scalars that `plain` has turned into arrays."""
     if not isinstance(state, dict):
         raise TypeError(f"step_inplace needs the state as a dict, not a {type(state).__name__}: pass dict(state)")
-    named = [("state", f"/{key}", state[key]) for key in numbers]
+    named = [("state", f"/{key}", stored[key]) for key in numbers]
     for row in complex_rows(given.adapter, given.columns[PARAMS]):
         named.append(
             (
@@ -208,7 +202,7 @@ def _check_writable(
 
 
 def _new_slots(runs: list[Run]) -> State:
-    return {key: a for run in runs for key, a in states.slot_entries(run.leaves.paths, run.columns).items()}
+    return {key: a for run in runs for key, a in keys.slot_entries(run.leaves.paths, run.columns).items()}
 
 
 def _new_params(like: Tree, leaves: Leaves, runs: list[Run]) -> Tree:
@@ -221,7 +215,23 @@ def _new_params(like: Tree, leaves: Leaves, runs: list[Run]) -> Tree:
 
 
 def _stage(stage: str, jobs: Mapping[str, Job]) -> list[Run]:
-    return engine.step(list(jobs.values()), False, stage=stage) if jobs else []
+    """Run a stage other than the step, into new arrays."""
+    planned = [job._replace(cache=fused.cache_if_large(job.leaves)) for job in jobs.values()]
+    return engine.step(planned, False, stage=stage) if jobs else []
+
+
+def adopt(routes: Routes, state: State, params: Tree) -> State:
+    if params is None:
+        return adopted(routes, state)
+    state, _ = states.read(routes, adopted(routes, state), by_label(routes, leaves_of(params)))
+    spent = migrations.spent_differences(state)
+    return {key: array for key, array in state.items() if key not in spent}
+
+
+def rest(routes: Routes, state: State, params: Tree) -> State:
+    """The arrays of the state that change in a step in which these parameters have no gradient."""
+    jobs = _jobs(routes, state, leaves_of(params), {})[0]
+    return _new_slots(_stage("rest", {label: job for label, job in jobs.items() if job.route.recipe.rest}))
 
 
 def refresh(routes: Routes, state: State, params: Tree, full_grads: Tree) -> State:

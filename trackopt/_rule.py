@@ -1,14 +1,15 @@
 """The protocol that every optimizer is written in, and how it becomes a recipe."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from trackopt import _functional
 from trackopt._data.codecs import PARAMS, RESIDUAL
+from trackopt._data.keys import State
 from trackopt._data.leaves import GRADIENTS
-from trackopt._data.state import State, adopted
+from trackopt._data.migrations import DIFFERENCE
 from trackopt._data.tree import Tree
 from trackopt._recipe.checks import checked_lr, holds_scalar_arrays, is_traced, plain
 from trackopt._recipe.passes import Assign, Gradient, Numbers, Pass, Scope, Sums, Update, Whole
@@ -17,7 +18,7 @@ from trackopt._recipe.source import CACHED, Given, Settings, copy_of, fields_of,
 from trackopt.backends.arrays import Array, Namespace
 
 LearningRate = float | Callable[[Any], Any]
-_RESERVED = (PARAMS, RESIDUAL, "dropped", *GRADIENTS, "format", "step", "scalar", "rule", "query")
+_RESERVED = (PARAMS, RESIDUAL, DIFFERENCE, *GRADIENTS, "format", "step", "scalar", "rule", "query")
 _HOLDING: dict[Any, Slot] = {holds: Slot(holds=holds) for holds in ("exact", "mean", "square")}
 _GIVEN = "_given_arrays"
 
@@ -74,9 +75,13 @@ class Rule(Settings):
         """A new state, restarted from the full gradient at `params`."""
         return _functional.refresh(routes_of(self), state, params, full_grads)
 
-    def adopt(self, state: State) -> State:
-        """A copy of another rule's state, for this rule to go on from. The slots must have the same names."""
-        return adopted(routes_of(self), state)
+    def adopt(self, state: State, params: Tree = None) -> State:
+        """A copy of another rule's or an earlier release's state, for this rule to go on from.
+
+        The slots must have the same names. With `params`, the arrays are also converted to this rule's storage,
+        compact or exact, as the next step would do.
+        """
+        return _functional.adopt(routes_of(self), state, params)
 
     def backend(self, params: Tree) -> str:
         """The path that the elementwise passes take: "llvm", "cuda", or "reference: " and the reason."""
@@ -263,6 +268,11 @@ class Rule(Settings):
 
     def _label(self, path: str, x: Array) -> str:
         return ""
+
+    def _given_label(self, label: str) -> Hashable:
+        """The key of `Routed.rules` that a label stands for. Those of nested ones stay joined by "/"."""
+        inner = self._wrapped()
+        return label if inner is None else inner._given_label(label)
 
     def _recipe(self) -> Recipe:
         kind, second, passes = type(self), self.second_gradient, self.passes

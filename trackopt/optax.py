@@ -6,14 +6,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from trackopt._data import state as states
+from trackopt import _functional
+from trackopt._data import keys as state_keys
+from trackopt._data import migrations
 from trackopt._data import tree as trees
 from trackopt._data.codecs import RESIDUAL, is_companion
 from trackopt._rule import Rule, require_rule, routes_of
 from trackopt._step.traces import only_adds_to_params
 from trackopt.backends.arrays.jax import JAX
 
-__all__ = ["TrackoptState", "eval_params", "transform"]
+__all__ = ["TrackoptState", "adopt", "eval_params", "transform"]
 
 HALF, MISSED = "half", "missed"
 Flat = dict[str, Any]  # by path
@@ -46,19 +48,19 @@ def transform(rule: Rule) -> optax.GradientTransformationExtraArgs:
             p: jnp.zeros_like(x) if isinstance(x, jax.ShapeDtypeStruct) else x for p, x in _by_path(params).items()
         }
         leaves = _floating(given)
-        if (
-            not leaves
-        ):  # an unused label, or tree_map_params, which takes each leaf here for what is not like the params
-            numbers = states.host_entries(JAX, states.header(routes) | states.first_numbers(routes))
+        if not leaves:
+            # An unused label, or tree_map_params, which takes each leaf here for what is not like the params.
+            numbers = state_keys.host_entries(JAX, state_keys.header(routes) | state_keys.first_numbers(routes))
             return TrackoptState(_nested(rule, numbers, params) | {HALF: jnp.zeros(())})
-        flat = rule.init(leaves)
-        flat |= {f"{MISSED}/{path}": jnp.zeros_like(leaves[path]) for path in _paths_with(flat, [RESIDUAL])}
-        return TrackoptState(_nested(rule, flat, params))
+        return _state_for(rule, rule.init(leaves), params)
 
     def update(updates: Any, state: TrackoptState, params: Any = None, **extra_args: Any) -> tuple[Any, TrackoptState]:
-        flat, grads = _flat(state.state), _floating(_by_path(updates))
+        grads = _floating(_by_path(updates))
         if not grads:
             return updates, state
+        if migrations.is_flat_in_optax(state.state):
+            state = adopt(rule, state, updates if params is None else params)
+        flat = _flat(state.state)
         if params is not None:
             given = _by_path(params)
             leaves = _floating(dict(zip(grads, trees.pick(given, "params", list(grads), list(given)), strict=True)))
@@ -74,12 +76,73 @@ def transform(rule: Rule) -> optax.GradientTransformationExtraArgs:
                 changes[path] = jax.lax.optimization_barrier(changes[path])
                 landed = jax.lax.optimization_barrier((x + changes[path]).astype(x.dtype))
                 stepped[f"{MISSED}/{path}"] = jnp.where(jnp.isfinite(landed), moved[path] - landed, 0)
-        if states.rule_of(flat):
-            return _replaced(updates, changes), TrackoptState(_refilled(state.state, stepped))
-        # Format 1 keeps its keys, which wrappers such as MultiSteps need back.
-        return _replaced(updates, changes), TrackoptState(flat | {k: stepped[k] for k in flat.keys() - {"format"}})
+        if params is not None and any(route.recipe.rest for route in routes.by_label.values()):
+            stepped |= _averaged_at_rest(rule, flat, stepped, params, grads)
+        return _replaced(updates, changes), TrackoptState(_refilled(state.state, stepped))
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def adopt(rule: Rule, state: Any, params: Any, like: Any = None) -> Any:
+    """An optimizer's state that an earlier release saved, in the structure that `update` keeps.
+
+    `update` takes the old structure too, but not inside `lax.scan` or `optax.MultiSteps`, which need it back.
+
+    Args:
+        rule: The rule that was given to `transform`.
+        state: The optimizer's whole state; the rule's part may be nested in chains and wrappers.
+        params: All parameters.
+        like: The result of the optimizer's `init`, if `state` is the plain dicts and lists that orbax restores
+            without a template.
+    """
+    routes = routes_of(rule)
+
+    def adopted(node: Any) -> Any:
+        if not isinstance(node, TrackoptState) or not migrations.could_be_of(routes, flat := _flat(node.state)):
+            return node
+        paths = {key.partition("/")[2] for key in flat if not state_keys.is_host_key(key)}
+        leaves = _floating({path: x for path, x in _by_path(params).items() if path in paths})
+        missed = {key: array for key, array in flat.items() if key.startswith(f"{MISSED}/")}
+        new = rule.adopt({key: flat[key] for key in flat if key not in missed}, leaves or None) | missed
+        if migrations.is_flat_in_optax(node.state):
+            return _state_for(rule, new, params)
+        return TrackoptState(_refilled(node.state, new))
+
+    if like is None:
+        return jax.tree.map(adopted, state, is_leaf=_is_ours)
+
+    def restored(keys: tuple[Any, ...], node: Any) -> Any:
+        saved = state
+        for key in keys:
+            name = _path((key,))
+            saved = saved[int(name)] if isinstance(saved, list | tuple) else saved[name]
+        if not _is_ours(node):
+            return jnp.asarray(saved)
+        new = adopted(TrackoptState(saved["state"]))
+        return TrackoptState(_refilled(node.state, _flat(new.state))) if new.state else node
+
+    return jax.tree.map_with_path(restored, like, is_leaf=_is_ours)
+
+
+def _is_ours(node: Any) -> bool:
+    return isinstance(node, TrackoptState)
+
+
+def _state_for(rule: Rule, flat: Flat, params: Any) -> TrackoptState:
+    """The optax form of a functional state."""
+    leaves = _by_path(params)
+    missed = {f"{MISSED}/{path}": jnp.zeros_like(leaves[path]) for path in _paths_with(flat, [RESIDUAL])}
+    return TrackoptState(_nested(rule, flat | missed, params))
+
+
+def _averaged_at_rest(rule: Rule, before: Flat, after: Flat, params: Any, grads: Flat) -> Flat:
+    """The new averages of the leaves that have state but no gradient. A skipped step leaves them as they were."""
+    paths = _paths_with(before, rule.slots) - grads.keys()
+    leaves = _floating({path: x for path, x in _by_path(params).items() if path in paths})
+    if not leaves:
+        return {}
+    averages = _functional.rest(routes_of(rule), _state_of(before, leaves), _as_stepped(before, leaves))
+    return {key: jnp.where(after["step"] > before["step"], array, before[key]) for key, array in averages.items()}
 
 
 def eval_params(rule: Rule, state: Any, params: Any) -> Any:
@@ -90,9 +153,8 @@ def eval_params(rule: Rule, state: Any, params: Any) -> Any:
         state: The optimizer's whole state; the rule's part may be nested in chains and wrappers.
         params: All parameters. Those that the rule does not step are returned as they are.
     """
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, TrackoptState))
-    flats = [_flat(node.state) for node in nodes if isinstance(node, TrackoptState)]
-    found = [flat for flat in flats if _is_state_of(rule, flat)]
+    flats = [_flat(node.state) for node in jax.tree.leaves(state, is_leaf=_is_ours) if _is_ours(node)]
+    found = [flat for flat in flats if migrations.could_be_of(routes_of(rule), flat)]
     if not found:
         raise ValueError(f"the state holds no state of this {rule._name()}")
     if not rule.has_query_point:
@@ -103,13 +165,6 @@ def eval_params(rule: Rule, state: Any, params: Any) -> Any:
     paths = _paths_with(found[0], (*rule.slots, RESIDUAL))
     leaves = _floating({path: x for path, x in _by_path(params).items() if path in paths})
     return _replaced(params, rule.eval_params(_state_of(found[0], leaves), _as_stepped(found[0], leaves)))
-
-
-def _is_state_of(rule: Rule, flat: Flat) -> bool:
-    if not flat or states.rule_of(flat):
-        return states.RULE + routes_of(rule).name in flat
-    names = {key if states.is_host_key(key) else key.partition("/")[0] for key in flat}  # format 1 names no rule
-    return names - {"format", RESIDUAL} == {*rule.slots, *states.first_numbers(routes_of(rule))}
 
 
 def _by_path(tree: Any) -> Flat:
@@ -157,7 +212,7 @@ def _nested(rule: Rule, flat: Flat, params: Any) -> dict[str, Any]:
     names = {key.partition("/")[0] for key in flat}
     half = {name: tree(name) for name in sorted(names) if is_companion(name) or name == MISSED}
     return (
-        {key: flat[key] for key in flat if states.is_host_key(key)}
+        {key: flat[key] for key in flat if state_keys.is_host_key(key)}
         | {name: tree(name) for name in rule.slots}
         | {HALF: half}
     )
@@ -165,26 +220,31 @@ def _nested(rule: Rule, flat: Flat, params: Any) -> dict[str, Any]:
 
 def _trees_in(nested: dict[str, Any]) -> dict[str, Any]:
     half = nested[HALF] if isinstance(nested.get(HALF), dict) else {}
-    return {name: tree for name, tree in nested.items() if name != HALF and not states.is_host_key(name)} | half
+    return {name: tree for name, tree in nested.items() if name != HALF and not state_keys.is_host_key(name)} | half
 
 
 def _flat(nested: dict[str, Any]) -> Flat:
-    """The functional state. Format 1 was stored in that form."""
-    if nested and states.rule_of(nested):
+    """The functional state."""
+    if not migrations.is_flat_in_optax(nested):
         slots = {f"{name}/{path}": a for name, tree in _trees_in(nested).items() for path, a in _by_path(tree).items()}
-        nested = {key: value for key, value in nested.items() if states.is_host_key(key)} | slots
+        nested = {key: value for key, value in nested.items() if state_keys.is_host_key(key)} | slots
     return {key: jnp.asarray(jax.tree.leaves(value)[0]) for key, value in nested.items()}
 
 
 def _refilled(nested: dict[str, Any], flat: Flat) -> dict[str, Any]:
+    """The arrays of `flat` in the trees of `nested`. Flax keeps its numbers in boxes too."""
+
     def refill(name: str, tree: Any) -> Any:
         if name == HALF:
-            return {own: refill(own, part) for own, part in tree.items()}
-        if states.is_host_key(name):
-            return jax.tree.map(lambda _: flat[name], tree)
+            return {own: refill(own, part) for own, part in tree.items()} if isinstance(tree, dict) else tree
         return _replaced(tree, {path: flat[f"{name}/{path}"] for path in _paths_with(flat, [name])})
 
-    return {name: refill(name, tree) for name, tree in nested.items()}
+    numbers = {
+        key: jax.tree.map(lambda _, number=number: number, nested.get(key, nested["step"]))
+        for key, number in flat.items()
+        if state_keys.is_host_key(key)
+    }
+    return numbers | {name: refill(name, tree) for name, tree in nested.items() if not state_keys.is_host_key(name)}
 
 
 def _state_of(flat: Flat, leaves: Flat) -> Flat:
@@ -193,7 +253,7 @@ def _state_of(flat: Flat, leaves: Flat) -> Flat:
     return {
         key: flat[key]
         for key, (name, _, path) in names.items()
-        if states.is_host_key(key) or (name != MISSED and path in leaves)
+        if state_keys.is_host_key(key) or (name != MISSED and path in leaves)
     }
 
 

@@ -32,7 +32,7 @@ def spelled(field):
 
 def class_of(kind):
     types = {
-        "params": "ParamsT",
+        "params": "ParamsT | Module",
         "module": "Module | None",
         "compact": "bool",
         "foreach": "bool | None",

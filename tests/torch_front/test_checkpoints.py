@@ -74,7 +74,7 @@ DAMAGE = {
     "in no group": lambda c: c["state"].update({9: {}}),
     r"betas\[0\]": lambda c: c["param_groups"][0].update(betas=(1.5, 0.9)),
     "has no 'eps'": lambda c: c["param_groups"][0].pop("eps"),
-    "has format 3": lambda c: c["param_groups"][0].update(trackopt_format=3),
+    "has format 4": lambda c: c["param_groups"][0].update(trackopt_format=4),
     "is of RAT": lambda c: c["param_groups"][0].update(trackopt_rule="RAT"),
     "has 3 parameters": lambda c: c["param_groups"][0]["params"].pop(),
     "has 0 parameter groups": lambda c: c["param_groups"].clear(),

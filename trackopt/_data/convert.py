@@ -2,9 +2,9 @@
 
 from trackopt._data import tree as trees
 from trackopt._data.codecs import arithmetic_dtype
+from trackopt._data.keys import is_host_key
 from trackopt._data.leaves import check_array
 from trackopt._data.recode import holds_codes
-from trackopt._data.state import is_host_key
 from trackopt._data.tree import Tree
 from trackopt.backends.arrays import Array, adapter_for, is_array
 

@@ -1,18 +1,18 @@
 """The arrays of a step as columns, and the checks that they pass before anything is written."""
 
 from collections.abc import Callable, Mapping, Sequence
-from math import prod
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from trackopt._data import tree as trees
-from trackopt._data.codecs import EXPONENT, PARAMS, arithmetic_dtype, codec_for, is_companion
-from trackopt._data.recode import as_codes, holds_codes
+from trackopt._data.codecs import PARAMS, is_companion
+from trackopt._data.recode import holds_codes
+from trackopt._data.spec import StateSpec, conform, spec_of
 from trackopt._data.tree import Tree, label
 from trackopt._recipe.recipe import Match, Recipe, Shape
 from trackopt.backends.arrays import NUMPY, Adapter, Array, adapter_for, is_array, to_float64
-from trackopt.backends.arrays.layout import BLOCK, CODES
+from trackopt.backends.arrays.layout import CODES
 
 GRADS, ANCHOR_GRADS = GRADIENTS = ("grads", "anchor_grads")
 Columns = dict[str, list[Array]]
@@ -62,9 +62,10 @@ class Leaves(NamedTuple):
     def shard(self, row: int) -> Shard | None:
         return self.shards[row] if self.shards else None
 
-    def whole_shape(self, row: int) -> Shape:
-        shard = self.shard(row)
-        return tuple(self.columns[PARAMS][row].shape) if shard is None else shard.shape
+    def spec(self, recipe: Recipe, row: int) -> StateSpec:
+        x, shard = self.columns[PARAMS][row], self.shard(row)
+        shape = tuple(x.shape)
+        return spec_of(recipe, self.adapter.dtype_name(x), shape, shape if shard is None else shard.shape)
 
     def label(self, column: str, row: int) -> str:
         path = self.paths[row]
@@ -132,34 +133,18 @@ def matcher(paths: Sequence[str], shapes: Sequence[Shape], ignored: Sequence[str
     return match
 
 
-def stored(recipe: Recipe, leaves: Leaves, row: int) -> dict[str, tuple[Shape, str]]:
-    """The shape and dtype of each array in a parameter's state."""
-    x = leaves.columns[PARAMS][row]
-    shape, dtype = tuple(x.shape), leaves.adapter.dtype_name(x)
-    slots = {
-        name: (shape if slot.shape is None else tuple(slot.shape(leaves.whole_shape(row))), arithmetic_dtype(dtype))
-        for name, slot in recipe.slots.items()
-    }
-    codes, blocks = codec_for(recipe, dtype, prod(leaves.whole_shape(row))).dtypes, (-(-prod(shape) // BLOCK),)
-    return slots | {name: (blocks if name.endswith(EXPONENT) else shape, own) for name, own in codes.items()}
-
-
 def blank_state(recipe: Recipe, leaves: Leaves, given: Mapping[str, list[np.ndarray]]) -> Columns:
     """Zeros, but for the slots that are `given` by array hyperparameters."""
     adapter, columns = leaves.adapter, {}
     for row, x in enumerate(leaves.columns[PARAMS]):
-        shard = leaves.shard(row)
-        arrays: dict[str, Array] = {}
-        state = stored(recipe, leaves, row)
-        for name, (shape, dtype) in state.items():
-            has_own_shape = name.endswith(EXPONENT) or (name in recipe.slots and recipe.slots[name].shape is not None)
-            if name in given:
-                array = adapter.from_numpy(given[name][row], "float32" if dtype in CODES else dtype, x)
-                array = array if shard is None or has_own_shape else shard.part(array)
-                arrays |= as_codes(adapter, array, name, dtype) if dtype in CODES else {name: array}
-            elif name not in arrays:
-                arrays[name] = adapter.zeros(shape, dtype, x) if has_own_shape else adapter.zeros_like(x, dtype)
-        for name in state:
+        spec, shard, arrays = leaves.spec(recipe, row), leaves.shard(row), {}
+        for name in given:
+            array = adapter.from_numpy(given[name][row], spec.dtype, x)
+            arrays[name] = shard.part(array) if shard is not None and spec.arrays[name].is_like_params else array
+        arrays = conform(spec, adapter, arrays, str) if given else {}
+        for name, (shape, dtype, is_like_params, _) in spec.arrays.items():
+            if name not in arrays:
+                arrays[name] = adapter.zeros_like(x, dtype) if is_like_params else adapter.zeros(shape, dtype, x)
             if name not in columns:
                 columns[name] = [None] * len(leaves.paths)
             columns[name][row] = arrays[name]
@@ -182,10 +167,10 @@ def check(recipe: Recipe, leaves: Leaves, inplace: bool) -> None:
     adapter = leaves.adapter
     for row, x in enumerate(leaves.columns[PARAMS]):
         check_array(adapter, x, leaves.label(PARAMS, row))
-        state, own_shape = stored(recipe, leaves, row), (tuple(x.shape), None)
+        state = leaves.spec(recipe, row).arrays
         for column in (PARAMS, *state, *[name for name in GRADIENTS if name in leaves.columns]):
             array, name = leaves.columns[column][row], leaves.label(column, row)
-            shape, dtype = state.get(column, own_shape)
+            shape, dtype = (state[column].shape, state[column].dtype) if column in state else (tuple(x.shape), None)
             if dtype not in CODES or not holds_codes(adapter, array):
                 check_array(adapter, array, name)
             if tuple(array.shape) != shape:

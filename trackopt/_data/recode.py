@@ -1,6 +1,6 @@
 """Moves a leaf's state from one storage to another, outside any step and a piece at a time."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from math import prod
 
 from trackopt._data import codecs
@@ -54,7 +54,9 @@ def as_codes(adapter: Adapter, reals: Array, name: str, dtype: str) -> Values:
     w, half = Words(adapter, "float32"), 256 ** BYTES[dtype] // 2
 
     def share(piece: Array) -> list[Array]:
-        codes = w.whole(adapter.xp.round(adapter.cast(piece, "float32") * (2.0 * half)))
+        piece = adapter.cast(piece, "float32")
+        # No share is above a half, so a larger number is a code that was cast along with the rest of the state.
+        codes = w.whole(adapter.xp.round(w.where(abs(piece) > 0.5, piece, piece * (2.0 * half))))
         return [adapter.cast(w.minimum(w.maximum(codes, -half), half - 1), dtype)]
 
     def slot(piece: Array) -> list[Array]:
@@ -70,31 +72,6 @@ def is_decodable(adapter: Adapter, state: Values, name: str) -> bool:
         return False
     exponents, blocks = state.get(name + EXPONENT), -(-prod(state[name].shape) // BLOCK)
     return name == RESIDUAL or (holds_codes(adapter, exponents) and tuple(exponents.shape) == (blocks,))  # type: ignore[union-attr]
-
-
-def recoded(adapter: Adapter, state: Values, wanted: Mapping[str, str], dtype: str) -> Values:
-    """The state with codes of the `wanted` dtypes, and else reals of `dtype`. What is damaged is left to the checks."""
-    new = dict(state)
-    for name in [name for name in state if not name.endswith(EXPONENT)]:
-        if is_decodable(adapter, state, name) and adapter.dtype_name(state[name]) != wanted.get(name):
-            new[name] = as_reals(adapter, state, name, dtype)
-            new.pop(name + EXPONENT, None)
-        if name in wanted and adapter.owns(new[name]) and adapter.why_unsupported(new[name]) is None:
-            new |= as_codes(adapter, new[name], name, wanted[name])
-    return new
-
-
-# Format 1 stored a residual as the difference itself, in float32.
-
-
-def residual_from_difference(adapter: Adapter, weights: Array, difference: Array) -> Array:
-    half = adapter.dtype_name(weights)
-    with adapter.context(weights):
-        near = adapter.cast(weights, "float32")
-        exact = near + difference
-        # One that no longer rounds away belongs to a weight that the user has since replaced.
-        exact = adapter.function("where")(adapter.rounded(exact, half) == near, exact, near)
-        return adapter.copy(adapter.cast(codecs.residual_of(Words(adapter, "float32"), half, near, exact), "int16"))
 
 
 def exact_weights(adapter: Adapter, weights: Array, residual: Array) -> Array:

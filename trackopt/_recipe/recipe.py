@@ -13,6 +13,7 @@ Shape = tuple[int, ...]
 Passes = tuple[tuple[int, Pass], ...]
 Match = Callable[[Any, str], list[np.ndarray]]
 NESTED = "rule."  # stands before a name once for each level
+DUE, EXTRA_STEPS = "due", "extra_steps"  # the numbers that `Averaged` carries
 
 
 class Slot(NamedTuple):
@@ -68,9 +69,23 @@ class Recipe(NamedTuple):
     is_descent: bool  # whether a step is -lr times an estimate of the gradient
     steps_rows: bool  # whether a sparse gradient may leave the other rows alone
     takes_dense_step: bool  # whether a sparse gradient is made dense instead
+    rest: Passes = ()  # the stage for a parameter that has no gradient in a step that others take
+    forget: Passes = ()  # the stage that starts the averages of the weights anew
+    averages: tuple[str, ...] = ()  # for each `Averaged`, the prefix of its level
+    # From the carried numbers, the share of the way by which the last step took the point towards the weights
+    point_share: Callable[[Mapping[str, Any]], Any] | None = None
+    shared: tuple[str, ...] = ()  # the carried numbers that are one for all the labels under their rule
     l1: float = 0.0  # the penalty that Proximal applies
     is_compact: bool = False
     source: Any = None  # a Source, on the outermost recipe
+
+    @property
+    def numbers_of_averages(self) -> list[str]:
+        return [prefix + name for prefix in self.averages for name in (DUE, EXTRA_STEPS)]
+
+    def averaging_in(self, stage: str) -> Passes:
+        """The passes that take the weights into their averages, if this stage does that."""
+        return self.point if self.averages and stage in ("step", "rest") else ()
 
     def nested(self) -> "Recipe":
         """The same recipe one level down, for a wrapper to extend."""
@@ -78,7 +93,7 @@ class Recipe(NamedTuple):
         def lowered(passes: Passes) -> Passes:
             return tuple((level + 1, step) for level, step in passes)
 
-        given = self.initial_arrays
+        given, share = self.initial_arrays, self.point_share
         return self._replace(
             slots=_prefixed(self.slots),
             scratch=tuple(NESTED + name for name in self.scratch),
@@ -88,6 +103,11 @@ class Recipe(NamedTuple):
             restart=lowered(self.restart),
             point=lowered(self.point),
             at_anchor=lowered(self.at_anchor),
+            rest=lowered(self.rest),
+            forget=lowered(self.forget),
+            averages=tuple([NESTED + prefix for prefix in self.averages]),
+            point_share=None if share is None else lambda numbers: share(_inner(numbers)),
+            shared=tuple([NESTED + name for name in self.shared]),
             initial_arrays=None if given is None else lambda shapes, match: _prefixed(given(shapes, match)),
             anchor=self.anchor and NESTED + self.anchor,
             n_batches=self.n_batches and NESTED + self.n_batches,
@@ -126,12 +146,16 @@ def _prefixed(named: Mapping[str, Any]) -> dict[str, Any]:
     return {NESTED + name: value for name, value in named.items()}
 
 
+def _inner(named: Mapping[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix(NESTED): value for name, value in named.items() if name.startswith(NESTED)}
+
+
 class Route(NamedTuple):
     """The recipe of the parameters that have one label."""
 
     recipe: Recipe
-    # For each level, the labels that lead to it. Routes with the same ones there share that rule, its sums over
-    # all parameters and its carried numbers.
+    # For each level, the labels that lead to it. Routes with the same ones there share that rule, and its sums over
+    # all parameters.
     pools: tuple[Any, ...]
 
 

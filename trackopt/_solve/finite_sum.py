@@ -10,8 +10,8 @@ import numpy as np
 from trackopt._data import tree as trees
 from trackopt._data.clip import global_norm
 from trackopt._data.codecs import PARAMS, arithmetic_dtype
+from trackopt._data.keys import State, count_key
 from trackopt._data.leaves import Leaves, check_array, leaves_of, tree_of
-from trackopt._data.state import State, count_key
 from trackopt._data.tree import Tree
 from trackopt._functional import Paired, by_label
 from trackopt._rule import Rule, routes_of

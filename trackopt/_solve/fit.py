@@ -6,7 +6,7 @@ from math import nan
 
 import numpy as np
 
-from trackopt._data.state import State
+from trackopt._data.keys import State
 from trackopt._rule import Rule, routes_of
 from trackopt._solve.draws import Batches
 from trackopt._solve.model import LinearModel

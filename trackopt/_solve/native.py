@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from trackopt._data.state import SCALAR, State
+from trackopt._data.keys import SCALAR, State
 from trackopt._recipe.checks import checked_lr
 from trackopt._recipe.source import is_opaque
 from trackopt._rule import Rule, layers, routes_of

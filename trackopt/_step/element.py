@@ -38,7 +38,10 @@ class Element(ABC):
         self.recipe, self.codec = recipe, codec
         newer = {name.removeprefix(NEW): value for name, value in columns.items() if name.startswith(NEW)}
         stored = {name: value for name, value in columns.items() if not name.startswith(NEW)}
-        self.values = {**codec.decode(self.words, stored), **newer}
+        decoded = codec.decode(self.words, stored)
+        self.values = {**decoded, **newer}
+        # What the step began with, where an earlier segment has computed something newer
+        self.replaced = {name: decoded[name] for name in newer if recipe.averages and name in decoded}
         # What an earlier segment has finished is copied into its slot, unless it must be encoded first.
         self._to_encode = [name for name in newer if recipe.is_compact and name in recipe.slots]
         if GRADS in newer:
@@ -63,16 +66,33 @@ class Element(ABC):
         """What a pass has computed, as a float array of the right shape."""
 
     def run(self, segment: Segment, frames: Sequence[Frame]) -> Mapping[str, tuple[Any, Any]]:
-        """The factors of the sums, if the segment ends in any. A frame beyond its passes has the dither's phase."""
-        if len(frames) > len(segment.places):
-            self.phase = self.numbers(len(segment.places), frames[-1]).phase
-        for place, (level, step) in enumerate(segment.passes(self.recipe)):
+        """The factors of the sums, if the segment ends in any. The last segment's frames end in `last_frames`."""
+        if segment.is_last:
+            self._take_into_averages(segment, frames)
+            if self.recipe.is_compact:
+                self.phase = self.numbers(len(frames) - 1, frames[-1]).phase
+        return self._run(segment.passes(self.recipe), frames, 0)
+
+    def _run(self, passes: Passes, frames: Sequence[Frame], first_frame: int) -> Mapping[str, tuple[Any, Any]]:
+        for place, (level, step) in enumerate(passes, first_frame):
             x, g, s = self.arguments(level)
             result = step.function(self.xp, self.numbers(place, frames[place]), x, g, s)  # type: ignore[misc]
             if isinstance(step, Sums):
                 return result
             self.take(level, step, result, s)
         return {}
+
+    def _take_into_averages(self, segment: Segment, frames: Sequence[Frame]) -> None:
+        """Compute the point that the step began with, and keep only the slots that this assigns.
+
+        It belongs at the start of the step. In the last segment it needs no array for its results.
+        """
+        passes = self.recipe.averaging_in(segment.stage)
+        if passes:
+            newest, self.values = self.values, {**self.values, **self.replaced}
+            self._run(passes, frames, len(segment.places))
+            self.changed.pop(PARAMS, None)
+            self.values = {**newest, **self.changed}
 
     def arguments(self, level: int) -> tuple[Array, Any, Scope]:
         own = [name for name in self._names(level) if name in self.values]
@@ -105,10 +125,12 @@ class Element(ABC):
         """By column: what later passes need, or at the end what is to be stored."""
         if not segment.is_last:
             return {NEW + name: self.part(name, value) for name, value in self.changed.items()}
-        names = [name for name in self.changed if name in self.recipe.slots]
+        if segment.stage in ("point", "at_anchor"):  # they give weights, and leave the state as it is
+            stored = self.codec.encode(self.words, {PARAMS: self.part(PARAMS, self.values[PARAMS])}, self.phase)
+            return {PARAMS: stored[PARAMS]}
+        names = [PARAMS] if segment.stage == "step" else []
+        names += [name for name in self.changed if name in self.recipe.slots]
         names += [name for name in self._to_encode if self.recipe.slots[name].holds != "exact"]
-        if segment.stage not in ("begin", "restart"):
-            names.insert(0, PARAMS)
         return self.codec.encode(self.words, {name: self.part(name, self.values[name]) for name in names}, self.phase)
 
     def _names(self, level: int) -> list[str]:

@@ -16,13 +16,22 @@ from trackopt._step.reference import Row
 from trackopt._step.run import Job, Run
 from trackopt._step.sparse import Gathered, made_dense, sparse_rows
 
-__all__ = ["Job", "Run", "step"]
+__all__ = ["Job", "Run", "prepared", "step"]
 
 
 def step(
     jobs: Sequence[Job], inplace: bool, record: Callable[[list[Run]], list[Write]] | None = None, stage: str = "step"
 ) -> list[Run]:
     """Run a stage of the jobs' recipes. It happens whole or not at all, with the writes that `record` asks for."""
+    runs, writes, gathered = prepared(jobs, inplace, stage)
+    commit(writes if record is None else record(runs) + writes)
+    for place, own in gathered.items():
+        runs[place].columns = own.merged(runs[place].columns)
+    return runs
+
+
+def prepared(jobs: Sequence[Job], inplace: bool, stage: str) -> tuple[list[Run], list[Write], dict[int, Gathered]]:
+    """Do all of a stage that can fail. Gives its runs, the writes that complete it, and each job's sparse rows."""
     jobs[0].leaves.adapter.refuse_capture()
     jobs, gathered = list(jobs), {}
     for place, job in enumerate(jobs):
@@ -33,7 +42,9 @@ def step(
             gathered[place] = Gathered(job.route.recipe, job.leaves, rows, inplace)
             jobs[place] = job._replace(leaves=gathered[place].leaves)
     runs = [Run(job, stage, inplace) for job in jobs]
-    if _gradients_need_copies(runs, [own.sparse_part() for own in gathered.values()], inplace):
+    if stage in ("step", "restart") and _gradients_need_copies(
+        runs, [own.sparse_part() for own in gathered.values()], inplace
+    ):
         runs = [Run(_with_copied_gradients(job), stage, inplace) for job in jobs]
     waiting = [run for run in runs if run.advance()]
     while waiting:
@@ -55,10 +66,7 @@ def step(
     for place, own in gathered.items():
         writes += own.writes() if inplace else []
         runs[place].programs = ()  # such a step cannot be repeated
-    commit(writes if record is None else record(runs) + writes)
-    for place, own in gathered.items():
-        runs[place].columns = own.merged(runs[place].columns)
-    return runs
+    return runs, writes, gathered
 
 
 def _gradients_need_copies(runs: list[Run], scattered: list[Leaves], inplace: bool) -> bool:

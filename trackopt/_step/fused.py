@@ -5,6 +5,7 @@ gradient arrays cost no new plan.
 """
 
 from collections.abc import Callable, Collection, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -146,3 +147,9 @@ class PlanCache:
         plan.read_addresses = reader.reader_of(adapter, arrays)
         self.plans[phase] = plan
         return Fused(plan, leaves, arrays, adapter.addresses(arrays))
+
+
+def cache_if_large(leaves: Leaves) -> PlanCache | None:
+    """For a stage that runs seldom. A kernel needs no temporary arrays, which is worth a compilation for large ones."""
+    size = sum([prod(getattr(x, "shape", ())) for x in leaves.columns[PARAMS]])
+    return PlanCache() if size >= 2**16 and not leaves.adapter.is_compiling() else None

@@ -1,6 +1,6 @@
 """The numbers `k` of a step. They are NumPy's float64, unless the arrays' library is tracing one of them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextvars import copy_context
 from types import SimpleNamespace
 from typing import Any
@@ -36,12 +36,17 @@ def first_frames(levels: int, count: Any, lr: Any, carried: Mapping[str, Any], o
     return frames
 
 
-def last_frames(recipe: Recipe, count: Any) -> list[Frame]:
-    """What a stage's last segment needs beyond the numbers of its passes."""
-    if not recipe.is_compact:
-        return []
-    whole = count.astype(np.int64) if type(count) is np.ndarray else int(count) if type(count) is float else count
-    return [{"phase": phase_after(whole)}]
+def last_frames(recipe: Recipe, stage: str, count: Any, first: Sequence[Frame]) -> list[Frame]:
+    """What a stage's last segment needs beyond the numbers of its own passes.
+
+    Those are the numbers that the step began with, for each pass that takes weights into an average, and then the
+    phase of the dither. `first` has the former for each level.
+    """
+    frames = [first[level] for level, _ in recipe.averaging_in(stage)]
+    if recipe.is_compact:
+        whole = count.astype(np.int64) if type(count) is np.ndarray else int(count) if type(count) is float else count
+        frames.append({"phase": phase_after(whole)})
+    return frames
 
 
 def derived_on_host(function: Function, frame: Frame) -> Frame:

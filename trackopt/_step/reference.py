@@ -42,7 +42,10 @@ class Row(Element):
         self.inputs = [*given.values(), *columns.values()]
         super().__init__(recipe, codec_of(self.stored_as), columns)
         if self.shard is not None:
-            self.values = {name: a if self._own_shape(name) else self.shard.whole(a) for name, a in self.values.items()}
+            self.values, self.replaced = (
+                {name: a if self._own_shape(name) else self.shard.whole(a) for name, a in own.items()}
+                for own in (self.values, self.replaced)
+            )
 
     def run_if(self, flag: Any, segment: Segment, frames: Sequence[Frame]) -> None:
         if self.adapter.is_traced(flag):

@@ -65,7 +65,7 @@ class Repeat:
                 else:
                     frames.append(k[level])
             if recipe.is_compact:
-                frames += last_frames(recipe, count)
+                frames += last_frames(recipe, "step", count, ())
             trace = traced(recipe, part.segment, frames, plan.shared_columns, plan.codecs)
             if type(trace) is not Trace or trace.programs != part.programs:
                 return False

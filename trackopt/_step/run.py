@@ -57,6 +57,7 @@ class Run:
         self.on_host = fused is not None or not (route.recipe.source.is_traced or any(map(adapter.is_traced, given)))
         self.varied = type(count) is np.ndarray
         self.k = numbers.first_frames(len(route.pools), count, lr, carried, self.on_host)
+        self.first_k = self.k.copy()
         if fused is None and cache is not None and self.on_host:
             fused = cache.known(leaves, inplace)
         if fused is None or route.recipe.has_shaped_slots:  # those shapes can depend on hyperparameters
@@ -180,7 +181,7 @@ class Run:
 
     def _staged(self, is_last: bool) -> tuple[Columns, list[Write]]:
         segment, frames = Segment(self.stage, tuple(self.pending), is_last), list(self.pending.values())
-        frames += numbers.last_frames(self.recipe, self.job.count) if is_last else []
+        frames += numbers.last_frames(self.recipe, self.stage, self.job.count, self.first_k) if is_last else []
         trace, self.pending = self._trace(segment, frames), {}
         if self.fused is not None and type(trace) is Trace:
             self.programs = trace.programs if is_last else ()

@@ -1,6 +1,6 @@
 """A whole step as programs, its `Numbers` passes too, so that a native loop can take it without Python."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from trackopt._data.codecs import EXACT, PARAMS
@@ -31,6 +31,7 @@ class Stages:
         carried = {name: (level_of(name), name.rpartition(".")[2]) for name in recipe.carried}
         for name, (level, own) in carried.items():
             k[level][own] = ("n_batches" if name == recipe.n_batches else f"carried {name}", False)
+        averaging = [k[level].copy() for level, _ in recipe.averaging_in("step")]
         pending: dict[int, Sources] = {}
         for place, (level, step) in enumerate(recipe.step):
             if isinstance(step, Numbers):
@@ -40,7 +41,7 @@ class Stages:
                 k[level] = k[level] | {name: (f"{place} {name}", False) for name, *_ in program.sums}
             else:
                 pending[place] = k[level]
-        self._elements(recipe, pending, "")
+        self._elements(recipe, pending, "", averaging)
         # By each carried number's name: its name in the loop before a step, and after it.
         self.carried = {
             name: (f"carried {name}", k[level][own][0])
@@ -75,12 +76,15 @@ class Stages:
         self.stages += [self.stage(program, sources, prefix, True)] if new else []
         return given | new
 
-    def _elements(self, recipe: Recipe, passes: dict[int, Sources], prefix: str) -> Program:
-        frames: list[Frame] = [{name: flag or 1.0 for name, (_, flag) in own.items()} for own in passes.values()]
+    def _elements(
+        self, recipe: Recipe, passes: dict[int, Sources], prefix: str, more: Sequence[Sources] = ()
+    ) -> Program:
+        sources = [*passes.values(), *more]
+        frames: list[Frame] = [{name: flag or 1.0 for name, (_, flag) in own.items()} for own in sources]
         columns = [PARAMS, *recipe.slots, *GRADIENTS[: 1 + bool(recipe.second_gradient)]]
         trace = traced(recipe, Segment("step", tuple(passes), not prefix), frames, columns, (EXACT,))
         if isinstance(trace, str):
             raise Untraceable(trace)
-        named = [list(passes.values())[place][name] for place, name in trace.named[0]]
+        named = [sources[place][name] for place, name in trace.named[0]]
         self.stages.append(self.stage(trace.programs[0], named + trace.constants[0], prefix))
         return trace.programs[0]

@@ -179,6 +179,7 @@ def rehearsal(recipe: Recipe, stage: str = "step", codec: Codec = EXACT) -> list
     passes, traces = getattr(recipe, stage), []
     levels = 1 + max([level for level, _ in recipe.step])
     k = first_frames(levels, 0, 1.0, recipe.carried, on_host=True)
+    at_end = last_frames(recipe, stage, 0, k)
     gradients = {"step": GRADIENTS[: 1 + bool(recipe.second_gradient)], "restart": (GRADS,)}.get(stage, ())
     columns = [PARAMS, *recipe.slots, *gradients]
     pending: dict[int, Frame] = {}
@@ -188,7 +189,7 @@ def rehearsal(recipe: Recipe, stage: str = "step", codec: Codec = EXACT) -> list
         elif step is None or isinstance(step, (Sums, Whole)):
             frames = pending | ({place: k[level]} if isinstance(step, Sums) else {})
             segment = Segment(stage, tuple(frames), step is None)
-            used = [*frames.values(), *(last_frames(recipe, 0) if step is None else ())]
+            used = [*frames.values(), *(at_end if step is None else ())]
             trace = traced(recipe, segment, used, columns, (codec,))
             if isinstance(trace, str):
                 return trace

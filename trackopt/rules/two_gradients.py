@@ -48,7 +48,8 @@ class Estimator(Wrapper):
             accumulates_rounding=self.h_from == "previous",
         )
         if self.h_from == "table":
-            return recipe._replace(carried={"n_batches": 1.0, **inner.carried}, n_batches="n_batches")
+            carried, shared = {"n_batches": 1.0, **inner.carried}, ("n_batches", *inner.shared)
+            return recipe._replace(carried=carried, shared=shared, n_batches="n_batches")
         restart = Assign(lambda xp, k, x, g, s: self.restart(xp, x, g, s))
         return recipe._replace(
             begin=(*inner.begin, *own(Assign(lambda xp, k, x, g, s: self.begin(xp, x, s)))),

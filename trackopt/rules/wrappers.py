@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from trackopt._recipe.checks import is_traced, require, require_count
 from trackopt._recipe.passes import Assign, Gradient, Numbers, Pass, Scope, Skip, Sums, Update
-from trackopt._recipe.recipe import Recipe, Slot, own
+from trackopt._recipe.recipe import DUE, EXTRA_STEPS, Recipe, Slot, own
 from trackopt._recipe.source import copy_of
 from trackopt._rule import Branch, Rule, given_arrays, layers, require_rule, routes_of
 from trackopt.backends.arrays import Array, Namespace
@@ -140,7 +141,9 @@ class Guarded(Wrapper):
                 raise ValueError(f"Guarded cannot clip for {inner.name}, which has no Gradient pass for its estimate")
             guard.append(Gradient(self.clipped))
         carried = {"last_norm": 0.0, "skipped": 0.0, "skipped_in_a_row": 0.0}
-        return inner._replace(carried={**carried, **inner.carried}, step=inner.around([*guard, Skip()]))
+        return inner._replace(
+            carried={**carried, **inner.carried}, shared=(*carried, *inner.shared), step=inner.around([*guard, Skip()])
+        )
 
     def sums(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> Mapping[str, tuple[Any, Any]]:
         g, h = g if type(g) is tuple else (g, None)
@@ -175,6 +178,9 @@ class Averaged(Wrapper):
 
         a += c*(x - a),  c = (power+1)/(t+power),  or with decay  c = max(1 - decay, 1/t)
 
+    Each iterate enters at the start of the next step, or in `eval_params`, so a mask or a clamp that you apply after a
+    step is part of it. Until then its `c` is carried as `due`.
+
     Args:
         rule: The rule to run, with its `lr`. If it has a query point, `x` is its `eval_params`.
         power: Step `t` weighs about `t**power` (Shamir and Zhang, 2013). 0 gives the plain mean.
@@ -192,27 +198,34 @@ class Averaged(Wrapper):
         super().check()
 
     def wrap(self, inner: Recipe) -> Recipe:
-        after = (*own(Numbers(self.scalars), Assign(self.hold)), *inner.point, *own(Update(self.update)))
         return inner._replace(
             slots={"average": Slot(is_average=True), **inner.slots},
-            scratch=("held", *inner.scratch),
-            step=(*inner.step, *after),
+            carried={DUE: 0.0, EXTRA_STEPS: 0.0, **inner.carried},
+            step=(*inner.step, *own(Numbers(self.scalars))),
+            rest=(*inner.rest, *own(Numbers(self.scalars), Numbers(self.count_rest))),
             begin=(*inner.begin, *own(Assign(self.start))),
-            point=own(Update(lambda xp, k, x, g, s: s.average)),
+            forget=(*inner.forget, *own(Assign(self.start), Numbers(self.forget))),
+            point=(*inner.point, *own(Update(self.take_in))),
+            averages=("", *inner.averages),
+            point_share=itemgetter(DUE),
         )
 
     def start(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> None:
         s.average = x
 
+    def take_in(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> Array:
+        s.average = s.average + k.due * (x - s.average)
+        return s.average
+
     def scalars(self, xp: Namespace, k: Scope) -> None:
-        k.c = (self.power + 1) / (k.t + self.power) if self.decay is None else xp.maximum(1 / k.t, 1 - self.decay)
+        t = k.t + k.extra_steps  # the average's own count, which can be ahead of the rule's or behind it
+        k.due = (self.power + 1) / (t + self.power) if self.decay is None else xp.maximum(1 / t, 1 - self.decay)
 
-    def hold(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> None:
-        s.held = x
+    def count_rest(self, xp: Namespace, k: Scope) -> None:
+        k.extra_steps = k.extra_steps + 1
 
-    def update(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> Array:
-        s.average = s.average + k.c * (x - s.average)
-        return s.held
+    def forget(self, xp: Namespace, k: Scope) -> None:
+        k.due, k.extra_steps = 0.0, 1 - k.t
 
 
 @dataclass(frozen=True)
@@ -263,8 +276,22 @@ class ScheduleFree(Wrapper):
             carried={"top": 0.0, "weights": 0.0, **inner.carried},
             step=inner.around([Numbers(self.scalars), Assign(self.hold)], own(Update(self.update))),
             begin=(*inner.begin, *own(Assign(self.start))),
-            point=own(Update(lambda xp, k, y, g, s: y + (1 - 1 / self.beta) * (s.z - y))),
+            forget=own(Assign(self.start), Numbers(self.forget)),
+            point=own(Update(self.average)),
+            point_share=self.share_of_y,
         )
+
+    def average(self, xp: Namespace, k: Scope, y: Array, g: Any, s: Scope) -> Array:
+        """The paper's `x`. A weight that is exactly 0 has been masked, while its `z` has run on."""
+        return xp.where(y == 0, y, y + (1 - 1 / self.beta) * (s.z - y))
+
+    def share_of_y(self, numbers: Mapping[str, Any]) -> Any:
+        """Without `z`, a step is `x += share_of_y*(y - x)`."""
+        c = numbers["top"] ** 2 / numbers["weights"] if numbers["weights"] else 1.0
+        return c / (1 - self.beta * (1 - c))
+
+    def forget(self, xp: Namespace, k: Scope) -> None:
+        k.top = k.weights = 0.0
 
     def start(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> None:
         s.z = x
@@ -392,6 +419,9 @@ class Routed(Composite):
             for label, rule in self.rules.items()
             for inner, branch in (rule._branches() if rule else {"": Branch(None, ())}).items()
         }
+
+    def _given_label(self, label: str) -> Hashable:
+        return next((key for key in self.rules if str(key) == label), label)
 
     def _label(self, path: str, x: Array) -> str:
         label = self.by(path, x)

@@ -10,7 +10,7 @@ import numpy as np
 from trackopt._data import recode
 from trackopt._data.codecs import EXPONENT, PARAMS, RESIDUAL, arithmetic_dtype, exact_weight
 from trackopt._data.convert import convert
-from trackopt._data.state import is_host_key
+from trackopt._data.keys import is_host_key
 from trackopt._data.tree import Tree, flatten
 from trackopt._recipe.checks import require_count
 from trackopt._rule import Rule

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trackopt._data.state import State
+from trackopt._data.keys import State
 from trackopt._data.tree import Tree, flatten, rebuild
 from trackopt._functional import Paired
 from trackopt._rule import Rule, routes_of

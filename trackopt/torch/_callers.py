@@ -12,8 +12,8 @@ from typing import Any
 
 from trackopt._recipe.passes import Sums, Whole
 from trackopt._step import traces
-from trackopt.torch._checkpoint import ROUTE_KEY
 from trackopt.torch._group import Group
+from trackopt.torch._saving import ROUTE_KEY
 
 # By module: the engine, and whether it also flattens and cuts the tensors.
 _SHARING = {
@@ -55,6 +55,12 @@ def meet(optimizer: Any, groups: list[Group]) -> None:
     wrapper = frames["accelerate.optimizer"].f_locals.get("self") if "accelerate.optimizer" in frames else None
     if wrapper is not None:  # it forwards only torch's methods
         wrapper.refresh, wrapper.step_in_backward = optimizer.refresh, optimizer.step_in_backward
+
+
+def is_called_by_distributed_checkpoint() -> bool:
+    """It takes a `state_dict()` also as a template, and loads only the keys that this has."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe(1))]
+    return any(module.startswith("torch.distributed.checkpoint") for module in modules)
 
 
 def _needs(group: Group, cuts_tensors: bool) -> Iterator[str]:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trackopt._data.state import SCALAR
+from trackopt._data.keys import SCALAR
 from trackopt._recipe.recipe import Recipe
 from trackopt._step.commit import Write
 from trackopt._step.engine import Run
@@ -67,16 +67,19 @@ class Counts:
             firsts.append(values[0])
         return int(firsts[0]), dict(zip(self.names, firsts[1:], strict=True)) if self.names else {}
 
-    def after(self, run: Run, reports: Mapping[str, float]) -> Write:
-        """The write that counts a step. What a guard reports goes to the idle parameters too."""
-        count, idle = run.count(), list(run.job.idle)
-        if type(count) is int and not (idle or self.names or self.shared):
-            return partial(self.steps.fill, count)
-        table, carried = self.table.copy(), {**run.carried(), **reports}
-        for row, (name, value) in enumerate({"": count, **carried}.items()):
+    def table_after(self, run: Run, before: np.ndarray, reports: Mapping[str, float] | None = None) -> np.ndarray:
+        """A copy of a table with a run's numbers in it. What a guard `reports` goes to the idle parameters too."""
+        table, idle, reports = before.copy(), list(run.job.idle), reports or {}
+        count = run.count() if run.stage == "step" else run.job.count
+        for row, (name, value) in enumerate({"": count, **run.carried(), **reports}.items()):
+            if run.stage == "rest" and name not in run.recipe.numbers_of_averages:
+                continue  # the table may already have this step's reports
             table[row] = value
             if idle and name not in reports:
-                table[row, idle] = self.table[row, idle]
+                table[row, idle] = before[row, idle]
+        return table
+
+    def writer(self, table: np.ndarray) -> Write:
         if not self.shared:
             return partial(np.copyto, self.table, table)
         # A count is added to, since other processes may have stepped meanwhile. The iterator makes that happen once.

@@ -6,19 +6,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from trackopt._data import state as formats
+from trackopt._data import keys, migrations
+from trackopt._data import state as functional_state
 from trackopt._data import tree as trees
 from trackopt._data.codecs import PARAMS
 from trackopt._data.convert import convert
+from trackopt._data.keys import State
 from trackopt._data.leaves import Columns, check, leaves_of
-from trackopt._data.state import State
 from trackopt._data.tree import Tree
 from trackopt._rule import Rule, routes_of
 from trackopt._step.commit import Write, commit
 from trackopt.backends.arrays.torch import TORCH
 from trackopt.torch import _views
 from trackopt.torch._group import Group, States
-from trackopt.torch._storage import DROPPED
 
 
 class Functional(NamedTuple):
@@ -70,16 +70,16 @@ def export(group: Group, states: States) -> Functional:
         for name, column in group.leaves_in(states).columns.items()
     }
     firsts = {key: int(values[0]) if key == "step" else float(values[0]) for key, values in numbers.items()}
-    state = formats.host_entries(TORCH, formats.header(routes_of(rule)) | firsts)
+    state = keys.host_entries(TORCH, keys.header(routes_of(rule)) | firsts)
     params = dict(zip(tree, columns[PARAMS], strict=True)) if isinstance(tree, dict) else columns[PARAMS]
-    return Functional(rule, state | formats.slot_entries(paths, columns), params)
+    return Functional(rule, state | keys.slot_entries(paths, columns), params)
 
 
 def take(group: Group, states: States, state: State, params: Tree) -> None:
     """Check everything, and then write the state and, if they are given, the parameters."""
     rule, tree, paths = _as_tree(group)
     theirs, targets, host = leaves_of(tree), group.leaves_in(states), torch.empty(0, device="cpu")
-    _, numbers = formats.read(routes_of(rule), convert(dict(state), host), {"": theirs})
+    _, numbers = functional_state.read(routes_of(rule), convert(dict(state), host), {"": theirs})
     columns = {name: column for name, column in theirs.columns.items() if name != PARAMS}
     if params is not None:
         columns[PARAMS] = trees.match(convert(params, host), PARAMS, theirs.paths)
@@ -102,5 +102,5 @@ def take(group: Group, states: States, state: State, params: Tree) -> None:
         if values is not None
     ]
     writes.append(partial(np.copyto, group.counts.table, np.array([[number] for number in numbers.values()], float)))
-    writes += [partial(states[param].pop, DROPPED, None) for param in group.params]
+    writes += [partial(states[param].pop, migrations.DIFFERENCE, None) for param in group.params]
     commit([*writes, partial(group.options.update, {"refreshed": True} if group.recipe.restart else {})])

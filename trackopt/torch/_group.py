@@ -1,13 +1,14 @@
 """One parameter group as the engine sees it."""
 
 from collections.abc import Collection, MutableMapping, Sequence
-from functools import partial
 from operator import attrgetter, is_
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from trackopt._data import migrations
 from trackopt._data.codecs import EXPONENT, PARAMS, RESIDUAL
 from trackopt._data.leaves import GRADIENTS, Columns, Leaves
 from trackopt._data.tree import label
@@ -15,17 +16,18 @@ from trackopt._recipe.checks import checked_lr, plain
 from trackopt._recipe.recipe import Recipe
 from trackopt._step import engine
 from trackopt._step.commit import Write
-from trackopt._step.engine import Job
-from trackopt._step.fused import PlanCache
+from trackopt._step.engine import Job, Run
+from trackopt._step.fused import PlanCache, cache_if_large
 from trackopt._step.sparse import sparse_rows
 from trackopt.backends.arrays.torch import TORCH
-from trackopt.torch import _entries, _storage, _views
+from trackopt.torch import _entries, _views
 from trackopt.torch._counts import Counts
 from trackopt.torch._entries import Entry, Given
 from trackopt.torch._template import Template
 
 Options = dict[str, Any]
 States = MutableMapping[Tensor, Entry]
+_ALL = slice(None)
 _STORAGE = attrgetter("slots", "carried", "is_compact")
 
 
@@ -60,16 +62,22 @@ class Group:
         except ValueError:
             return 0.0
 
+    def follow_settings(self) -> bool:
+        """Take up the hyperparameters that schedulers and users have changed. Says whether there were any."""
+        settings = self.template.settings_of(self.options)
+        if settings == self.settings:
+            return False
+        settings = plain(settings)  # a list or a tensor could change under us
+        route = self.template.route(settings, {**self.options, "lr": self.lr_or_zero()})
+        if self.is_aligned and _STORAGE(route.recipe) != _STORAGE(self.recipe):
+            self.is_aligned = False
+        self.route, self.recipe, self.settings = route, route.recipe, settings
+        return True
+
     def follow(self) -> bool:
-        """Take up what schedulers and users have changed in the group. Says whether that includes its parameters."""
+        """Take up all that has changed in the group. Says whether that includes its parameters."""
+        self.follow_settings()
         options = self.options
-        settings = self.template.settings_of(options)
-        if settings != self.settings:
-            settings = plain(settings)  # a list or a tensor could change under us
-            route = self.template.route(settings, {**options, "lr": self.lr_or_zero()})
-            if self.is_aligned and _STORAGE(route.recipe) != _STORAGE(self.recipe):
-                self.is_aligned = False
-            self.route, self.recipe, self.settings = route, route.recipe, settings
         listed = options["params"]
         if len(listed) != len(self.listed) or not all(map(is_, listed, self.listed)):
             names = options.get("param_names", ())
@@ -84,9 +92,12 @@ class Group:
         return False
 
     @torch.no_grad()
-    def align(self, states: States, given: Given, wanted: Collection[Tensor] = ()) -> None:
-        """Make the state fit the parameters as they are now. A frozen or meta one gets none, unless it is `wanted`."""
-        params, others, was_aligned, self.is_aligned = [], [], self.is_aligned, False
+    def align(self, states: States, given: Given, wanted: Collection[Tensor] = ()) -> list[Tensor]:
+        """Make the state fit the parameters as they are now, and give those whose state is new.
+
+        A frozen or meta parameter gets none, unless it is `wanted`.
+        """
+        params, others, new, was_aligned, self.is_aligned = [], [], [], self.is_aligned, False
         keys = self.template.keys
         own_keys = _entries.own_keys(self.recipe, keys)
         for param, path in self.members.items():
@@ -95,12 +106,14 @@ class Group:
             if entry.get("step", 1) == 0 and (not is_trained or _entries.is_outgrown(self.recipe, keys, param, entry)):
                 entry = states[param] = {key: value for key, value in entry.items() if key not in own_keys}
             if "step" in entry:
-                _entries.fit(self.route, keys, param, path, given, entry)
+                _entries.fit(self.recipe, keys, param, path, given, entry)
             elif is_trained and not torch.nn.parameter.is_lazy(param):
                 if self.recipe.restart:
                     self.options["refreshed"] = False
-                entry = states[param] = _entries.fresh(self.route, keys, param, path, given) | entry
-                _entries.fit(self.route, keys, param, path, given, entry)
+                if not entry.keys() & own_keys:  # a user's own first values stand until the first step
+                    new.append(param)
+                entry = states[param] = _entries.fresh(self.recipe, keys, param, path, given) | entry
+                _entries.fit(self.recipe, keys, param, path, given, entry)
             else:
                 if not entry:
                     states.pop(param, None)
@@ -115,25 +128,31 @@ class Group:
         found = {key for entry in entries for key in entry}
         names = [*[name + EXPONENT for name in self.recipe.slots], RESIDUAL]
         self.companions = {name: keys.get(name, name) for name in names if keys.get(name, name) in found}
-        self.has_dropped = _storage.DROPPED in found
+        self.row_of = {param: row for row, param in enumerate(params)}
+        self.has_differences = migrations.DIFFERENCE in found
         self.needs_views = any(map(_views.needs_view, params))
         self.shards = list(map(_views.shard_of, params)) if self.needs_views else []
+        for param in new if self.recipe.begin else ():
+            engine.step([self.job_for_one(states, self.row_of[param])], True, stage="begin")
         self.is_aligned = True
+        return new
 
     def label(self, row: int) -> str:
         return label(PARAMS, self.paths[row])
 
-    def leaves(self, entries: Sequence[Any], gradients: Sequence[list[Tensor]] = ()) -> Leaves:
-        columns: Columns = {PARAMS: self.params}
+    def leaves(self, entries: Sequence[Any], gradients: Sequence[list[Tensor]] = (), rows: slice = _ALL) -> Leaves:
+        """The arrays of some rows, whose entries and gradients these are."""
+        params = self.params[rows]
+        columns: Columns = {PARAMS: params}
         for name, key in self.slot_keys.items():
             columns[name] = [entry[key] for entry in entries]
         for name, key in self.companions.items():
             columns[name] = [entry.get(key) for entry in entries]
         if self.needs_views:
             columns = {name: list(map(_views.local, column)) for name, column in columns.items()}
-            gradients = [list(map(_views.local_gradient, column, self.params)) for column in gradients]
+            gradients = [list(map(_views.local_gradient, column, params)) for column in gradients]
         columns.update(zip(GRADIENTS, gradients))  # noqa: B905
-        return Leaves(TORCH, self.paths, columns, self.shards)
+        return Leaves(TORCH, self.paths[rows], columns, self.shards[rows])
 
     def leaves_in(self, states: States, gradients: Sequence[list[Tensor]] = ()) -> Leaves:
         return self.leaves([states[param] for param in self.params], gradients)
@@ -162,31 +181,34 @@ class Group:
         count, carried = self.counts.of(idle)
         return Job(self.route, leaves, count, self.lr(), carried, self.cache, idle, fused)
 
-    @torch.no_grad()
-    def computed(self, stage: str, leaves: Leaves, row: int) -> dict[str, Tensor]:
-        """What a stage other than the step makes of one parameter."""
+    def job_for_one(self, states: States, row: int, gradient: Tensor | None = None) -> Job:
+        """A job for one parameter, for a stage that needs no `lr`."""
+        leaves = self.leaves([states[self.params[row]]], [] if gradient is None else [[gradient]], slice(row, row + 1))
+        columns = {name: [a.detach()] for name, (a,) in leaves.columns.items() if a is not None}
         count, *carried = self.counts.table[:, row].tolist()
-        columns = {name: [column[row]] for name, column in leaves.columns.items() if column[row] is not None}
-        alone = Leaves(TORCH, [self.paths[row]], columns, [leaves.shard(row)])
-        job = Job(self.route, alone, count, 0.0, dict(zip(self.counts.names, carried, strict=True)))
-        return {name: array for name, (array,) in engine.step([job], False, stage=stage)[0].columns.items()}
+        numbers = dict(zip(self.counts.names, carried, strict=True))
+        return Job(self.route, leaves._replace(columns=columns), int(count), 0.0, numbers, cache_if_large(leaves))
 
-    def writes(self, stage: str, leaves: Leaves, rows: Sequence[int]) -> list[Write]:
-        """The writes that set the slots of these rows as a stage computes them."""
-        return [
-            partial(TORCH.write, leaves.columns[name][row], array)
-            for row in rows
-            for name, array in self.computed(stage, leaves, row).items()
-        ]
+    def prepared(self, stage: str, job: Job, rows: Collection[int]) -> tuple[Run, list[Write]]:
+        """A stage that reads no gradient, in place on some rows of a job: its run, and the writes that complete it."""
+        idle = set(range(len(self.params))).difference(rows)
+        count, carried = self.counts.of(idle)
+        (run,), writes, _ = engine.prepared([job._replace(count=count, carried=carried, idle=idle)], True, stage)
+        return run, writes
+
+    def least_point_share(self, table: np.ndarray) -> float:
+        """Over the parameters, the least share by which the last step has moved the point to evaluate."""
+        assert self.recipe.point_share is not None
+        distinct = {tuple(numbers) for count, *numbers in table.T.tolist() if count}
+        shares = [self.recipe.point_share(dict(zip(self.counts.names, own, strict=True))) for own in distinct]
+        return min(shares, default=1.0)
 
     def begin(self, states: States, idle: Collection[int] = ()) -> None:
         """State is made at construction, but its first values must come from the weights that are stepped."""
-        for param in self.params if self.has_dropped else ():
-            if _storage.DROPPED in states[param]:
-                _storage.code_dropped(states[param], param)
-        self.has_dropped = False
+        for param in self.params if self.has_differences else ():
+            _entries.settle_difference(states[param], param)
+        self.has_differences = False
         if self.recipe.begin and not self.counts.steps.all() and not self.options.get("refreshed"):
-            leaves = self.leaves_in(states)
             for row, count in enumerate(self.counts.steps):
-                for write in self.writes("begin", leaves, [row]) if count == 0 and row not in idle else ():
-                    write()
+                if count == 0 and row not in idle:
+                    engine.step([self.job_for_one(states, row)], True, stage="begin")

@@ -9,20 +9,25 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from trackopt._data.keys import SCALAR
+from trackopt._recipe.recipe import EXTRA_STEPS
 from trackopt._rule import Rule, layers, require_rule
 from trackopt._step.repeat import Repeat
 from trackopt.rules.wrappers import Guarded
-from trackopt.torch import _callers, _checkpoint, _options, _views
+from trackopt.torch import _callers, _options, _saving, _views
+from trackopt.torch._averages import Averages
 from trackopt.torch._given import given_arrays
 from trackopt.torch._group import Group, Options, States
 from trackopt.torch._template import Template
 
-CHOICE, ROUTE = _checkpoint.CHOICE_KEY, _checkpoint.ROUTE_KEY
+CHOICE, ROUTE = _saving.CHOICE_KEY, _saving.ROUTE_KEY
 
 
 class _Unnamed:
     def _refuse(self, *arguments: Any) -> NoReturn:
-        raise ValueError("Routed's function reads a parameter's name: give the optimizer model.named_parameters()")
+        raise ValueError(
+            "Routed's function reads a parameter's name: give the optimizer model.named_parameters(), or the model"
+        )
 
     __eq__ = __hash__ = __contains__ = __getattr__ = __getitem__ = __str__ = __len__ = _refuse
 
@@ -30,7 +35,8 @@ class _Unnamed:
 class Groups:
     """Kept beside `param_groups`, which stay plain data: a group names its rule by its place in `rules`."""
 
-    def __init__(self, rules: list[Rule]) -> None:
+    def __init__(self, rules: list[Rule], model: torch.nn.Module | None) -> None:
+        self.averages, self.loans = Averages(model), _saving.Loans()
         self.rules: list[Rule] = []
         self.templates: list[dict[str, Template]] = []  # for each rule, by label
         self.all: list[Group] = []
@@ -55,7 +61,7 @@ class Groups:
 
     def template_of(self, options: Options) -> Template:
         templates = self.templates[options.get(CHOICE, 0)]
-        return templates[""] if "" in templates else templates[options[ROUTE]]
+        return templates[""] if "" in templates else templates[str(options[ROUTE])]
 
     def followed(self, param_groups: list[Options]) -> list[Group]:
         groups = self.all
@@ -75,7 +81,7 @@ class Groups:
             self.align(group, states)
         return self.all
 
-    def align(self, group: Group, states: States, wanted: Collection[Tensor] = ()) -> None:
+    def align(self, group: Group, states: States, wanted: Collection[Tensor] = (), is_new: bool = False) -> None:
         def given(param: Tensor) -> Any:
             if group.recipe.initial_arrays and param not in self._given:  # they are computed for all at once
                 members = [
@@ -93,7 +99,22 @@ class Groups:
                     del states[param]
             self._may_hold_stale_state = False
         self.repeat = None
-        group.align(states, given, wanted)
+        unfrozen = set() if is_new else set(group.others)
+        new = unfrozen.intersection(group.align(states, given, wanted))
+        if new and group.recipe.averages:
+            self._join_averages(group, states, [group.row_of[param] for param in new])
+
+    def _join_averages(self, group: Group, states: States, rows: list[int]) -> None:
+        """A weight that was frozen from the start has been part of the model for as many steps as the others."""
+        counts = [
+            float(entry["step"]) + float(entry.get(SCALAR + other.recipe.averages[0] + EXTRA_STEPS, 0))
+            for other in self.all
+            if other.recipe.averages
+            for entry in map(states.get, other.members)
+            if entry and "step" in entry
+        ]
+        for prefix in group.recipe.averages:
+            group.counts.table[1 + group.counts.names.index(prefix + EXTRA_STEPS), rows] = max(counts)
 
     def made_of(self, given: Options, defaults: Options, param_groups: list[Options]) -> list[Options]:
         """The groups that a user's group stands for: one for each label of its rule."""
@@ -101,7 +122,7 @@ class Groups:
         torch.optim.Optimizer.add_param_group(normal, given)  # type: ignore[arg-type]
         # As in torch, the user's dict becomes the group, unless it holds a rule, which a group must not.
         options = dict(given) if "rule" in given else given
-        for key in (CHOICE, ROUTE, "training", "refreshed") if _checkpoint.RULE_KEY in options else ():
+        for key in (CHOICE, ROUTE, "training", "refreshed") if _saving.RULE_KEY in options else ():
             options.pop(key, None)  # it was another optimizer's group
         params, names = options["params"], options.get("param_names")
         if not self._taken.isdisjoint(map(id, params)) and {*params} & {p for g in param_groups for p in g["params"]}:
@@ -125,7 +146,7 @@ class Groups:
         groups = []
         for label, template in templates.items():
             rows = [row for row, own in enumerate(labels) if own == label]
-            group = {**common, **template.defaults, **options, ROUTE: label}
+            group = {**common, **template.defaults, **options, ROUTE: rule._given_label(label)}
             group |= {key: [options[key][row] for row in rows] for key in ("params", "param_names") if key in options}
             groups += [group] if rows else []
         return groups
@@ -147,7 +168,7 @@ class Groups:
                 _set_default_lr(template, [g.options for g in (*self.all[:first], *new) if g.template is template])
         self.all[first:] = new
         for group in new:
-            group.options |= _checkpoint.bookkeeping(group.template)
+            group.options |= _saving.bookkeeping(group.template)
             if NoneType in map(type, group.options.values()):  # such as AdaBound's base_lr, which each group derives
                 derived = _options.options_of(group.template.build(group.options))
                 group.options |= {key: value for key, value in derived.items() if group.options.get(key, 0) is None}
@@ -156,7 +177,7 @@ class Groups:
         _callers.meet(optimizer, new)
         # Now and not at the first step, or torch.distributed.checkpoint would take a step to make the state.
         for group in new:
-            self.align(group, states)
+            self.align(group, states, is_new=True)
         self._given.clear()
 
 

@@ -1,8 +1,8 @@
 """The `torch.optim.Optimizer` that serves any rule. It holds no maths."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, Self, overload
 
@@ -11,17 +11,19 @@ from torch._C._autograd import _profiler_enabled
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from trackopt._data.state import FORMAT, State
+from trackopt._data import migrations
+from trackopt._data.keys import FORMAT, State
 from trackopt._data.tree import Tree
 from trackopt._functional import path_taken
 from trackopt._rule import Rule
 from trackopt._step.commit import commit
 from trackopt.backends.arrays.adapter import CAPTURE_REFUSAL
-from trackopt.torch import _callers, _checkpoint, _functional, _query_point, _storage, _two_gradients, _views
+from trackopt.torch import _callers, _functional, _loading, _query_point, _saving, _statistics, _two_gradients, _views
 from trackopt.torch._closure import Closure, Closures
+from trackopt.torch._compiler import uncompiled
 from trackopt.torch._group import Group, Options
 from trackopt.torch._groups import Groups
-from trackopt.torch._in_backward import InBackward, refusal
+from trackopt.torch._in_backward import Block, InBackward
 from trackopt.torch._update import update
 
 SWITCHES = ("compact", "foreach", "fused", "capturable", "differentiable")
@@ -34,6 +36,17 @@ def _refuse_switches(options: Options) -> None:
         raise ValueError("differentiable must be False; differentiate the rule's functional step instead")
 
 
+def _name_parameters(group: Any, model: torch.nn.Module) -> None:
+    """Give a new group the model's names, since torch refuses a mix of groups with and without names."""
+    if isinstance(group, dict) and not isinstance(group.get("params", set()), set):
+        given = [group["params"]] if isinstance(group["params"], torch.Tensor) else list(group["params"])
+        names: dict[torch.Tensor, str] = {param: name for name, param in model.named_parameters()}
+        group["params"] = [
+            (names.get(param, f"unnamed.{place}"), param) if isinstance(param, torch.Tensor) else param
+            for place, param in enumerate(given)
+        ]
+
+
 class Optimizer(torch.optim.Optimizer):
     """Steps a model with any `trackopt.Rule`, yours too, on the fused kernels.
 
@@ -41,10 +54,11 @@ class Optimizer(torch.optim.Optimizer):
     change them. A group's key "rule" gives it another rule, and `Routed` makes a group of each label.
 
     Args:
-        params: Parameters, named parameters or groups, as for any torch optimizer.
+        params: The model, which tells the optimizer its parameters, their names and its buffers. Or parameters, named
+            parameters or groups, as for any torch optimizer.
         rule: The rule, with the default hyperparameters.
-        module: For rules of two gradients: the model, whose buffers must count a batch once. Without it,
-            the modules that a closure runs are found by a global forward hook.
+        module: The model, if `params` are only its parameters. Without it, the rules that need buffers look for the
+            modules themselves.
         compact: Store the state as `trackopt.Compact` does. A group may set its own.
         foreach: Accepted, and kept in the groups for torch's own classes. It changes nothing here.
         fused: Likewise.
@@ -54,7 +68,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def __init__(
         self,
-        params: ParamsT,
+        params: ParamsT | torch.nn.Module,
         rule: Rule,
         *,
         module: torch.nn.Module | None = None,
@@ -67,7 +81,9 @@ class Optimizer(torch.optim.Optimizer):
         switches = dict(zip(SWITCHES, (compact, foreach, fused, capturable, differentiable), strict=True))
         self._construct(params, rule, module, switches, {})
 
-    def _construct(self, params: ParamsT, rule: Rule, module: Any, switches: Options, unset: Options) -> None:
+    def _construct(self, params: Any, rule: Rule, module: Any, switches: Options, unset: Options) -> None:
+        if isinstance(params, torch.nn.Module) and not isinstance(params, torch.nn.ParameterList):
+            params, module = params.named_parameters(), params if module is None else module
         self._start(rule, module, [])
         templates = reversed(self._groups.templates[0].values())
         defaults = {key: unset.get(key, value) for template in templates for key, value in template.defaults.items()}
@@ -78,7 +94,7 @@ class Optimizer(torch.optim.Optimizer):
         self._groups.admit(self, 0)
 
     def _start(self, rule: Rule, module: torch.nn.Module | None, group_rules: list[Rule]) -> None:
-        self._groups, self._closures = Groups([rule, *group_rules]), Closures(module)
+        self._groups, self._closures = Groups([rule, *group_rules], module), Closures(module)
         self.rule, self.module = rule, module
         self._in_backward = InBackward()
         self._is_paired, self._has_stepped, self._is_built = bool(rule.second_gradient), False, True
@@ -92,11 +108,16 @@ class Optimizer(torch.optim.Optimizer):
         if "rule" in state:
             self._start(state["rule"], state["module"], state.get("group_rules", []))
             for options in self.param_groups:
-                if options[_checkpoint.FORMAT_KEY] == 1:
-                    options[_checkpoint.FORMAT_KEY], template = FORMAT, self._groups.template_of(options)
-                    self.state |= {
-                        p: _checkpoint.migrated(template, self.state[p]) for p in options["params"] if p in self.state
-                    }
+                template, version = self._groups.template_of(options), options[_saving.FORMAT_KEY]
+                for param in [param for param in options["params"] if param in self.state]:
+                    self.state[param] = migrations.upgraded_entry(
+                        template.recipe, template.keys, self.state[param], version
+                    )
+                options |= _saving.bookkeeping(template) | options | {_saving.FORMAT_KEY: FORMAT}
+                if _saving.ROUTE_KEY in options:
+                    rule = self._groups.rules[options.get(_saving.CHOICE_KEY, 0)]
+                    options[_saving.ROUTE_KEY] = rule._given_label(str(options[_saving.ROUTE_KEY]))
+        self._groups.averages.is_in_eval_mode = not self._is_training()
 
     # Groups and their state
 
@@ -104,6 +125,8 @@ class Optimizer(torch.optim.Optimizer):
         """Add parameters. Rules that couple all parameters refuse this after their first step."""
         first = len(self.param_groups)
         _refuse_switches(param_group if isinstance(param_group, dict) else {})
+        if self.module is not None and self.param_groups and "param_names" in self.param_groups[0]:
+            _name_parameters(param_group, self.module)
         self.param_groups += self._groups.made_of(param_group, self.defaults, self.param_groups)
         try:
             if self._is_built:
@@ -116,6 +139,18 @@ class Optimizer(torch.optim.Optimizer):
 
     def _aligned_groups(self) -> list[Group]:
         return self._groups.aligned(self.param_groups, self.state)
+
+    def _before_writing(self) -> None:
+        """Leave held checkpoints their values, and restart the averages of weights that have been loaded."""
+        loans, averages = self._groups.loans, self._groups.averages
+        if loans.lent:
+            loans.end()
+        if averages.loaded_params or averages.loaded_buffers:
+            averages.restart_loaded(self._aligned_groups(), self.state)
+
+    def _before_stepping(self) -> None:
+        self._require_training()
+        self._before_writing()
 
     # Stepping
 
@@ -144,7 +179,7 @@ class Optimizer(torch.optim.Optimizer):
         if not self._has_stepped:
             _callers.meet(self, self._groups.followed(self.param_groups))
             self._has_stepped = True
-        self._require_training()
+        self._before_stepping()
         if self._in_backward.is_open:
             raise RuntimeError("step_in_backward takes the place of step; it leaves no gradients to clip or to step on")
         if self._is_paired:
@@ -154,9 +189,9 @@ class Optimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-            self._require_training()
+            self._before_stepping()
         self._groups.followed(self.param_groups)
-        update(self._groups, self.state)
+        update(self._groups, self.state, stepped=self._in_backward.stepped)
         return loss
 
     _step_observed = torch.optim.Optimizer.profile_hook_step(_step)
@@ -167,49 +202,56 @@ class Optimizer(torch.optim.Optimizer):
         groups = [group for group in self._groups.followed(self.param_groups) if group.members]
         return path_taken([g.recipe for g in groups], [_views.local(p) for group in groups for p in group.members])
 
+    @uncompiled
     def refresh(self, closure: Closure) -> Any:
         """Restart SARAH, SPIDER or SVRG from a full gradient, and return the closure's result.
 
         The closure must leave the gradient of the whole data, or of a large batch, in `.grad`. It is called
         once, and buffers such as BatchNorm's statistics are put back afterwards.
         """
-        self._require_training()
+        self._before_stepping()
         if not any(group.recipe.restart for group in self._aligned_groups()):
             raise TypeError(f"{self.rule._name()} takes no full gradient")
         return _two_gradients.refresh(self._closures, self._groups, self.state, closure)
 
-    @contextmanager
-    def step_in_backward(self) -> Iterator[None]:
+    @uncompiled
+    def step_in_backward(self) -> AbstractContextManager[None]:
         """Within it, `backward()` steps each parameter as soon as its gradient is complete, and frees the gradient.
 
         It replaces `step` and `zero_grad`, for one backward pass. Gradients from earlier passes are included.
         """
-        self._require_training()
-        if self._optimizer_step_pre_hooks:
-            raise refusal("a step pre-hook expects all gradients")
-        with self._in_backward.stepping(self._aligned_groups(), self.state):
-            yield
-        self.step()  # for what only earlier passes reached, and for schedulers and hooks
-        self.zero_grad()
+        return Block(self, self._groups, self._in_backward, self._before_stepping)
 
     # Rules with a query point
 
+    @uncompiled
     def train(self) -> Self:
         """Put the query point back into the parameters. It does nothing for a rule without one."""
-        if not all(options.get("training", True) for options in self.param_groups):
-            _views.reshard(self.module, self._aligned_groups())
-            _query_point.to_train(
-                [g for g in self._aligned_groups() if not g.options.get("training", True)], self.state
-            )
+        if not self._is_training():
+            groups, averages = self._before_switching(), self._groups.averages
+            writes = _statistics.to_train(averages.statistics(groups), self.state)
+            _query_point.to_train(groups, self.state, [*writes, partial(setattr, averages, "is_in_eval_mode", False)])
         return self
 
+    @uncompiled
     def eval(self) -> Self:
         """Put the point to validate or export into the parameters. It does nothing for most rules."""
         if any(options.get("training") for options in self.param_groups):
+            self._in_backward.refuse_inside("eval")
             self._has_stepped = False  # another trainer may take over
-            _views.reshard(self.module, self._aligned_groups())
-            _query_point.to_eval([g for g in self._groups.all if g.options.get("training")], self.state)
+            groups, averages = self._before_switching(), self._groups.averages
+            writes = _statistics.to_eval(averages.statistics(groups), self.state)
+            _query_point.to_eval(groups, self.state, [*writes, partial(setattr, averages, "is_in_eval_mode", True)])
         return self
+
+    def _before_switching(self) -> list[Group]:
+        self._before_writing()
+        groups = self._aligned_groups()
+        _views.reshard(self.module, groups)
+        return groups
+
+    def _is_training(self) -> bool:
+        return all(options.get("training", True) for options in self.param_groups)
 
     def _require_training(self) -> None:
         for options in self.param_groups:
@@ -221,14 +263,20 @@ class Optimizer(torch.optim.Optimizer):
     # Checkpoints
 
     def state_dict(self) -> dict[str, Any]:
-        """The state as tensors and plain values, which `torch.load(weights_only=True)` accepts. It never fails."""
+        """The state as tensors and plain values, which `torch.load(weights_only=True)` accepts. It never fails.
+
+        Its tensors are the live ones, as in torch. If the state has codes or an average, it is a snapshot instead.
+        """
+        if self._groups.averages.loaded_params or self._groups.averages.loaded_buffers:
+            with suppress(TypeError, ValueError, KeyError):
+                self._before_writing()
         self._align_if_possible()
-        everything, listed = self.state, {param for options in self.param_groups for param in options["params"]}
+        everything, template_of = self.state, self._groups.template_of
+        recipes = {param: template_of(options).recipe for options in self.param_groups for param in options["params"]}
         try:
             others = {key: entry for key, entry in everything.items() if not torch.is_tensor(key)}
-            ours = {param: _storage.with_reals(entry, param) for param, entry in everything.items() if param in listed}
-            self.state = defaultdict(dict, ours | others)
-            return _checkpoint.completed(super().state_dict(), self._groups.template_of)
+            self.state = defaultdict(dict, _saving.entries_to_save(everything, recipes, self._groups.loans) | others)
+            return _saving.completed(super().state_dict(), template_of, _callers.is_called_by_distributed_checkpoint)
         finally:
             self.state = everything
 
@@ -238,6 +286,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def share_memory(self) -> None:
         """Move the state, with its counts, into shared memory, for Hogwild."""
+        self._before_writing()
         for group in self._aligned_groups():
             for param in group.params:
                 for value in filter(torch.is_tensor, self.state[param].values()):
@@ -249,11 +298,13 @@ class Optimizer(torch.optim.Optimizer):
         A rule that `torch.optim` has also continues the checkpoints of that class.
         """
         # torch's own method would cast float32 state to the weights' dtype, and alias the rest.
+        self._in_backward.refuse_inside("load_state_dict")
         state_dict = dict(state_dict)
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, state_dict) or state_dict
-        state, groups = _checkpoint.restored(self.param_groups, self._groups.template_of, state_dict)
-        commit([partial(self.__setstate__, {"state": defaultdict(dict, state), "param_groups": groups})])
+        state, groups, copies = _loading.restored(self.param_groups, self._groups.template_of, state_dict)
+        swap = partial(self.__setstate__, {"state": defaultdict(dict, state), "param_groups": groups})
+        commit([swap, self._groups.loans.forget, self._groups.averages.note_optimizer_load, *copies])
         self._align_if_possible()
         _callers.meet(self, self._groups.followed(self.param_groups))
         for after in self._optimizer_load_state_dict_post_hooks.values():
@@ -261,8 +312,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def to_functional(self, group: int = 0) -> _functional.Functional:
         """A copy of one group as `(rule, state, params)`, which `trackopt.convert` takes to any library."""
+        self._before_writing()
         return _functional.export(self._aligned_groups()[group], self.state)
 
     def from_functional(self, state: State, params: Tree = None, group: int = 0) -> None:
         """Write a functional state of any library into one group, and `params` into its parameters."""
+        self._before_writing()
         _functional.take(self._aligned_groups()[group], self.state, state, params)
+        self._groups.averages.note_optimizer_load()

@@ -1,31 +1,35 @@
 """Swaps the query point in the parameters for the point to evaluate, and back."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from trackopt._data.codecs import PARAMS
+from trackopt._step import engine
 from trackopt._step.commit import Write, commit
 from trackopt.backends.arrays.torch import TORCH
-from trackopt.torch import _storage, _views
+from trackopt.torch import _entries, _views
 from trackopt.torch._entries import QUERY
 from trackopt.torch._group import Group, States
 
 
-def to_eval(groups: list[Group], states: States) -> None:
+def to_eval(groups: Sequence[Group], states: States, also: list[Write]) -> None:
     """Each parameter is written as soon as its point is known, to save memory, and put back after a failure."""
     undo: list[Write] = []
-    writes: list[Write] = []
+    writes = also.copy()
+    most_steps = max([count for group in groups for count in group.counts.steps], default=0)
     try:
-        for group in groups:
+        for group in [group for group in groups if group.options.get("training")]:
             group.begin(states)
-            leaves = group.leaves_in(states)
             for row, param in enumerate(group.params):
                 query = param.detach().clone()  # kept, since arithmetic would not undo exactly
-                point = group.computed("point", leaves, row)[PARAMS]
                 undo.append(partial(TORCH.write, param, query))
                 writes.append(partial(states[param].update, {QUERY: query}))
-                TORCH.write(_views.local(param), point)
+                if not _stays_as_it_is(group, row, most_steps):
+                    engine.step([group.job_for_one(states, row)], True, stage="point")
+                    TORCH.mark_written([param])  # the engine may have seen only a view
             writes.append(partial(group.options.update, training=False))
         commit([*writes, undo.clear])
     except BaseException:
@@ -33,24 +37,33 @@ def to_eval(groups: list[Group], states: States) -> None:
         raise
 
 
-def to_train(groups: list[Group], states: States) -> None:
-    writes: list[Write] = []
-    for group in groups:
-        leaves = group.leaves_in(states)
-        averages = [name for name, slot in group.recipe.slots.items() if slot.is_average]
-        queries = [_views.local(states[p].get(QUERY, p).to(p.device, p.dtype)) for p in group.params]
-        at_queries = leaves.with_columns({PARAMS: queries})
+def _stays_as_it_is(group: Group, row: int, most_steps: float) -> bool:
+    """Whether it is a frozen weight, beside which the others have trained on. `Averaged` follows one by itself."""
+    return not (group.params[row].requires_grad or group.recipe.rest) and group.counts.steps[row] < most_steps
+
+
+def to_train(groups: Sequence[Group], states: States, also: list[Write]) -> None:
+    writes = also.copy()
+    for group in [group for group in groups if not group.options.get("training", True)]:
         for row, param in enumerate(group.params):
             if QUERY in states[param]:
-                if _storage.DROPPED in states[param]:  # it was dropped from the query point
-                    _storage.code_dropped(states[param], queries[row])
-                now, expected = _views.local(param), group.computed("point", at_queries, row)[PARAMS]
-                moved = [(now, queries[row])]
-                if not now.is_meta and not torch.equal(now, expected):
-                    # Weights that were edited or loaded in eval mode take their query point and averages along.
-                    moved += [(leaves.columns[name][row],) * 2 for name in averages]
-                    moved = [(target, torch.where(now == expected, z, now + (z - expected))) for target, z in moved]
-                writes += [partial(TORCH.write, *pair) for pair in moved]
+                writes += [partial(TORCH.write, *pair) for pair in _restored(group, states, row)]
                 writes.append(partial(states[param].pop, QUERY, None))
         writes.append(partial(group.options.update, training=True))
     commit(writes)
+
+
+def _restored(group: Group, states: States, row: int) -> list[tuple[Tensor, Tensor]]:
+    """Each tensor that `train` writes for one parameter, with its values."""
+    param = group.params[row]
+    now, query = _views.local(param), _views.local(states[param][QUERY].to(param.device, param.dtype))
+    _entries.settle_difference(states[param], query)
+    job = group.job_for_one(states, row)
+    (run,) = engine.step([job._replace(leaves=job.leaves.with_columns({PARAMS: [query]}))], False, stage="point")
+    (expected,) = run.columns[PARAMS]
+    if now.is_meta or torch.equal(now, expected) or torch.equal(now, query):
+        return [(now, query)]
+    # Weights that were edited or loaded in eval mode take their query point and averages along.
+    averages = [job.leaves.columns[name][0] for name, slot in group.recipe.slots.items() if slot.is_average]
+    pairs = [(now, query), *zip(averages, averages, strict=True)]
+    return [(target, torch.where(now == expected, old, now + (old - expected))) for target, old in pairs]

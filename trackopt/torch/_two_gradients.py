@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trackopt._step import engine
 from trackopt._step.commit import Write, commit
 from trackopt._step.engine import Run
 from trackopt.backends.arrays.torch import TORCH
@@ -60,8 +61,12 @@ def refresh(closures: Closures, groups: Groups, states: States, closure: Closure
         loss, writes = closures.single(closure, params, guard, undo), []
         for group in groups.all:
             if group.recipe.restart:
-                gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in group.params]
-                writes += group.writes("restart", group.leaves_in(states, [gradients]), range(len(gradients)))
+                for row, param in enumerate(group.params):
+                    job = group.job_for_one(states, row, torch.zeros_like(param) if param.grad is None else param.grad)
+                    (run,) = engine.step([job], False, stage="restart")
+                    writes += [
+                        partial(TORCH.write, job.leaves.columns[name][0], a) for name, (a,) in run.columns.items()
+                    ]
                 writes.append(partial(group.options.update, refreshed=True))
         commit([*writes, undo.clear])
     except BaseException:

@@ -13,7 +13,7 @@ from torch import Tensor
 from trackopt._recipe.passes import Skip
 from trackopt._recipe.recipe import level_of
 from trackopt._step import engine
-from trackopt._step.commit import Write
+from trackopt._step.commit import Write, commit
 from trackopt._step.engine import Job, Run
 from trackopt._step.repeat import repeat_of
 from trackopt.backends.arrays.torch import TORCH
@@ -29,9 +29,16 @@ def update(
     states: States,
     getters: Sequence[Getter] = _GRAD,
     also: Callable[[dict[Group, Run]], list[Write]] | None = None,
+    stepped: Collection[Tensor] = (),
 ) -> None:
-    """Step the followed groups. `getters` give a parameter's gradients, and `also` more writes for the same commit."""
-    if groups.repeat is not None and _repeated(groups, states):
+    """Step the followed groups.
+
+    Args:
+        getters: Each gives one of a parameter's gradients.
+        also: Gives more writes for the same commit.
+        stepped: The parameters that have already taken this step, in the backward pass.
+    """
+    if groups.repeat is not None and not stepped and _repeated(groups, states):
         return
     jobs: dict[Group, Job] = {}
     groups.repeat, resting = None, []
@@ -40,23 +47,68 @@ def update(
             jobs[group] = _job(groups, group, states, getters)
         elif group.members:
             resting.append(group)
-    if not jobs:
+    if not (jobs or stepped):
         return
     if resting:
         jobs |= _drawn_in(groups, resting, jobs, states, getters)
     _check_lockstep(jobs)
 
     def record(runs: list[Run]) -> list[Write]:
-        writes = []
+        by_group, writes, tables = dict(zip(jobs, runs, strict=True)), list[Write](), {}
         for group, run, reports in zip(jobs, runs, _reports(runs), strict=True):
-            writes.append(group.counts.after(run, reports))
+            tables[group] = group.counts.table_after(run, group.counts.table, reports)
             if group.needs_views:  # the engine sees only the views
                 writes.append(partial(TORCH.mark_written, [group.params[row] for row in run.rows]))
-        return writes + also(dict(zip(jobs, runs, strict=True))) if also else writes
+        if stepped or not all(run.skipped for run in runs):
+            writes += _for_averages(groups, states, getters, by_group, stepped, tables)
+        writes += [group.counts.writer(table) for group, table in tables.items()]
+        return writes + also(by_group) if also else writes
 
+    if not jobs:
+        commit(record([]))
+        return
     runs = engine.step(list(jobs.values()), True, record)
     if not (resting or also or any(group.needs_views for group in jobs)) and (repeat := repeat_of(runs)):
         groups.repeat = repeat, groups.all.copy()
+
+
+def _for_averages(
+    groups: Groups,
+    states: States,
+    getters: Sequence[Getter],
+    runs: dict[Group, Run],
+    stepped: Collection[Tensor],
+    tables: dict[Group, np.ndarray],
+) -> list[Write]:
+    """Average what this step does not move: parameters without a gradient, and running statistics.
+
+    It brings `tables`, the counts and carried numbers after the step, up to date.
+    """
+    writes: list[Write] = []
+    averaged = {}
+    for group in groups.all:
+        run = runs.get(group)
+        if not (group.members and group.recipe.point_share) or (run and run.skipped):
+            continue
+        job = run.job if run else None
+        if run is None and group.recipe.rest and not all(param in stepped for param in group.members):
+            job = _resting_job(groups, group, states, getters)
+        if job is not None and group.recipe.rest:
+            idle = job.idle if run else range(len(group.params))
+            if resting := [row for row in idle if group.params[row] not in stepped]:
+                rest, own = group.prepared("rest", job, resting)
+                tables[group] = group.counts.table_after(rest, tables.get(group, group.counts.table))
+                writes += own
+        if group in tables or (stepped and group.is_aligned):
+            averaged[group] = tables.get(group, group.counts.table)
+    return writes + groups.averages.after_step(groups.all, states, averaged)
+
+
+def _resting_job(groups: Groups, group: Group, states: States, getters: Sequence[Getter]) -> Job | None:
+    """The job of a group without any gradient, if one of its parameters has state."""
+    if not group.params:
+        groups.align(group, states)
+    return _job(groups, group, states, getters) if group.params else None
 
 
 def _repeated(groups: Groups, states: States) -> bool:
@@ -114,7 +166,7 @@ def _job(groups: Groups, group: Group, states: States, getters: Sequence[Getter]
         groups.align(group, states, {param for param in group.members if _has_gradient([param], getters)})
         gradients, idle = _gradients(group, getters)
         job = group.job_on(group.leaves_in(states, gradients), idle)
-    if group.recipe.begin or group.has_dropped:
+    if group.recipe.begin or group.has_differences:
         group.begin(states, idle)
     return job
 
@@ -145,10 +197,8 @@ def _drawn_in(
     for group in resting:
         is_guarded = group.route.pools[0] in pools and any(type(step) is Skip for _, step in group.recipe.step)
         if is_guarded or (group.recipe.lockstep and group.template in templates):
-            if not group.params:
-                groups.align(group, states)
-            if group.params:
-                job = _job(groups, group, states, getters)
+            job = _resting_job(groups, group, states, getters)
+            if job is not None:
                 drawn[group] = job if group.template in templates else job._replace(idle=range(len(group.params)))
     return drawn
 

@@ -1,84 +1,80 @@
-"""Writes checkpoints, and validates and copies one, ours or torch's, without touching the optimizer."""
+"""Validates a checkpoint, ours or torch's, and prepares its state, without touching the optimizer."""
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from trackopt._data import migrations
 from trackopt._data.codecs import PARAMS, RESIDUAL
-from trackopt._data.leaves import stored
-from trackopt._data.state import FORMAT, check_format
+from trackopt._data.keys import FORMAT
+from trackopt._data.migrations import DIFFERENCE
 from trackopt._data.tree import label
 from trackopt._recipe.checks import plain
 from trackopt._recipe.recipe import stand_ins
-from trackopt.torch import _entries, _names, _storage, _views
+from trackopt._step.commit import Write
+from trackopt.torch import _entries, _names, _statistics, _views
 from trackopt.torch._counts import first_values
 from trackopt.torch._entries import QUERY, Entry
 from trackopt.torch._group import Group, Options
-from trackopt.torch._storage import DROPPED
+from trackopt.torch._saving import CHOICE_KEY, FORMAT_KEY, HALF_KEY, ROUTE_KEY, RULE_KEY, STATELESS_KEY, bookkeeping
 from trackopt.torch._template import Template
 
-RULE_KEY, FORMAT_KEY, CHOICE_KEY, ROUTE_KEY = "trackopt_rule", "trackopt_format", "trackopt_choice", "route"
-# Positions in a saved group. They tell an entry or a residual that was lost from one that never was.
-HALF_KEY, STATELESS_KEY = "trackopt_half", "trackopt_stateless"
 _WRAPPING_MODULES = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
-def bookkeeping(template: Template) -> Options:
-    """What a group holds beside hyperparameters. It is here because torch's tools keep no other top-level key."""
-    return {
-        RULE_KEY: template.name,
-        FORMAT_KEY: FORMAT,
-        **({"training": True} if template.recipe.point else {}),
-        **({"refreshed": False} if template.recipe.restart else {}),
-    }
+class Restored(NamedTuple):
+    """An optimizer's new `state` and `param_groups`.
+
+    Attributes:
+        copies: The writes that replace the tensors which are still the checkpoint's. If they come after the old state
+            has gone, a load never holds the state three times.
+    """
+
+    state: dict[Any, Any]
+    param_groups: list[Options]
+    copies: list[Write]
 
 
-def completed(checkpoint: dict[str, Any], template_of: Callable[[Options], Template]) -> dict[str, Any]:
-    """torch's `state_dict`, with plain numbers and our bookkeeping."""
-    states = checkpoint["state"] = {
-        key: dict(e) if isinstance(e, dict) else e for key, e in checkpoint["state"].items()
-    }
-    for options in checkpoint["param_groups"]:
-        options.pop("rule", None)  # ZeRO copies it back in
-        template = template_of(options)
-        options |= {
-            key: plain(v) for key, v in options.items() if key in template.defaults or isinstance(v, np.generic)
-        }
-        options |= bookkeeping(template) | options | {RULE_KEY: template.name}
-        options["compact"] = bool(options.get("compact") or template.recipe.is_compact)
-        entries = [states.get(key) or {} for key in options["params"]]
-        options[HALF_KEY] = [place for place, entry in enumerate(entries) if RESIDUAL in entry]
-        options[STATELESS_KEY] = [place for place, entry in enumerate(entries) if "step" not in entry]
-    return checkpoint
+class _SavedGroup(NamedTuple):
+    options: Options
+    version: int  # that of today for another optimizer's group
+    stateless: list[int]
+    packed: dict[int, Entry]
 
 
-def restored(
-    current: list[Options], template_of: Callable[[Options], Template], checkpoint: Any
-) -> tuple[dict[Any, Any], list[Options]]:
-    """The `state` and `param_groups` that the checkpoint stands for."""
+def _read_group(options: Options) -> _SavedGroup:
+    stateless = options.get(STATELESS_KEY, [])
+    is_pair = len(stateless) == 2 and isinstance(stateless[1], Mapping)
+    return _SavedGroup(options, options.get(FORMAT_KEY, FORMAT), *(stateless if is_pair else (stateless, {})))
+
+
+def restored(current: list[Options], template_of: Callable[[Options], Template], checkpoint: Any) -> Restored:
     if not isinstance(checkpoint, Mapping) or not isinstance(checkpoint.get("state"), Mapping):
         raise ValueError('a checkpoint must be a dict with "state" and "param_groups", as state_dict() returns')
     saved_groups, saved_states = checkpoint.get("param_groups", ()), checkpoint["state"]
     if len(saved_groups) != len(current):
         raise ValueError(f"the checkpoint has {len(saved_groups)} parameter groups, not {len(current)}")
     states: dict[Any, Any] = {}
-    groups, claimed = [], set()
+    groups, claimed, copies = [], set(), list[Write]()
     for number, (ours, saved) in enumerate(zip(current, saved_groups, strict=True)):
         places = dict(zip(ours["params"], _places_in(saved, ours, number), strict=True))
         group = Group(template_of(ours), _options(template_of(ours), ours, saved), number)
         group.follow()
+        saved_group = _read_group(saved)
         for param, place in places.items():
+            given = saved_states.get(saved["params"][place], None if saved_states else {})
             try:
-                entry = _entry(
-                    group, param, saved_states.get(saved["params"][place], None if saved_states else {}), saved, place
-                )
+                entry, borrowed = _entry(group, param, given, saved_group, place)
             except ValueError as error:
                 raise ValueError(f"the checkpoint's state of {label(PARAMS, group.members[param])} {error}") from None
+            packed = saved_group.packed.get(place, {}) if saved_states else {}
+            entry |= deepcopy({key: value for key, value in packed.items() if _statistics.is_key(key)})
+            copies += [partial(_copy_in_place, entry, key) for key in borrowed]
             states |= {param: entry} if entry else {}
         claimed.update(saved["params"])
         groups.append(group.options)
@@ -86,7 +82,11 @@ def restored(
         if isinstance(key, int):
             raise ValueError(f"the checkpoint has state for {key!r}, which is in no group")
         states[key] = deepcopy(saved_states[key])  # another tool's
-    return states, groups
+    return Restored(states, groups, copies)
+
+
+def _copy_in_place(entry: Entry, key: str) -> None:
+    entry[key] = entry[key].clone()
 
 
 def _places_in(saved: Any, ours: Options, number: int) -> list[int]:
@@ -94,7 +94,7 @@ def _places_in(saved: Any, ours: Options, number: int) -> list[int]:
     size = len(saved.get("params", ())) if isinstance(saved, Mapping) else 0
     if size != len(ours["params"]):
         raise ValueError(f"the checkpoint's group {number} has {size} parameters, not {len(ours['params'])}")
-    if saved.get(ROUTE_KEY, ours.get(ROUTE_KEY)) != ours.get(ROUTE_KEY):
+    if str(saved.get(ROUTE_KEY, ours.get(ROUTE_KEY))) != str(ours.get(ROUTE_KEY)):
         raise ValueError(f"the checkpoint's group {number} is for {saved[ROUTE_KEY]!r}, not {ours.get(ROUTE_KEY)!r}")
     given = ours.get("param_names", []), saved.get("param_names", [])
     unwrapped = [[[part for part in name.split(".") if part not in _WRAPPING_MODULES] for name in own] for own in given]
@@ -121,9 +121,9 @@ def _options(template: Template, ours: Options, saved: Options) -> Options:
     if _names.family(name) != _names.family(template.name):
         raise ValueError(f"the checkpoint is of {name}, which {template.name} cannot continue")
     if RULE_KEY in saved:
-        check_format(saved.get(FORMAT_KEY))
+        migrations.check_format(saved.get(FORMAT_KEY))
     for key in (*template.defaults, *bookkeeping(template)) if saved.get(RULE_KEY) == template.name else ("lr",):
-        if key not in saved:
+        if key not in saved and key != STATELESS_KEY:
             raise ValueError(f"the checkpoint's parameter group has no {key!r}")
     if saved.get("amsgrad") and "amsgrad" not in template.defaults:
         raise ValueError(f"the checkpoint uses amsgrad, which {template.name} does not have")
@@ -134,7 +134,9 @@ def _options(template: Template, ours: Options, saved: Options) -> Options:
         )
     options = {key: ours[key] for key in (*template.defaults, *bookkeeping(template), ROUTE_KEY) if key in ours}
     options |= deepcopy({key: v for key, v in saved.items() if key not in (HALF_KEY, STATELESS_KEY, CHOICE_KEY)})
-    options |= {key: ours[key] for key in ("params", "param_names", CHOICE_KEY) if key in ours}
+    options |= {
+        key: ours[key] for key in ("params", "param_names", CHOICE_KEY, ROUTE_KEY, STATELESS_KEY) if key in ours
+    }
     options["compact"] = ours.get("compact", False)
     if saved.get(RULE_KEY) != template.name and "betas" in template.defaults:
         options["betas"] = (*plain(options["betas"])[:2], *plain(ours["betas"])[2:])
@@ -143,50 +145,59 @@ def _options(template: Template, ours: Options, saved: Options) -> Options:
     return options | {RULE_KEY: template.name, FORMAT_KEY: FORMAT}
 
 
-def migrated(template: Template, entry: Mapping[str, Any]) -> Entry:
-    """An entry of format 1, which had the slots' own names."""
-    return {DROPPED if name == RESIDUAL else template.keys.get(name, name): value for name, value in entry.items()}
-
-
-def _entry(group: Group, param: Tensor, given: Any, saved: Options, place: int) -> Entry | None:
-    is_ours, keys = saved.get(RULE_KEY) == group.template.name, group.template.keys
+def _entry(group: Group, param: Tensor, given: Any, saved: _SavedGroup, place: int) -> tuple[Entry, list[str]]:
+    """A parameter's new entry, and the keys at which it still has the checkpoint's own tensors."""
+    recipe, keys = group.recipe, group.template.keys
+    is_ours = saved.options.get(RULE_KEY) == group.template.name
     if param not in group.members or not (given or (is_ours and param.requires_grad)):
-        return deepcopy(given)
-    if given is None and place not in saved.get(STATELESS_KEY, ()) and (saved[FORMAT_KEY] == 1 or group.recipe.slots):
+        return deepcopy(dict(given or {})), []
+    if given is None and place not in saved.stateless and (recipe.slots or migrations.had_every_entry(saved.version)):
         raise ValueError("is missing; to start it afresh, make its entry {}")
     if not isinstance(given or {}, Mapping):
         raise ValueError(f"is a {type(given).__name__}, not a dict")
-    entry = {key: value for key, value in (given or {}).items() if value is not None}
-    entry = migrated(group.template, entry) if saved.get(FORMAT_KEY) == 1 else entry
-    slots = [keys.get(name, name) for name in group.recipe.slots]
+    # Where torch.distributed.checkpoint unflattens, it gives an empty dict for each live key that was not saved.
+    ours = _entries.own_keys(recipe, keys)
+    entry = {
+        key: value
+        for key, value in (given or {}).items()
+        if value is not None and not (isinstance(value, dict) and (key in ours or _statistics.is_key(key)))
+    }
+    entry = migrations.upgraded_entry(recipe, keys, entry, saved.version)
+    slots = [keys.get(name, name) for name in recipe.slots]
     if "step" not in entry and entry.keys() & {*slots} and _names.family(group.template.name) in ("SGD", "Muon"):
         entry["step"] = 1  # torch's classes count nothing, and have a buffer only after a step
     if not entry.keys() & {"step", *slots} or (list(entry) == ["step"] and _count(entry["step"]) == 0):
-        return {key: _foreign(value, param) for key, value in entry.items() if key != "step"}
+        return {key: _foreign(value, param) for key, value in entry.items() if key != "step"}, []
+    entry |= {key: value for key, value in saved.packed.get(place, {}).items() if not _statistics.is_key(key)}
     if not is_ours:
-        shapes = stored(group.recipe, _entries.alone(param, ""), 0) if group.recipe.has_shaped_slots else {}
-        empty = {keys.get(name, name): torch.zeros(shape) for name, (shape, _) in shapes.items() if 0 in shape}
-        substitutes = {
-            keys.get(name, name): keys.get(other, other) for name, other in stand_ins(group.recipe.slots).items()
-        }
-        numbers = {key: first for key, first in first_values(group.recipe).items() if key != "step"}
-        entry = numbers | empty | {key: entry[other] for key, other in substitutes.items() if other in entry} | entry
+        entry = _what_others_lack(group, param, entry) | entry
     is_stepped = _count(entry.get("step", 0)) > 0
-    needed = [
-        *first_values(group.recipe),
-        *[key for key, slot in zip(slots, group.recipe.slots.values(), strict=True) if is_stepped],
-    ]
-    needed += [QUERY] * (is_stepped and not group.options.get("training", True))
-    for key in (*needed, *[DROPPED if saved.get(FORMAT_KEY) == 1 else RESIDUAL] * (place in saved.get(HALF_KEY, ()))):
+    for key in (*first_values(recipe), *(slots if is_stepped else ())):
         if key not in entry:
-            advice = "; call eval() before loading with torch.distributed.checkpoint" * (key == QUERY)
-            raise ValueError(f"has no {RESIDUAL if key == DROPPED else key!r}{advice}")
+            raise ValueError(f"has no {key!r}")
+    if is_stepped and not group.options.get("training", True) and QUERY not in entry:
+        raise ValueError(f"has no {QUERY!r}; call eval() before loading with torch.distributed.checkpoint")
+    if place in saved.options.get(HALF_KEY, ()) and not entry.keys() & {RESIDUAL, DIFFERENCE}:
+        raise ValueError(f"has no {RESIDUAL!r}")
     try:
-        return _copied(group, param, entry, bool(saved.get("compact") or group.recipe.is_compact))
+        return _conformed(group, param, entry, bool(saved.options.get("compact") or recipe.is_compact))
     except ValueError:
         if is_stepped or group.options.get("refreshed"):
             raise
-        return None  # it was made for another shape or device, and holds nothing yet
+        return {}, []  # it was made for another shape or device, and holds nothing yet
+
+
+def _what_others_lack(group: Group, param: Tensor, entry: Entry) -> Entry:
+    """For another rule's entry: our carried numbers, our slots without values, and those that have a stand-in."""
+    recipe, keys = group.recipe, group.template.keys
+    added: Entry = {key: first for key, first in first_values(recipe).items() if key != "step"}
+    for name, wanted in _entries.spec_for(recipe, param).arrays.items() if recipe.has_shaped_slots else ():
+        if 0 in wanted.shape:
+            added[keys.get(name, name)] = torch.zeros(wanted.shape)
+    for name, other in stand_ins(recipe.slots).items():
+        if keys.get(other, other) in entry:
+            added[keys.get(name, name)] = entry[keys.get(other, other)]
+    return added
 
 
 def _count(value: Any) -> int:
@@ -196,30 +207,31 @@ def _count(value: Any) -> int:
     return int(count)
 
 
-def _copied(group: Group, param: Tensor, entry: Entry, is_compact: bool) -> Entry:
-    names = {group.template.keys.get(name, name): name for name in (*group.recipe.slots, RESIDUAL, DROPPED, QUERY)}
-    codes = {} if is_lazy(param) else _entries.codes_of(group.recipe, group.template.keys, param)
-    copied = {}
+def _conformed(group: Group, param: Tensor, entry: Entry, is_compact: bool) -> tuple[Entry, list[str]]:
+    recipe, keys = group.recipe, group.template.keys
+    names = {keys.get(name, name): name for name in (*recipe.slots, RESIDUAL, DIFFERENCE, QUERY)}
+    checked: Entry = {}
     for key, value in entry.items():
-        if key in first_values(group.recipe):
+        if key in first_values(recipe):
             number = _count(value) if key == "step" else plain(value)
             if key != "step" and not isinstance(number, float):
                 raise ValueError(f"has {value!r} for the number {key!r}")
-            copied[key] = torch.tensor(number, dtype=torch.float64, device="cpu")
-        elif key in names:
-            array = _array(group, param, names[key], value, is_compact)
-            copied[key] = array if key in codes else array.clone()
+            checked[key] = torch.tensor(number, dtype=torch.float64, device="cpu")
         else:
-            copied[key] = _foreign(value, param)
-    _storage.encode(copied, param, codes)
-    return copied
+            checked[key] = (
+                _array(group, param, names[key], value, is_compact) if key in names else _foreign(value, param)
+            )
+    new = checked if is_lazy(param) else _entries.conformed(recipe, keys, param, group.members[param], checked)
+    return new, [key for key in names if key in new and new[key] is checked.get(key)]
 
 
 def _array(group: Group, param: Tensor, name: str, value: Any, is_compact: bool) -> Tensor:
-    key, has_own_shape = group.template.keys.get(name, name), _entries.has_own_shape(group.recipe, name)
+    """A saved tensor that fits its parameter, on that one's device or shards."""
+    key, slot = group.template.keys.get(name, name), group.recipe.slots.get(name)
+    has_own_shape = slot is not None and slot.shape is not None
     if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_meta:
         raise ValueError(f"has no dense tensor for {key!r}")
-    shape = stored(group.recipe, _entries.alone(param, ""), 0)[name][0] if has_own_shape else _views.real_shape(param)
+    shape = _entries.spec_for(group.recipe, param).arrays[name].shape if has_own_shape else _views.real_shape(param)
     if _views.real_shape(value) != shape:
         raise ValueError(f"has {key!r} of shape {tuple(value.shape)}, but needs {shape}")
     # torch keeps half-precision state beside half-precision weights. It is widened before the next step.

@@ -1,0 +1,104 @@
+"""Averages of running statistics, such as BatchNorm's, to go with the averages of the weights.
+
+Other buffers are left alone, since a mask of -inf would become NaN. Each average is kept in the entry of a parameter
+near its buffer, so that it is saved, copied and matched by name as that parameter's state is.
+"""
+
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from trackopt._step.commit import Write
+from trackopt.backends.arrays.torch import TORCH
+from trackopt.torch import _model, _views
+from trackopt.torch._group import States
+
+_AVERAGE, _QUERY = "average/", "query/"  # each stands before a buffer's name, in the key of an entry
+
+
+def is_key(key: object) -> bool:
+    return isinstance(key, str) and key.startswith((_AVERAGE, _QUERY))
+
+
+class Statistic(NamedTuple):
+    """A buffer, and where its average is kept."""
+
+    layer: nn.Module
+    name: str
+    owner: Tensor
+    path: str  # its name in the smallest module that has both it and the owner
+
+    @property
+    def buffer(self) -> Tensor | None:
+        """It is looked up each time, since `module.to` replaces it."""
+        buffer = self.layer._buffers[self.name]
+        return None if buffer is None or is_lazy(buffer) or buffer.is_meta else buffer
+
+    def kept(self, states: States, kind: str) -> Tensor | None:
+        """The average or the training value on the buffer's device, if there is one and it still fits."""
+        kept, buffer = states.get(self.owner, {}).get(kind + self.path), self.buffer
+        if kept is None or buffer is None:
+            return None
+        kept = torch.as_tensor(kept, dtype=_views.state_dtype(buffer), device=buffer.device)
+        return kept if kept.shape == buffer.shape else None
+
+    def keep(self, states: States, kind: str, values: Tensor) -> None:
+        states[self.owner][kind + self.path] = values
+
+    def drop(self, states: States, kind: str = _AVERAGE) -> None:
+        states.get(self.owner, {}).pop(kind + self.path, None)
+
+
+def statistics_in(modules: Sequence[nn.Module], params: Collection[Tensor]) -> list[Statistic]:
+    """Those of the modules whose trainable parameters are all among these. The smallest modules must come first."""
+    found: dict[tuple[nn.Module, str], Statistic] = {}
+    for module in modules:
+        own = _model.parameters_in(module)
+        if all(param in params for param in own if param.requires_grad):
+            owner = next(param for param in own if param in params)
+            for prefix, layer in nn.Module.named_modules(module):
+                for name, buffer in layer._buffers.items():
+                    if name.startswith("running_") and buffer is not None and buffer.is_floating_point():
+                        path = f"{prefix}.{name}" if prefix else name
+                        found.setdefault((layer, name), Statistic(layer, name, owner, path))
+    return list(found.values())
+
+
+def taken_in(statistics: Sequence[Statistic], states: States, share: float) -> list[Write]:
+    """The writes that move each average towards its buffer. One that is new starts at its buffer."""
+    present, averages, targets = [], [], []
+    for statistic in statistics:
+        if (buffer := statistic.buffer) is not None:
+            target, average = buffer.detach().to(_views.state_dtype(buffer)), statistic.kept(states, _AVERAGE)
+            present.append(statistic)
+            averages.append(target if average is None else average)
+            targets.append(target)
+    new = torch._foreach_lerp(averages, targets, share) if present else []
+    return [partial(statistic.keep, states, _AVERAGE, own) for statistic, own in zip(present, new, strict=True)]
+
+
+def to_eval(statistics: Sequence[Statistic], states: States) -> list[Write]:
+    writes: list[Write] = []
+    for statistic in statistics:
+        buffer, average = statistic.buffer, statistic.kept(states, _AVERAGE)
+        if buffer is not None and average is not None and statistic.kept(states, _QUERY) is None:
+            writes += [partial(statistic.keep, states, _QUERY, buffer.clone()), partial(TORCH.write, buffer, average)]
+    return writes
+
+
+def to_train(statistics: Sequence[Statistic], states: States) -> list[Write]:
+    """Statistics that were renewed or loaded in eval mode stand, and become the average."""
+    writes: list[Write] = []
+    for statistic in statistics:
+        buffer, average, query = statistic.buffer, statistic.kept(states, _AVERAGE), statistic.kept(states, _QUERY)
+        if buffer is not None and average is not None and query is not None:
+            if torch.equal(buffer, average.to(buffer.dtype)):
+                writes.append(partial(TORCH.write, buffer, query))
+            else:
+                writes.append(partial(statistic.keep, states, _AVERAGE, buffer.to(average.dtype, copy=True)))
+        writes.append(partial(statistic.drop, states, _QUERY))
+    return writes
