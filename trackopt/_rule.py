@@ -12,7 +12,7 @@ from trackopt._data.leaves import GRADIENTS
 from trackopt._data.migrations import DIFFERENCE
 from trackopt._data.tree import Tree
 from trackopt._recipe.checks import checked_lr, holds_scalar_arrays, is_traced, plain
-from trackopt._recipe.passes import Assign, Gradient, Numbers, Pass, Scope, Sums, Update, Whole
+from trackopt._recipe.passes import Assign, Gradient, Numbers, Pass, Scope, Sums, Update, Whole, scope
 from trackopt._recipe.recipe import Recipe, Route, Routes, Slot, Source, own
 from trackopt._recipe.source import CACHED, Given, Settings, copy_of, fields_of, form_of, watched
 from trackopt.backends.arrays import Array, Namespace
@@ -201,6 +201,13 @@ class Rule(Settings):
         """Define it if `x` is a query point: the point to evaluate, from the slots and the carried numbers."""
         return x
 
+    def point_share(self, k: Scope) -> float:
+        """Define it if the last step was `point += share*(x - point)`: that share, from the carried numbers in `k`.
+
+        In torch, running statistics such as BatchNorm's are then averaged with it, so that they fit the point.
+        """
+        return 1.0
+
     def restart(self, xp: Namespace, x: Array, g: Array, s: Scope) -> None:
         """Define it if the rule is refreshed: set the slots from the full gradient `g`."""
 
@@ -279,7 +286,7 @@ class Rule(Settings):
         declared = self.slots if isinstance(self.slots, Mapping) else dict.fromkeys(self.slots, "exact")
         slots: Any = {name: _HOLDING.get(slot) if type(slot) is str else slot for name, slot in declared.items()}
         _check_definition(self, slots, passes)
-        begin, restart, point = self.begin, self.restart, self.point
+        begin, restart, point, point_share = self.begin, self.restart, self.point, self.point_share
         has_anchor = second in ("previous", "snapshot")
         return Recipe(
             name=kind.__name__,
@@ -290,6 +297,7 @@ class Rule(Settings):
             begin=() if kind.begin is Rule.begin else own(Assign(lambda xp, k, x, g, s: begin(xp, x, s))),
             restart=() if kind.restart is Rule.restart else own(Assign(lambda xp, k, x, g, s: restart(xp, x, g, s))),
             point=() if kind.point is Rule.point else own(Update(lambda xp, k, x, g, s: point(xp, k, x, s))),
+            point_share=None if kind.point_share is Rule.point_share else lambda k: point_share(scope(k)),
             at_anchor=own(Update(lambda xp, k, x, g, s: s.anchor)) if has_anchor else (),
             learning_rate=self.learning_rate,
             gradient=self.gradient,

@@ -4,6 +4,8 @@ import os
 import sys
 import time
 from datetime import timedelta
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
@@ -180,6 +182,66 @@ def compact_engines(rank, size, folder):
     return results | {"compact resumed": resumed_compact(size, folder)}
 
 
+def under_fsdp1(model, size, keeps_params):
+    mesh = init_device_mesh("cpu", (size,))
+    return FullyShardedDataParallel(
+        model, device_id=torch.device("cpu"), device_mesh=mesh, use_orig_params=keeps_params
+    )
+
+
+def whole_weights(model):
+    with FullyShardedDataParallel.summon_full_params(model):
+        return torch.cat([p.detach().flatten() for p in model.parameters()])
+
+
+def fsdp1_resumed(rank, size, folder, dtype, make_optimizer, through):
+    """The ends of a run, and of its copy through a checkpoint. Some processes have none of some parameters."""
+    runs = []
+    for seed in range(2):
+        torch.manual_seed(seed)
+        model = under_fsdp1(nn.Sequential(nn.Linear(4, 700), nn.Tanh(), nn.Linear(700, 1)).to(dtype), size, True)
+        runs.append((model, make_optimizer(model.parameters())))
+
+    def go(model, optimizer, times):
+        for t in times:
+            batch = torch.randn(4, 4, generator=torch.Generator().manual_seed(10 * t + rank)).to(dtype)
+            step(optimizer, lambda batch=batch: model(batch).square().mean())
+        return whole_weights(model)
+
+    go(*runs[0], range(SAVED_AT))
+    options = StateDictOptions(full_state_dict=through == "full")
+    saved = dict(zip(("model", "optimizer"), get_state_dict(*runs[0], options=options), strict=True))
+    if through == "files":
+        dcp.save(saved, checkpoint_id=folder / "fsdp1")
+        saved = dict(zip(saved, get_state_dict(*runs[1]), strict=True))
+        dcp.load(saved, checkpoint_id=folder / "fsdp1")
+    set_state_dict(*runs[1], model_state_dict=saved["model"], optim_state_dict=saved["optimizer"], options=options)
+    return [go(*run, range(SAVED_AT, STEPS)) for run in runs]
+
+
+FSDP1_CHECKPOINTS = {
+    "torch's": (torch.float32, torch.optim.AdamW),
+    "exact": (torch.float32, front.AdamW),
+    "compact": (torch.float32, partial(front.AdamW, compact=True)),
+    "compact bfloat16": (torch.bfloat16, partial(front.AdamW, compact=True)),
+    "without slots": (torch.float32, front.SGD),
+}
+
+
+def fsdp1(rank, size, folder):
+    results = {}
+    for name, keeps_params in product(("AdaTrack", "MARS", "AutoBayes", "Centred"), (True, False)):
+        model = under_fsdp1(new_model(), size, keeps_params)
+        try:
+            train(model, front.Optimizer(model.parameters(), RULES[name]), range(STEPS), rank, size)
+            results["FSDP1", name, keeps_params] = whole_weights(model)
+        except ValueError as error:
+            results["FSDP1", name, keeps_params] = str(error)
+    for (name, case), through in product(FSDP1_CHECKPOINTS.items(), ("full", "files")):
+        results["FSDP1 resumed", name, through] = fsdp1_resumed(rank, size, folder, *case, through)
+    return results
+
+
 def engines(rank, size, folder):
     results = {}
     for name, rule in RULES.items():
@@ -209,12 +271,7 @@ def engines(rank, size, folder):
     for name, rule in GUARDED.items() if size == 2 else ():
         model = sharded_model(size)
         results["guarded", name] = with_a_bad_step(model, front.Optimizer(model.parameters(), rule), rank, size)
-    for name in ("AdaTrack", "MARS", "AutoBayes", "Centred"):
-        model = FullyShardedDataParallel(new_model(), device_id=torch.device("cpu"), use_orig_params=name != "MARS")
-        try:
-            results["FSDP1", name] = train(model, front.Optimizer(model.parameters(), RULES[name]), [0], rank, size)
-        except ValueError as error:
-            results["FSDP1", name] = str(error)
+    results |= fsdp1(rank, size, folder)
     results |= {
         "accelerate": sharded_by_accelerate(rank, size),
         "validated": validated(sharded_model(size), rank, size),

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import trackopt as to
 import trackopt.torch as front
@@ -259,3 +260,17 @@ def test_it_loads_its_own_checkpoint_after_changes_in_mid_run():
         optimizer.load_state_dict(saved_and_loaded(optimizer.state_dict()))
         train(model, optimizer.train(), [1])
         assert optimizer.state[model[2].weight]["step"] == 2
+
+
+def test_unstepped_sgd_with_dampening_goes_to_torchs_and_back():
+    model, twin = small_model(), small_model()
+    options = {"lr": 0.1, "momentum": 0.9, "dampening": 0.5}
+    ours, theirs = front.SGD(model.parameters(), **options), torch.optim.SGD(model.parameters())
+    theirs.load_state_dict(saved_and_loaded(ours.state_dict()))
+    ours.load_state_dict(saved_and_loaded(ours.state_dict()))
+    train(model, theirs, range(2))
+    ours.load_state_dict(saved_and_loaded(theirs.state_dict()))
+    expected = flat(train(twin, torch.optim.SGD(twin.parameters(), **options), range(4)))
+    assert_same_change(flat(train(model, ours, [2, 3])), expected, flat(small_model()).numpy())
+    template = get_optimizer_state_dict(model, front.SGD(model.parameters(), **options))
+    assert template["state"]["0.weight"].keys() == {"step", "momentum_buffer"}

@@ -2,6 +2,7 @@
 
 import random
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -178,3 +179,31 @@ def test_an_expanded_buffer_and_a_load_between_steps():
         optimizer.step(lambda t=t: loss_of(model, t).backward())
         optimizer.load_state_dict(optimizer.state_dict())
     assert torch.equal(flat(model), flat(started(to.STORM())[0]))
+
+
+def test_a_compiled_function_may_refresh_and_step():
+    def run(compile_function):
+        model = small_model()
+        optimizer = front.SVRG(model, 0.1)
+
+        def iteration(t):
+            optimizer.refresh(lambda: loss_of(model, t).backward())
+            step(optimizer, lambda: loss_of(model, t + 1))
+
+        for t in range(2):
+            compile_function(iteration)(t)
+        return flat(model)
+
+    graphs = []
+    assert torch.equal(
+        run(partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)), run(lambda f: f)
+    )
+    assert not graphs
+
+
+def test_a_function_that_was_compiled_before_counts_a_batch_once():
+    model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3))
+    forward = torch.compile(lambda x: model(x).exp().mean(), backend="eager")
+    forward(batch := torch.randn(8, 4))
+    step(front.ROOTSGD(model.parameters(), 0.1), lambda: forward(batch))
+    assert model[1].num_batches_tracked == 2

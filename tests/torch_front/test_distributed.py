@@ -79,10 +79,21 @@ def test_fsdp2_takes_an_older_optimizer_and_never_uses_stale_weights(ran):
         torch.testing.assert_close(results["validated"], processes.validated(new_model()), rtol=1e-9, atol=0)
 
 
-def test_fsdp1_takes_elementwise_rules_only(ran):
-    for results in ran(2)[1]:
-        assert isinstance(results["FSDP1", "AdaTrack"], torch.Tensor)
-        assert all("but FSDP1 shows it" in results["FSDP1", name] for name in ("MARS", "AutoBayes", "Centred"))
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("keeps_params", [True, False])
+def test_fsdp1_takes_elementwise_rules_only(ran, size, keeps_params):
+    for results in ran(size)[1]:
+        assert_same_change(results["FSDP1", "AdaTrack", keeps_params], alone("AdaTrack"), START, 1e-9)
+        for name in ("MARS", "AutoBayes", "Centred"):
+            assert "but FSDP1 shows it" in results["FSDP1", name, keeps_params]
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("through", ["full", "files"])
+@pytest.mark.parametrize("name", processes.FSDP1_CHECKPOINTS)
+def test_fsdp1_resumes_bit_for_bit(ran, size, name, through):
+    for results in ran(size)[1]:
+        assert torch.equal(*results["FSDP1 resumed", name, through])
 
 
 @pytest.mark.parametrize("size", [2, 3])

@@ -5,6 +5,8 @@ import gc
 import pickle
 import weakref
 from dataclasses import dataclass
+from enum import Enum
+from functools import partial
 
 import numpy as np
 import pytest
@@ -286,3 +288,30 @@ def test_a_scheduler_puts_no_momentum_into_schedule_free_unasked(is_asked_for):
     else:
         with pytest.raises(ValueError, match="cycle_momentum=False"):
             train(model, optimizer, [0])
+
+
+@pytest.mark.parametrize("kind", [front.AdamW, partial(front.Optimizer, rule=to.Guarded(to.SGD()))])
+def test_the_model_stands_for_its_named_parameters(kind):
+    model, twin = small_model(), small_model()
+    optimizer = kind(model)
+    assert (optimizer.module, optimizer.param_groups[0]["param_names"]) == (model, [*dict(model.named_parameters())])
+    assert torch.equal(flat(train(model, optimizer, range(2))), flat(train(twin, kind(twin.parameters()), range(2))))
+    model.append(torch.nn.Linear(2, 2))
+    optimizer.add_param_group({"params": model[3].parameters()})
+    assert optimizer.param_groups[1]["param_names"] == ["3.weight", "3.bias"]
+    listed = kind(torch.nn.ParameterList(twin.parameters()))
+    assert listed.module is None and "param_names" not in listed.param_groups[0]
+
+
+class Kind(Enum):
+    MATRIX, VECTOR = 2, 1
+
+
+@pytest.mark.parametrize("labels", [(True, False), (2, 0), tuple(Kind)])
+def test_a_groups_route_is_its_label(labels):
+    model = small_model()
+    rule = to.Averaged(to.Routed(dict.fromkeys(labels, to.Adam()), lambda name, x: labels[2 - x.ndim]))
+    optimizer = front.Optimizer(model, rule)
+    for _ in range(2):
+        assert all(group["route"] is label for group, label in zip(optimizer.param_groups, labels, strict=True))
+        optimizer.load_state_dict(saved_and_loaded(optimizer.state_dict()))

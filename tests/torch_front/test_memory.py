@@ -1,18 +1,21 @@
 """`compact=True` and `step_in_backward`."""
 
 import copy
+import sys
 import weakref
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
 
 import trackopt as to
 import trackopt.torch as front
 from tests.backend import assert_same_change, bits, exact, values
-from tests.torch_front.common import RULES, everything, flat, loss_of, saved_and_loaded, small_model, train
+from tests.test_kernels import in_a_new_process
+from tests.torch_front.common import RULES, everything, flat, loss_of, saved_and_loaded, small_model, step, train
 
 
 def wide_model(dtype, seed=0):
@@ -231,3 +234,180 @@ def test_a_grad_scaler_is_refused(is_late):
     with pytest.raises(RuntimeError, match="GradScaler"), optimizer.step_in_backward():
         scaler.scale(loss_of(model, 0)).backward()
     assert torch.equal(flat(model), before)
+
+
+@pytest.mark.parametrize("change", [{"weight_decay": 0.5}, {"momentum": 0.9}, {"lr": 0.5}])
+def test_a_setting_that_changes_in_the_block_acts(change):
+    (model, optimizer), (twin, other) = (run(torch.float32, 1, front.SGD, lr=0.1) for _ in range(2))
+    optimizer.zero_grad()
+    with optimizer.step_in_backward():
+        optimizer.param_groups[0].update(change)
+        loss_of(model, 1).backward()
+        model.zero_grad()
+    other.param_groups[0].update(change)
+    assert everything(model, optimizer) == everything(train(twin, other, [1]), other)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [lambda o: o.eval(), lambda o: o.load_state_dict(o.state_dict()), lambda o: o.step_in_backward().__enter__()],
+)
+def test_what_cannot_act_in_the_block_is_refused_before_any_step(call):
+    model, optimizer = run(torch.float32, 2, front.Averaged, rule=to.Adam())
+    before = everything(model, optimizer)
+    with pytest.raises(RuntimeError, match="inside step_in_backward"), optimizer.step_in_backward():
+        call(optimizer)
+        loss_of(model, 0).backward()
+    assert everything(model, optimizer) == before
+
+
+@pytest.mark.parametrize("clip", [nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_])
+def test_clipping_in_the_block_is_refused(clip):
+    model, optimizer = run(steps=0)
+    with pytest.raises(RuntimeError, match="too late to clip"), optimizer.step_in_backward():
+        loss_of(model, 0).backward()
+        clip(model.parameters(), 1.0)
+
+
+def test_a_global_pre_hook_is_refused():
+    model, optimizer = run(steps=0)
+    before = flat(model)
+    with register_optimizer_step_pre_hook(lambda *arguments: None):
+        with pytest.raises(RuntimeError, match="pre-hook"), optimizer.step_in_backward():
+            loss_of(model, 0).backward()
+        assert torch.equal(flat(model), before)
+
+
+def test_a_backward_pass_that_fails_says_what_was_stepped():
+    model, optimizer = run(steps=0)
+    with pytest.raises(ZeroDivisionError, match="already stepped 2 of 4 parameters"), optimizer.step_in_backward():
+        hidden = model[0](torch.ones(4).bfloat16())
+        hidden.register_hook(lambda gradient: 1 / 0)
+        model[2](hidden).sum().backward()
+
+
+def test_the_compiler_traces_none_of_the_block():
+    (model, optimizer), graphs = run(torch.float32, 0), []
+
+    def iteration(batch):
+        with optimizer.step_in_backward():
+            model(batch[:, :4]).sub(batch[:, 4:]).abs().square().mean().backward()
+
+    compiled = torch.compile(iteration, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    for t in range(4):
+        compiled(torch.randn(8, 6, generator=torch.Generator().manual_seed(t)))
+    assert len(graphs) <= 1 and torch.equal(flat(model), flat(run(torch.float32)[0]))
+
+
+def test_a_torch_without_distributed(monkeypatch):
+    model, optimizer = run(steps=0)
+    monkeypatch.setattr(torch.distributed, "is_available", lambda: False)
+    monkeypatch.delattr(torch.distributed, "is_initialized")
+    with optimizer.step_in_backward():
+        loss_of(model, 0).backward()
+    assert optimizer.state[model[0].weight]["step"] == 1
+
+
+def edited(edit, rows=64, dtype=torch.float32, compact=True):
+    """A parameter whose values and moments are edited after two steps, as in pruning and densification."""
+    param = nn.Parameter(torch.ones(rows, 16, dtype=dtype))
+    optimizer = front.Adam([param], 0.1, compact=compact)
+    for _ in range(2):
+        step(optimizer, lambda: (param * torch.arange(rows)[:, None]).sum())
+    entry, param.grad = optimizer.state[param], None
+    entry.update({key: edit(entry[key]) for key in entry.keys() & {"exp_avg", "exp_avg_sq", "residual"}})
+    param.data = edit(param.data).to(dtype) if entry["exp_avg"].shape != param.shape else param.data
+    return param, optimizer
+
+
+ALTERATIONS = {
+    "float rows appended": lambda a: torch.cat([a, torch.zeros(4, 16)]),
+    "rows appended": lambda a: torch.cat([a, torch.zeros_like(a[:4])]),
+    "cast": lambda a: a.float(),
+    "scaled": lambda a: a * 0.5,
+    "pruned to an exact size": lambda a: a[:20].clone(),
+    "pruned within a block": lambda a: a[1:].clone(),
+}
+
+
+@pytest.mark.parametrize("name", ALTERATIONS)
+def test_altered_codes_are_never_read_as_values(name):
+    param, optimizer = edited(ALTERATIONS[name])
+    before = param.detach().clone()
+    with pytest.raises(ValueError, match=r"'exp_avg' of params\['0'\] held 8-bit codes"):
+        step(optimizer, param.sum)
+    with pytest.raises(ValueError, match=r"held 8-bit codes|of dtype torch\.int8"):
+        front.Adam([param]).load_state_dict(optimizer.state_dict())
+    assert torch.equal(param, before)
+
+
+@pytest.mark.parametrize(
+    "zeros", [torch.zeros_like, lambda a: torch.zeros(a.shape), lambda a: torch.zeros_like(a[:20])]
+)
+def test_a_compact_slot_can_be_reset_with_zeros(zeros):
+    runs = [edited(zeros, compact=compact) for compact in (True, False)]
+    moves = []
+    for param, optimizer in runs:
+        before = param.detach().clone()
+        step(optimizer, param.sum)
+        moves.append(param.detach() - before)
+    torch.testing.assert_close(*moves)
+
+
+def test_a_residual_that_is_cast_keeps_its_value():
+    runs = [edited(edit, dtype=torch.bfloat16, compact=False) for edit in (torch.clone, lambda a: a.float())]
+    for param, optimizer in runs:
+        step(optimizer, param.sum)
+    assert bits([runs[0][0].detach(), runs[0][1].state[runs[0][0]]]) == bits(
+        [runs[1][0].detach(), runs[1][1].state[runs[1][0]]]
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rule"),
+    [(torch.float32, to.Compact(to.AdamW())), (torch.bfloat16, to.AdamW()), (torch.float32, to.Averaged(to.AdamW()))],
+    ids=["compact", "bfloat16", "Averaged"],
+)
+def test_a_held_checkpoint_that_cannot_be_live_is_a_snapshot(dtype, rule):
+    model, optimizer = run(dtype, 1, front.Optimizer, rule=rule)
+    held = [optimizer.state_dict(), optimizer.state_dict()]
+    before = bits(held[0]["state"])
+    train(model, optimizer, range(3))
+    assert bits(held[0]["state"]) == bits(held[1]["state"]) == before
+    assert everything(model, optimizer)[0] != everything(*run(dtype, 1, front.Optimizer, rule=rule))[0]
+
+
+PEAK = """
+import torch, trackopt.torch as front
+def peak(action):
+    def status(name):
+        return next(1024 * int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(name))
+    open("/proc/self/clear_refs", "w").write("5")
+    start = status("VmRSS")
+    action()
+    return status("VmHWM") - start
+def tensor(size, dtype):
+    param = torch.ones(size, dtype=dtype, requires_grad=True)
+    param.grad = torch.ones_like(param)
+    return param
+def resume(param):
+    optimizer = front.AdamW([param])
+    optimizer.load_state_dict(torch.load(FILE))
+    optimizer.step()
+def average(param):
+    optimizer = front.Averaged([param], trackopt.AdamW(), compact=True)
+    optimizer.step(), optimizer.step(), optimizer.eval()
+for size in (2**17, 2**24):  # the first round compiles and imports
+    param, half = tensor(size, torch.float32), tensor(size, torch.bfloat16)
+    saved = torch.optim.AdamW([param])
+    saved.step(), torch.save(saved.state_dict(), FILE)
+    peaks = [peak(lambda: resume(param)), peak(lambda: average(param)), peak(lambda: average(half))]
+print(*[own / size for own in peaks])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_no_peak_undoes_the_saving(tmp_path):
+    code = f"FILE = {str(tmp_path / 'saved.pt')!r}" + PEAK
+    resuming, *averaging = map(float, in_a_new_process(code, MALLOC_MMAP_THRESHOLD_="131072"))
+    assert 8 < resuming <= 17 and all(7 < peak < 12 for peak in averaging), (resuming, averaging)

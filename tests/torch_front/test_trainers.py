@@ -13,6 +13,7 @@ import transformers
 import trackopt as to
 import trackopt.torch as front
 from tests.backend import assert_same_change, bits
+from tests.test_kernels import in_a_new_process
 from tests.torch_front.common import flat, loss_of, small_model, started, train
 from trackopt.torch import huggingface
 from trackopt.torch import lightning as lightning_callbacks
@@ -229,3 +230,23 @@ def test_lightnings_lr_finder_takes_a_rule_with_a_query_point(tmp_path):
     found = lightning.pytorch.tuner.Tuner(trainer).lr_find(module, batches, num_training=20, update_attr=False)
     trainer.fit(module, batches)
     assert len(found.results["lr"]) > 10 and not trainer.optimizers[0].param_groups[0]["training"]
+
+
+def test_pytorch_lightning_without_the_package_lightning(tmp_path):
+    code = f"""
+sys.modules["lightning"] = None
+import pytorch_lightning, torch, trackopt.torch
+class Model(pytorch_lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+    def training_step(self, batch):
+        return self.weight * 1
+    def configure_optimizers(self):
+        return trackopt.torch.Averaged(self, trackopt.SGD(1.0), power=0)
+quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False, default_root_dir={str(tmp_path)!r})
+model = Model()
+pytorch_lightning.Trainer(max_epochs=1, accelerator="cpu", **quiet).fit(model, torch.utils.data.DataLoader(range(3)))
+print(model.weight.item())
+"""
+    assert in_a_new_process(code)[-1] == "-2.0"

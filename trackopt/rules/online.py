@@ -189,6 +189,9 @@ class IGT(Rule):
     def point(self, xp: Namespace, k: Scope, x: Array, s: Scope) -> Array:
         return x - k.lead * s.w
 
+    def point_share(self, k: Scope) -> float:
+        return 1 / (1 + k.lead)
+
 
 @dataclass(frozen=True)
 class AutoBayes(Rule):
@@ -264,3 +267,6 @@ class AutoBayes(Rule):
 
     def point(self, xp: Namespace, k: Scope, x: Array, s: Scope) -> Array:
         return x + k.c * self.scaled(xp, k, s.m, s)
+
+    def point_share(self, k: Scope) -> float:
+        return k.K

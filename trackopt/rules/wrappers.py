@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from trackopt._recipe.checks import is_traced, require, require_count
-from trackopt._recipe.passes import Assign, Gradient, Numbers, Pass, Scope, Skip, Sums, Update
+from trackopt._recipe.passes import Assign, Gradient, Numbers, Pass, Scope, Skip, Sums, Update, scope
 from trackopt._recipe.recipe import DUE, EXTRA_STEPS, Recipe, Slot, own
 from trackopt._recipe.source import copy_of
 from trackopt._rule import Branch, Rule, given_arrays, layers, require_rule, routes_of
@@ -278,16 +278,15 @@ class ScheduleFree(Wrapper):
             begin=(*inner.begin, *own(Assign(self.start))),
             forget=own(Assign(self.start), Numbers(self.forget)),
             point=own(Update(self.average)),
-            point_share=self.share_of_y,
+            point_share=lambda numbers: self.point_share(scope(numbers)),
         )
 
     def average(self, xp: Namespace, k: Scope, y: Array, g: Any, s: Scope) -> Array:
         """The paper's `x`. A weight that is exactly 0 has been masked, while its `z` has run on."""
         return xp.where(y == 0, y, y + (1 - 1 / self.beta) * (s.z - y))
 
-    def share_of_y(self, numbers: Mapping[str, Any]) -> Any:
-        """Without `z`, a step is `x += share_of_y*(y - x)`."""
-        c = numbers["top"] ** 2 / numbers["weights"] if numbers["weights"] else 1.0
+    def point_share(self, k: Scope) -> float:
+        c = k.top**2 / k.weights if k.weights else 1.0
         return c / (1 - self.beta * (1 - c))
 
     def forget(self, xp: Namespace, k: Scope) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 
 from trackopt._recipe.passes import Sums, Whole
 from trackopt._step import traces
+from trackopt.torch import _views
 from trackopt.torch._group import Group
 from trackopt.torch._saving import ROUTE_KEY
 
@@ -29,7 +30,7 @@ _SHARING = {
 _CALLBACKS = {
     "transformers.trainer": "trackopt.torch.huggingface",
     "lightning.pytorch.trainer.trainer": "trackopt.torch.lightning",
-    "pytorch_lightning.trainer.trainer": "trackopt.torch.lightning",
+    "pytorch_lightning.trainer.trainer": "trackopt.torch.pytorch_lightning",
 }
 
 
@@ -38,7 +39,7 @@ def meet(optimizer: Any, groups: list[Group]) -> None:
     frames = {frame.f_globals.get("__name__", ""): frame for frame, _ in walk_stack(sys._getframe(1))}
     engines = [engine for module, engine in _SHARING.items() if module in frames]
     for group in groups:
-        is_fsdp1 = any(hasattr(p, "_fsdp_flattened") or hasattr(p, "_is_flat_param") for p in group.members)
+        is_fsdp1 = any(map(_views.is_of_fsdp1, group.members))
         for engine, cuts_tensors in engines + [("FSDP1", True)] * is_fsdp1:
             for need in _needs(group, cuts_tensors):
                 raise ValueError(

@@ -3,7 +3,7 @@
 import random
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from trackopt._step.commit import Write, commit
-from trackopt.torch import _views
+from trackopt.torch import _model, _views
 
 Closure = Callable[[], Any]
 Gradients = list[Tensor | None]
@@ -57,12 +57,14 @@ class Buffers:
                     self.saved[module] = {name: (buffer, buffer.clone()) for name, buffer in buffers}
 
     @contextmanager
-    def watching(self, module: torch.nn.Module | None) -> Iterator[None]:
-        """Remember the buffers of `module`, or else of every module that runs."""
+    def watching(self, module: torch.nn.Module | None, owners: Iterable[torch.nn.Module]) -> Iterator[None]:
+        """Remember the buffers of `module`, or else of the parameters' `owners` and of every module that runs."""
         if module is not None:
             self.remember(module)
             yield
         else:
+            for owner in owners:  # compiled code calls no hook that came after it
+                self.remember(owner)
             with torch.nn.modules.module.register_module_forward_pre_hook(torch.compiler.disable(self.remember)):
                 yield
 
@@ -123,6 +125,7 @@ class Closures:
     def __init__(self, module: torch.nn.Module | None) -> None:
         self.module = module
         self.left: dict[int, tuple[Any, int]] = {}  # by parameter, the gradient that the last pass left
+        self.found: list[torch.nn.Module] | None = None
 
     def paired(
         self, closure: Closure, params: Sequence[Tensor], anchors: dict[Tensor, Tensor], guard: Any, undo: list[Write]
@@ -135,7 +138,7 @@ class Closures:
         buffers, moved = self._begin(params, undo), list(anchors)
         undo.append(partial(_assign, moved, [param.detach().clone() for param in moved]))
         _assign(moved, list(anchors.values()))
-        with buffers.watching(self.module), _replayable_randomness(params), guard:
+        with buffers.watching(self.module, self._owners(params)), _replayable_randomness(params), guard:
             _, at_anchor = _gradients(closure, params, probe)
         commit(undo[-1:])
         undo.pop()
@@ -149,11 +152,17 @@ class Closures:
     def single(self, closure: Closure, params: Sequence[Tensor], guard: Any, undo: list[Write]) -> Any:
         """The loss of a pass that leaves its gradients, and no trace in the buffers."""
         buffers = self._begin(params, undo)
-        with buffers.watching(self.module), guard:
+        with buffers.watching(self.module, self._owners(params)), guard:
             loss, _ = _gradients(closure, params)
         buffers.restore()
         self._end(params)
         return loss
+
+    def _owners(self, params: Sequence[Tensor]) -> Iterator[torch.nn.Module]:
+        """The modules that these parameters make up. They are looked for once, and only if this is iterated."""
+        if self.found is None:
+            self.found = _model.wholly_of(_model.modules_of({*params}, None), {*params})
+        yield from self.found
 
     def _begin(self, params: Sequence[Tensor], undo: list[Write]) -> Buffers:
         buffers = Buffers()

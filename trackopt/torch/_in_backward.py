@@ -24,6 +24,7 @@ from trackopt.backends.arrays.torch import TORCH
 from trackopt.torch._compiler import uncompiled
 from trackopt.torch._group import Group
 from trackopt.torch._groups import Groups
+from trackopt.torch._model import subclasses_of
 
 
 def _obstacles(group: Group) -> Iterator[str]:
@@ -50,10 +51,7 @@ def _has_grad_scaler() -> bool:
 
 
 def _scaler_types() -> list[type]:
-    kinds: list[type] = [torch.amp.GradScaler]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    return kinds
+    return subclasses_of(torch.amp.GradScaler)
 
 
 def _refusal(cause: str) -> RuntimeError:

@@ -21,7 +21,16 @@ from trackopt.torch import _entries, _names, _statistics, _views
 from trackopt.torch._counts import first_values
 from trackopt.torch._entries import QUERY, Entry
 from trackopt.torch._group import Group, Options
-from trackopt.torch._saving import CHOICE_KEY, FORMAT_KEY, HALF_KEY, ROUTE_KEY, RULE_KEY, STATELESS_KEY, bookkeeping
+from trackopt.torch._saving import (
+    CHOICE_KEY,
+    FORMAT_KEY,
+    HALF_KEY,
+    ROUTE_KEY,
+    RULE_KEY,
+    STATELESS_KEY,
+    bookkeeping,
+    is_elsewhere,
+)
 from trackopt.torch._template import Template
 
 _WRAPPING_MODULES = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
@@ -149,6 +158,8 @@ def _entry(group: Group, param: Tensor, given: Any, saved: _SavedGroup, place: i
     """A parameter's new entry, and the keys at which it still has the checkpoint's own tensors."""
     recipe, keys = group.recipe, group.template.keys
     is_ours = saved.options.get(RULE_KEY) == group.template.name
+    if is_elsewhere(param):
+        return {}, []
     if param not in group.members or not (given or (is_ours and param.requires_grad)):
         return deepcopy(dict(given or {})), []
     if given is None and place not in saved.stateless and (recipe.slots or migrations.had_every_entry(saved.version)):

@@ -3,6 +3,7 @@
 import gc
 import weakref
 from collections.abc import Callable, Collection, Iterable
+from itertools import compress
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,13 +17,27 @@ def modules_of(params: Collection[Tensor], model: nn.Module | None) -> list[nn.M
     """
     candidates: Iterable[nn.Module]
     if model is None:
-        # `isinstance` would wake up lazy proxies, and a module that another thread is making has no parts yet.
-        candidates = [found for found in gc.get_objects() if issubclass(type(found), nn.Module)]
-        candidates = [module for module in candidates if "_modules" in vars(module)]
+        # This loop runs in C. It has a million objects to look at once the usual libraries are imported.
+        objects = gc.get_objects()
+        found = compress(objects, map(set(subclasses_of(nn.Module)).__contains__, map(type, objects)))
+        candidates = [module for module in found if "_modules" in vars(module)]  # another thread may be making one
     else:
         candidates = model.modules()
     holding = [module for module in candidates if any(param in params for param in parameters_in(module))]
     return sorted(holding, key=lambda module: len(list(nn.Module.modules(module))))
+
+
+def wholly_of(modules: Iterable[nn.Module], params: Collection[Tensor]) -> list[nn.Module]:
+    """Those whose trainable parameters are all among these. A larger one may also hold another optimizer's model."""
+    return [module for module in modules if all(p in params for p in parameters_in(module) if p.requires_grad)]
+
+
+def subclasses_of(base: type) -> list[type]:
+    """The class itself, and all that derive from it."""
+    kinds = [base]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    return kinds
 
 
 def parameters_in(module: nn.Module) -> list[Tensor]:
@@ -36,7 +51,8 @@ class LoadWatch:
     def __init__(self, modules: Iterable[nn.Module], on_load: Callable[[nn.Module, list[str]], None]) -> None:
         self.on_load = on_load
         hook = _Hook(weakref.ref(self))
-        handles = [nn.Module.register_load_state_dict_pre_hook(module, hook) for module in modules]
+        # A scripted module refuses the public method, though it runs the hooks.
+        handles = [nn.Module._register_load_state_dict_pre_hook(module, hook, with_module=True) for module in modules]
         weakref.finalize(self, lambda: [handle.remove() for handle in handles])
 
 

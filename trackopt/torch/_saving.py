@@ -76,9 +76,14 @@ class Loans:
         self.lent = []
 
 
+def is_elsewhere(param: Tensor) -> bool:
+    """Whether FSDP1 has left all of a parameter to other processes. Its count here would contradict theirs."""
+    return _views.is_of_fsdp1(param) and param.numel() == 0
+
+
 def entries_to_save(states: States, recipes: Mapping[Tensor, Recipe], loans: Loans) -> dict[Tensor, Any]:
     """For each parameter of `recipes`, a copy of its entry. The tensors are all live, or all a snapshot."""
-    live = {param: entry for param, entry in states.items() if param in recipes}
+    live = {param: entry for param, entry in states.items() if param in recipes and not is_elsewhere(param)}
     saved = {param: _with_values(entry, param) if isinstance(entry, dict) else entry for param, entry in live.items()}
     cells = [(param, key) for param, entry in saved.items() if isinstance(entry, dict) for key in entry]
     if any(saved[param][key] is not live[param][key] or is_packed(key, recipes[param]) for param, key in cells):
@@ -97,12 +102,15 @@ def _with_values(entry: Entry, param: Tensor) -> Entry:
             and recode.is_decodable(TORCH, entry, key)
             and not _entries.has_resized_codes(entry, key)
         ):
-            is_byte = entry[key].itemsize == 1 and not param.is_complex()
+            # FSDP1 gathers all of a parameter's state through one buffer, of one dtype.
+            is_byte = entry[key].itemsize == 1 and not (param.is_complex() or _views.is_of_fsdp1(param))
             if is_byte and entry[key].is_cpu and not entry[key].any():
                 # Pages that are never written take no memory. accelerate saves and loads every new optimizer.
                 values = torch.from_numpy(np.zeros(entry[key].shape, np.int16)).view(torch.bfloat16)
             else:
                 values = recode.as_reals(TORCH, entry, key, "bfloat16" if is_byte else "float32")
+            if _views.is_of_fsdp1(param):
+                values = values.to(_views.state_dtype(param))
             if _views.needs_view(param) and values.shape == _views.local(param).shape:
                 values = _views.as_state(values, param, values.dtype if is_byte else None)
             new[key] = values

@@ -56,15 +56,13 @@ class Statistic(NamedTuple):
 def statistics_in(modules: Sequence[nn.Module], params: Collection[Tensor]) -> list[Statistic]:
     """Those of the modules whose trainable parameters are all among these. The smallest modules must come first."""
     found: dict[tuple[nn.Module, str], Statistic] = {}
-    for module in modules:
-        own = _model.parameters_in(module)
-        if all(param in params for param in own if param.requires_grad):
-            owner = next(param for param in own if param in params)
-            for prefix, layer in nn.Module.named_modules(module):
-                for name, buffer in layer._buffers.items():
-                    if name.startswith("running_") and buffer is not None and buffer.is_floating_point():
-                        path = f"{prefix}.{name}" if prefix else name
-                        found.setdefault((layer, name), Statistic(layer, name, owner, path))
+    for module in _model.wholly_of(modules, params):
+        owner = next(param for param in _model.parameters_in(module) if param in params)
+        for prefix, layer in nn.Module.named_modules(module):
+            for name, buffer in layer._buffers.items():
+                if name.startswith("running_") and buffer is not None and buffer.is_floating_point():
+                    path = f"{prefix}.{name}" if prefix else name
+                    found.setdefault((layer, name), Statistic(layer, name, owner, path))
     return list(found.values())
 
 

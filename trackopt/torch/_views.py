@@ -12,6 +12,11 @@ def is_distributed(tensor: object) -> bool:
     return hasattr(tensor, "device_mesh")  # importing DTensor itself takes half a second
 
 
+def is_of_fsdp1(param: Tensor) -> bool:
+    """Whether FSDP1 has flattened it. This process then has a part of its values, or none."""
+    return hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param")
+
+
 def needs_view(tensor: Tensor) -> bool:
     return tensor.is_complex() or is_distributed(tensor)
 

@@ -1,0 +1,14 @@
+"""A callback for Lightning, as the package `pytorch_lightning`."""
+
+from pytorch_lightning import Callback
+
+from trackopt.torch._lightning import EvalPointHooks
+
+__all__ = ["EvalPointCallback"]
+
+
+class EvalPointCallback(EvalPointHooks, Callback):
+    """Makes Lightning validate, test, predict, save and end on the point to evaluate.
+
+    An optimizer that needs this callback adds it by itself.
+    """
