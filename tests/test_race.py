@@ -1,5 +1,6 @@
 """`race`, on made-up losses whose best settings are known."""
 
+import json
 from math import inf, log10, nan
 
 import numpy as np
@@ -28,7 +29,72 @@ def test_the_grid_widens_to_the_best_lr_and_the_seeds_are_fresh(best):
 
 def test_a_loss_that_falls_for_ever_is_given_up_and_one_that_is_flat_is_not_followed():
     assert "may lie beyond the grid" in quietly([to.SGD()], lambda rule, seed: -rule.lr).table()
-    assert quietly([to.SGD()], lambda rule, seed: 1).entries["SGD"].rule == to.SGD()
+    flat = quietly([to.SGD()], lambda rule, seed: 1)
+    assert flat.entries["SGD"].rule == to.SGD() and "SGD is not tuned" in flat.table()
+
+
+@pytest.mark.parametrize("best", [1e-6, 10])
+def test_a_flat_first_grid_is_widened_both_ways(best):
+    result = quietly([to.SGD()], lambda rule, seed: min(valley(best)(rule, seed), 3))
+    assert result.entries["SGD"].rule.lr == pytest.approx(best) and "not tuned" not in result.table()
+
+
+def test_the_table_says_that_tuning_runs_raised():
+    def train(rule, seed):
+        if rule.lr > 2e-3:
+            raise RuntimeError("out of memory")
+        return valley()(rule, seed)
+
+    assert "2 of 7 tuning runs raised, as RuntimeError: out of memory" in quietly([to.SGD()], train).table()
+
+
+def trained_on(data, config):
+    def helper(rule):
+        return log10(rule.lr / config["best"]) ** 2
+
+    return lambda rule, seed: helper(rule) + float(data.sum())
+
+
+@pytest.mark.parametrize(
+    ("other", "what"),
+    [
+        (lambda rule, seed: 1.0, "the code of train"),
+        (trained_on(np.zeros(3), {"best": 0.1}), "data in train"),
+        (trained_on(np.ones(3), {"best": 1.0}), "config in helper"),
+    ],
+)
+def test_the_log_of_another_train_is_refused_and_kept(other, what, tmp_path):
+    log = tmp_path / "log.json"
+    first = quietly([to.SGD()], trained_on(np.ones(3), {"best": 0.1}), log=log)
+    with pytest.raises(ValueError, match=f"the log of another train, since {what}"):
+        quietly([to.SGD()], other, log=log)
+    again = quietly([to.SGD()], trained_on(np.ones(3), {"best": 0.1}), log=log)
+    assert again.entries["SGD"].runs == first.entries["SGD"].runs  # the seconds too
+
+
+def test_another_schedule_runs_again(tmp_path):
+    def train(rule, seed):
+        return log10(rule.lr(1) / 0.1) ** 2 + rule.lr(0)
+
+    losses = [
+        quietly({"a": to.SGD(schedule)}, train, log=tmp_path / "log.json").entries["a"].loss
+        for schedule in (lambda count: 0.1, lambda count: 0.1 * count)
+    ]
+    assert losses == pytest.approx([0.1, 0])
+
+
+def test_a_log_that_names_no_train_is_used_and_the_table_says_so(tmp_path):
+    log = tmp_path / "log.json"
+    quietly([to.SGD()], valley(), log=log)
+    log.write_text(json.dumps({"race": json.loads(log.read_text())["race"]}))
+    assert "does not say which train" in quietly([to.SGD()], pytest.fail, log=log).table()
+
+
+@pytest.mark.parametrize("runs", [[], None, {"a": None}, {"a": [1]}, {"a": [[], [], 1]}, {"a": [[1], ["x"], 1]}])
+def test_a_damaged_log_is_refused_by_name(runs, tmp_path):
+    (tmp_path / "log.json").write_text(json.dumps({"race": runs}))
+    with pytest.raises(ValueError, match=r"log\.json is not the log of a race, or is damaged"):
+        quietly([to.SGD()], pytest.fail, log=tmp_path / "log.json")
 
 
 def test_wrappers_routes_and_schedules_are_scaled_as_a_whole():

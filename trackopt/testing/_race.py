@@ -1,7 +1,5 @@
 """Tunes several rules alike on a user's training function."""
 
-import json
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from inspect import signature
@@ -16,12 +14,14 @@ from tqdm.auto import tqdm
 from trackopt._recipe.checks import plain, require, require_count
 from trackopt._rule import Rule, layers, require_rule
 from trackopt.rules.wrappers import Routed
+from trackopt.testing._race_log import Log, key_of
 from trackopt.testing._standings import Entry, Race, Run
 
 Maker = Callable[..., Rule]
 Train = Callable[[Rule, int], Any]
 MOST_WIDENINGS = 12
 _TUNING_SEED = 0
+_FLAT = 1e-3  # losses that differ by less than this share cannot tell one lr from another
 
 
 def race(
@@ -52,8 +52,8 @@ def race(
         ratio: Between neighbours on the grid of `lr`.
         reach: The grid's first points on each side of the start. It is widened while its best is at an edge.
         refinements: How often the spacing is then halved, round the best.
-        log: A JSON file that keeps every run, so that a second call goes on where the first stopped. Delete it
-            when you change `train`, or a function within a rule.
+        log: A JSON file that keeps every run, so that a second call goes on where the first stopped. It is
+            refused if the code of `train`, or a variable that it reads, has changed since.
         progress: Show a progress bar.
     """
     seeds, reach = require_count("seeds", seeds), require_count("reach", reach)
@@ -64,6 +64,7 @@ def race(
         raise ValueError(f"also_tune has {name!r}, which is not among the rules {list(named)}")
     runner = _Runner(train, None if log is None else Path(log))
     searches = [_Search(name, given, also_tune.get(name, {}), ratio, runner) for name, given in named.items()]
+    is_complete = True
     with tqdm(unit="run", disable=not progress) as runner.bar:
         try:
             for number, search in enumerate(searches, 1):
@@ -71,8 +72,8 @@ def race(
                 search.tune(reach, refinements)
                 search.finish(seeds)
         except KeyboardInterrupt:
-            return Race({search.name: search.entry() for search in searches}, is_complete=False)
-    return Race({search.name: search.entry() for search in searches})
+            is_complete = False
+    return Race({search.name: search.entry() for search in searches}, is_complete, runner.log.is_of_unknown_train)
 
 
 def _named(rules: Any) -> dict[str, Any]:
@@ -92,19 +93,12 @@ class _Runner:
     bar: Any
 
     def __init__(self, train: Train, log: Path | None) -> None:
-        self.train, self.log, self.has_ever_returned = train, log, False
+        self.train, self.log, self.has_ever_returned = train, Log(log, train), False
         self.error: Exception | None = None
-        self.kept: dict[str, Any] = {}
-        if log is not None:
-            try:
-                self.kept = json.loads(log.read_text())["race"] if log.exists() else {}
-            except (ValueError, KeyError, TypeError):
-                raise ValueError(f"{log} is not the log of a race") from None
-            self._save(log)  # now, so that a wrong path costs no run
 
     def __call__(self, name: str, rule: Rule, settings: dict[str, Any], seed: int) -> Run:
-        key = re.sub(r" at 0x\w+", "", f"{name}, seed {seed}, {settings}: {rule}")
-        if key not in self.kept:
+        key = key_of(name, rule, settings, seed)
+        if key not in self.log.results:
             self.bar.set_postfix(settings, seed=seed)
             start, error = perf_counter(), ""
             try:
@@ -116,17 +110,9 @@ class _Runner:
             self.bar.update()
             if error:  # it is not kept, since its cause may be mended
                 return Run(settings, seed, steps, losses, seconds, error)
-            self.kept[key] = steps, losses, seconds
-            if self.log:
-                self._save(self.log)
+            self.log.add(key, (steps, losses, seconds))
         self.has_ever_returned = True
-        return Run(settings, seed, *self.kept[key])
-
-    def _save(self, log: Path) -> None:
-        log.parent.mkdir(parents=True, exist_ok=True)
-        partial = log.with_name(log.name + ".partial")
-        partial.write_text(json.dumps({"race": self.kept}))
-        partial.replace(log)
+        return Run(settings, seed, *self.log.results[key])
 
 
 def _curve(result: Any) -> tuple[list[float], list[float]]:
@@ -149,7 +135,7 @@ class _Search:
     def __init__(self, name: str, given: Any, others: Mapping[str, Sequence[Any]], ratio: float, run: _Runner) -> None:
         self.name, self.others, self.ratio, self.run = name, {k: list(v) for k, v in others.items()}, ratio, run
         self.lr_name, self.start, self.make = _maker(name, given)
-        self.place, self.is_at_edge = 0.0, False
+        self.place, self.is_at_edge, self.is_flat = 0.0, False, False
         if "lr" in others or not all(self.others.values()):
             raise ValueError(f"also_tune[{name!r}] needs a value for each setting, and no lr, which is always tuned")
         self.chosen = {} if isinstance(given, Rule) else {key: values[0] for key, values in self.others.items()}
@@ -184,18 +170,22 @@ class _Search:
             options = [self.chosen, *[{**self.chosen, key: value} for value in values]]
             self.chosen = min(options, key=lambda chosen: self.loss(self.place, chosen))
         if self.others:
-            self.widen(1)
+            self.widen(1, is_first=False)
         for level in range(1, refinements + 1) if self.loss(self.place) < inf else ():
             self.place = min((self.place, self.place - 2**-level, self.place + 2**-level), key=self.loss)
 
-    def widen(self, reach: int) -> None:
+    def widen(self, reach: int, is_first: bool = True) -> None:
         places = [self.place + offset for offset in sorted(range(-reach, reach + 1), key=abs)]
-        for _ in range(MOST_WIDENINGS + 1):
-            self.place = min(places, key=self.loss)
+        for widening in range(MOST_WIDENINGS + 1):
+            self.place, losses = min(places, key=self.loss), list(map(self.loss, places))
+            # A flat grid shows no direction, so it grows on each side in turn.
+            is_flat = max(losses) < inf and max(losses) - min(losses) <= _FLAT * abs(min(losses))
+            self.is_flat = is_flat and (is_first or self.is_flat)  # round a tuned lr, it is only a wide optimum
             goes_down = self.place == min(places) or self.loss(self.place) == inf
             self.is_at_edge = goes_down or self.place == max(places)
-            if not self.is_at_edge:
+            if not (self.is_at_edge or self.is_flat):
                 return
+            goes_down = goes_down if self.is_at_edge else widening % 2 == 1
             places.append(min(places) - 1 if goes_down else max(places) + 1)
 
     def finish(self, seeds: int) -> None:
@@ -205,7 +195,8 @@ class _Search:
 
     def entry(self) -> Entry:
         settings = self.settings(self.place, self.chosen)
-        return Entry(self.rule(self.place, self.chosen), settings, self.runs, [*self.tuning.values()], self.is_at_edge)
+        rule, tuning = self.rule(self.place, self.chosen), list(self.tuning.values())
+        return Entry(rule, settings, self.runs, tuning, self.is_at_edge, self.is_flat)
 
 
 def _maker(name: str, given: Any) -> tuple[str, float, Callable[[float, dict[str, Any]], Rule]]:

@@ -58,6 +58,7 @@ class Entry(NamedTuple):
         runs: One for each fresh seed. There is none if every setting diverged, or the race was stopped first.
         tuning: The runs that chose the settings.
         is_at_edge: Whether the best `lr` was still the grid's last when the widening was given up.
+        is_flat: Whether every `lr` of the widened grid gave much the same loss, so that none was really chosen.
     """
 
     rule: Rule
@@ -65,6 +66,7 @@ class Entry(NamedTuple):
     runs: list[Run]
     tuning: list[Run]
     is_at_edge: bool = False
+    is_flat: bool = False
 
     @property
     def loss(self) -> float:
@@ -88,10 +90,12 @@ class Race:
     Attributes:
         entries: By name.
         is_complete: False after Ctrl-C.
+        has_unchecked_log: Whether runs came from a log that does not describe its `train`.
     """
 
     entries: dict[str, Entry]
     is_complete: bool = True
+    has_unchecked_log: bool = False
 
     def table(self, baseline: str | None = None) -> str:
         """Markdown, with the best first. Curves also give the steps and seconds to the baseline's final loss.
@@ -103,6 +107,8 @@ class Race:
         has_curves = target < inf and any(run.steps for entry in self.entries.values() for run in entry.runs)
         rows = [["Rule", "Final loss", "Range", *[f"Steps to {baseline}'s", "Seconds to it"] * has_curves, "Tuned"]]
         notes = [] if self.is_complete else ["The race was interrupted."]
+        if self.has_unchecked_log:
+            notes.append("The log does not say which train it is of, so its runs may be another's.")
         for name, entry in sorted(self.entries.items(), key=lambda item: item[1].loss):
             losses = [run.loss for run in entry.runs]
             error = next((f" It raised {run.error}" for run in entry.runs or entry.tuning if run.error), "")
@@ -114,7 +120,7 @@ class Race:
                 row += [_figure(entry.steps_to(target), "never", 0), _figure(entry.seconds_to(target), "never")]
             rows.append([*row, ", ".join(f"{key} {_short(value)}" for key, value in entry.settings.items())])
             notes += [f"{name} failed on {losses.count(inf)} of {len(losses)} seeds.{error}"] * (inf in losses)
-            notes += [f"The best lr of {name} may lie beyond the grid."] * entry.is_at_edge
+            notes += _doubts_about_tuning(name, entry)
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         rows.insert(1, ["-" * width for width in widths])
         lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
@@ -167,6 +173,19 @@ class Race:
         if baseline not in self.entries:
             raise ValueError(f"the baseline {baseline!r} is not among {list(self.entries)}")
         return baseline, self.entries[baseline].loss
+
+
+def _doubts_about_tuning(name: str, entry: Entry) -> list[str]:
+    doubts = []
+    if entry.is_flat:
+        doubts.append(f"{name} is not tuned: its loss was flat over the whole grid of lr.")
+    elif entry.is_at_edge:
+        doubts.append(f"The best lr of {name} may lie beyond the grid.")
+    if errors := [run.error for run in entry.tuning if run.error]:
+        doubts.append(
+            f"{name} may not be tuned: {len(errors)} of {len(entry.tuning)} tuning runs raised, as {errors[0]}"
+        )
+    return doubts
 
 
 def _frame(panels: Sequence[Any], losses: list[float]) -> None:
