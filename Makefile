@@ -2,13 +2,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-lowest lint docs bench bench-full
+.PHONY: demo test test-full test-lowest lint docs bench bench-full
 
 demo: .venv/.examples
 	$(BIN)/python docs/examples/digits.py
 
 test: lint docs
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --dist=loadgroup --quiet
+
+test-full: lint docs
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --dist=loadgroup --quiet -m "not huge"
+	$(BIN)/pytest --quiet -m huge
 
 # The tests, with every ">=" of pyproject.toml's dependencies read as "==". pip's resolver gets lost in that.
 test-lowest:

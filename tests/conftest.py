@@ -58,22 +58,23 @@ def fused(request):
     yield from _backend(*request.param)
 
 
-# JAX, and CuPy on the host, compile for each rule. Every rule meets its oracle under jit and runs in tests/cuda, so
-# these sweeps take them through a few rules only.
-_SAMPLE = {"AdaTrack", "AutoBayes", "SARAH", "Lion", "SOAP", "Compact"}
+# JAX, and CuPy on the host, compile for each rule. In these sweeps their cases are slow, but for a few rules'.
+_QUICK_RULES = {"AdaTrack", "AdamW", "AutoBayes", "SARAH", "Lion", "SOAP", "Compact"}
 _ON_HOST = ("cupy-",) * host.is_needed()
-_THINNED = {
+_SLOW_BACKENDS = {
     "test_whole_trajectory": ("jax-step-", *_ON_HOST),
     "test_a_nan_gradient_stays_visible": ("jax-step-", "jax-jit-"),
     "test_a_zero_lr_moves_nothing": _ON_HOST,
     "test_guarded_equals_clipping_and_then_stepping": _ON_HOST,
     "test_a_skipped_step_leaves_no_trace": _ON_HOST,
+    "test_the_named_rows_take_a_dense_step_and_the_others_none": _ON_HOST,
+    "test_decay_and_momentum_of_sgd_and_adagrad_reach_every_row": _ON_HOST,
+    "test_a_gradient_that_would_overflow_the_state_is_skipped": _ON_HOST,
+    "test_tracking_sees_the_gradient_that_an_inner_guard_clipped": _ON_HOST,
 }
 
 
-def pytest_collection_modifyitems(items):
-    def is_thinned_out(item):
-        slow = _THINNED.get(item.originalname)
-        return slow and item.callspec.id.startswith(slow) and item.callspec.id.rpartition("-")[2] not in _SAMPLE
-
-    items[:] = [item for item in items if not is_thinned_out(item)]
+def pytest_itemcollected(item):
+    backends = _SLOW_BACKENDS.get(item.originalname)
+    if backends and item.callspec.id.startswith(backends) and item.callspec.id.rpartition("-")[2] not in _QUICK_RULES:
+        item.add_marker(pytest.mark.slow)

@@ -45,22 +45,6 @@ CASES = {
 def test_backends_agree(name):
     # On the host CuPy compiles for long, so it has only the runs of tests/cuda.
     libraries = [library for library in installed_libraries() if library.name != "cupy" or not host.is_needed()]
-    if name in (
-        "SGD",
-        "Adagrad",
-        "RMSprop",
-        "Adadelta",
-        "Adam",
-        "AdamW",
-        "NAT",
-        "Adan",
-        "ROOTSGD",
-        "SAG",
-        "SVRG",
-        "Proximal",
-    ):
-        # JAX is slow to compile. These share their operations with other cases, and meet their oracles under it.
-        libraries = [library for library in libraries if library.name != "jax"]
     runs = assert_backends_agree(*CASES[name], steps=6, dtypes="float32", libraries=libraries)
     assert {run.library for run in runs} == {library.name for library in libraries}
     others = {"float64", "float16", "bfloat16"}
@@ -69,6 +53,14 @@ def test_backends_agree(name):
         libraries, others = [library for library in libraries if library.has_kernels], {"float64", "bfloat16"}
     runs = assert_backends_agree(*CASES[name], steps=6, dtypes=others, libraries=libraries)
     assert {run.dtype for run in runs} == others
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_backends_agree_in_half_precision(name):
+    libraries = [library for library in installed_libraries() if library.name != "cupy" or not host.is_needed()]
+    runs = assert_backends_agree(*CASES[name], steps=6, dtypes=("float16", "bfloat16"), libraries=libraries)
+    assert {run.dtype for run in runs} == {"float16", "bfloat16"}
 
 
 def test_the_self_check_has_every_rule():

@@ -186,10 +186,15 @@ def test_a_sparse_step_visits_only_its_own_features(kind):
     assert run.walk.table.size == N * (kind is to.SAGA)
 
 
-@pytest.mark.parametrize("library", installed_libraries(), ids=lambda library: library.name)
+@pytest.mark.parametrize(
+    "library",
+    [
+        pytest.param(own, marks=[pytest.mark.slow] * (own.name == "cupy" and host.is_needed()))
+        for own in installed_libraries()
+    ],
+    ids=lambda library: library.name,
+)
 def test_every_library_finds_the_optimum(library):
-    if library.name == "cupy" and host.is_needed():
-        pytest.skip("it compiles for long")
     with library.precision("float64"):
         result = to.minimize(to.LinearModel(library.array(X), Y["softmax"], "softmax", 0.01, 0.02), batch_size=50)
     assert result.success and library.adapter.owns(result.x["coef"])

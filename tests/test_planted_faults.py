@@ -5,15 +5,19 @@ import copy
 import inspect
 import textwrap
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
 
-from tests import oracles, problem
+import trackopt as to
+from tests import oracles, problem, test_linear_algebra
 from tests.backend import Backend
+from tests.torch_front import test_averages
 from trackopt._rule import layers
 from trackopt.rules import (
+    _covariance,
+    _linalg,
     _parts,
     adam,
     baselines,
@@ -27,7 +31,12 @@ from trackopt.rules import (
 )
 from trackopt.testing._libraries import probe
 
-MODULES = (_parts, adam, baselines, decentralised, matrices, momentum, online, tracking, two_gradients, wrappers)
+# Each module of maths, and those whose rules it serves.
+MODULES = {
+    own: (own,)
+    for own in (adam, baselines, decentralised, matrices, momentum, online, tracking, two_gradients, wrappers)
+}
+MODULES |= {_parts: tuple(MODULES), _linalg: (matrices,), _covariance: (online,)}
 # These hold no maths of a step, or only terms that are below the oracles' resolution.
 PASSED_OVER = ("check", "_remainder", "_name")
 HARMLESS = {"RMSprop.update: self.alpha * s.m + (1 - self.alpha) * g"}  # only the square of m is used
@@ -42,6 +51,27 @@ HARMLESS |= {
 }
 # Other ranks, layouts and tiny gradients are in test_matrices.
 HARMLESS |= {"Adafactor.factor: -1", "Adafactor.factor: xp.finfo(x.dtype).eps", "Muon.orthogonalise: -1"}
+# One of the two is only the scale of a term that orders the null space, and any positive scale gives that order.
+HARMLESS |= {"eigenbasis: -1"}
+# Checks of what the oracles' problem does not have: oblong and singular matrices, frozen weights, buffers and loads.
+_LINEAR_ALGEBRA = [check for name, check in vars(test_linear_algebra).items() if name.startswith("test_")]
+_SHARES = test_averages.test_statistics_are_averaged_with_the_weights_own_shares
+_WITH_THE_MODEL = test_averages.WAYS["model"]
+OTHER_CHECKS = {
+    _linalg: _LINEAR_ALGEBRA,
+    _covariance: _LINEAR_ALGEBRA,
+    online: [partial(_SHARES, to.IGT(0.1))],
+    wrappers: [
+        partial(_SHARES, to.ScheduleFree(to.SGD(0.1))),
+        partial(test_averages.test_it_equals_torchs_averaged_model, _WITH_THE_MODEL, test_averages.freeze),
+        partial(
+            test_averages.test_weights_that_are_loaded_in_train_mode_restart_the_average,
+            _WITH_THE_MODEL,
+            to.Averaged,
+            range(3),
+        ),
+    ],
+}
 FLIPPED = {ast.Add: ast.Sub, ast.Sub: ast.Add}
 expected = cache(oracles.expected)
 
@@ -88,7 +118,7 @@ def mutants(function):
             yield f"{function.__qualname__}: {ast.unparse(node)}", code
 
 
-def is_seen(names):
+def is_seen(names, other_checks):
     numpy = Backend(probe("numpy"), "step_reference")
     for name in names:
         try:
@@ -97,24 +127,29 @@ def is_seen(names):
             return True
         if not np.allclose(found, expected(name), rtol=0, atol=1e-10 * abs(expected(name) - problem.X0).max()):
             return True
+    for check in other_checks:
+        try:
+            check()
+        except (ArithmeticError, AssertionError, IndexError, TypeError, ValueError, pytest.fail.Exception):
+            return True
     return False
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("module", MODULES, ids=lambda module: module.__name__.rpartition(".")[2])
 def test_every_planted_fault_fails_an_oracle(module, monkeypatch):
+    served = [own.__name__ for own in MODULES[module]]
     names = [
-        n
-        for n, (rule, _) in oracles.CASES.items()
-        if module is _parts or any(own.__module__ == module.__name__ for own in (rule, *layers(rule)))
+        n for n, (rule, _) in oracles.CASES.items() if any(own.__module__ in served for own in (rule, *layers(rule)))
     ]
-    assert not is_seen(names)
+    other_checks = OTHER_CHECKS.get(module, [])
+    assert not is_seen(names, other_checks)
     planted, unseen = 0, []
     for function in functions(module):
         for text, code in mutants(function):
             with monkeypatch.context() as patch:
                 patch.setattr(function, "__code__", code)
                 planted += 1
-                unseen += [] if is_seen(names) else [text]
+                unseen += [] if is_seen(names, other_checks) else [text]
     assert planted >= 5
     assert not "; ".join(set(unseen) - HARMLESS)

@@ -32,8 +32,6 @@ NAMED = np.isin(np.arange(12), INDICES)[:, None]
     ids=["AdamW", "Guarded", "a user's", "bfloat16"],
 )
 def test_the_named_rows_take_a_dense_step_and_the_others_none(xp, rule, dtype):
-    if xp.library.name == "cupy" and rule != to.AdamW(0.1):
-        pytest.skip("it compiles for long")
     ends = []
     for gradient in (to.Rows(INDICES, xp.array(VALUES, dtype)), xp.array(DENSE, dtype)):
         params, step = {"table": xp.array(START, dtype), "bias": xp.array([1], dtype)}, xp.stepper(rule)

@@ -13,6 +13,7 @@ import trackopt.optax
 from tests import problem, user_rules
 from tests.backend import Backend, assert_same_change, bits, values
 from tests.oracles import CASES, by_rank
+from trackopt._step import fused as fused_path
 from trackopt.testing._libraries import probe
 
 NUMPY = Backend(probe("numpy"), "step_inplace")
@@ -335,3 +336,51 @@ def test_in_optax_they_equal_its_own_parts():
     assert_same_change(runs[1], runs[0], 1, 1e-4)
     average = np.concatenate(jax.tree.leaves(to.optax.eval_params(rule, state, params)))
     assert_same_change(average, runs[1][[0, 1, 3]].mean(axis=0), 1, 1e-5)
+
+
+def test_labels_keep_their_own_numbers_under_schedule_free(xp):
+    def ends(rule, names):
+        params, step = {name: xp.array([1]) for name in names}, xp.stepper(rule)
+        state = rule.init(params)
+        for t in range(5):
+            state, params = step(state, params, {name: xp.array([np.cos(t)]) for name in names})
+        return {name: values(x).item() for name, x in rule.eval_params(state, params).items()}
+
+    rules = {"a": to.SGD(0.1), "b": to.SGD(0.001)}
+    alone = ends(to.ScheduleFree(rules["a"]), "a") | ends(to.ScheduleFree(rules["b"]), "b")
+    assert ends(to.ScheduleFree(to.Routed(rules, lambda path, x: path)), "ab") == pytest.approx(alone, abs=1e-14)
+
+
+def test_a_weight_enters_the_average_as_the_user_left_it(xp):
+    rule, x, left = to.Averaged(to.Guarded(to.SGD(1.0)), power=0), xp.array([0, 0]), []
+    state, step = rule.init(x), xp.stepper(rule)
+    for g in ([-1, -1], [-2, 3], [1, -5]):
+        state, x = step(state, x, xp.array(g))
+        left.append(np.clip(values(x), -1, 2) * [0, 1])
+        x = xp.array(left[-1])
+    assert values(rule.eval_params(state, x)).tolist() == pytest.approx(np.mean(left, axis=0), abs=1e-15)
+
+
+def test_in_optax_a_leaf_without_a_gradient_is_still_averaged():
+    rule, params = to.Guarded(to.Averaged(to.SGD(1.0), power=0)), {"a": jnp.zeros(()), "b": jnp.zeros(())}
+    optimizer = to.optax.transform(rule)
+    state = optimizer.init(params)
+    for a, b in ((1.0, 1.0), (1.0, 1.0), (1.0, None), (np.nan, None), (1.0, None)):
+        updates, state = jax.jit(optimizer.update)({"a": a, "b": b}, state, params)
+        params = {name: x if updates[name] is None else x + updates[name] for name, x in params.items()}
+    assert to.optax.eval_params(rule, state, params) == pytest.approx({"a": -2.5, "b": -1.75})
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_large_parameters_take_every_stage_in_a_kernel_and_get_the_references_bits(monkeypatch, dtype):
+    def run():
+        rule = to.Compact(to.Averaged(to.SVRG(rule=to.IGT(0.1))))
+        x, g = (NUMPY.array(a, dtype) for a in np.random.default_rng(0).normal(size=(2, 2**16 + 3)))
+        state = rule.init(x, g)
+        for _ in range(2):
+            state, x = rule.step(state, x, to.Paired(g, x))
+        return bits([rule.eval_params(state, x), rule.anchor(state, x), rule.refresh(state, x, x)])
+
+    in_kernels = run()
+    monkeypatch.setattr(fused_path, "cache_if_large", lambda leaves: None)
+    assert in_kernels == run()
