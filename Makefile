@@ -10,7 +10,7 @@ demo: .venv/.examples
 test: lint docs
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --dist=loadgroup --quiet
 
-test-full: lint docs
+test-full: lint docs .venv/deepspeed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --dist=loadgroup --quiet -m "not huge"
 	$(BIN)/pytest --quiet -m huge
 
@@ -38,6 +38,10 @@ bench bench-full: .venv/.dev
 # Older pips, such as 23.2, cannot resolve the CUDA packages that torch asks for.
 $(BIN)/python:
 	$(PYTHON) -m venv --upgrade-deps .venv
+
+# It stays off the path of the other tests. The rest of what it needs comes with the dev extra.
+.venv/deepspeed: | .venv/.dev
+	DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet --no-deps --target $@ "deepspeed==0.20.*" einops hjson ninja py-cpuinfo
 
 # The stem names an extra of the package.
 .venv/.%: pyproject.toml | $(BIN)/python
