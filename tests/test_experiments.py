@@ -20,6 +20,7 @@ from trackopt.testing._loads import load_of
 
 SMALL = {
     "autocast": "--seeds 1 --steps 10",
+    "batch_norm": "--seeds 1 --steps 3",
     "bayes": "--seeds 1 --steps 200",
     "compact": "--seeds 1 --steps 3",
     "decentralised": "--seeds 1 --steps 50",

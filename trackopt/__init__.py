@@ -26,7 +26,7 @@ from trackopt.rules.tracking import NAT, RAT, AdaTrack, Tracked
 from trackopt.rules.two_gradients import MARS, ROOTSGD, SAG, SAGA, SARAH, SPIDER, STORM, SVRG
 from trackopt.rules.wrappers import Averaged, Compact, Guarded, Proximal, Routed, ScheduleFree
 
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"
 __all__ = [
     "DSGT",
     "IGT",

@@ -18,7 +18,7 @@ _FORMATS = ("channels_first", "channels_last")
 _ROUTING = """Muon is for hidden matrices. Send vectors, and what your model calls its embeddings and head, to AdamW:
     def by(name, x): return x.ndim > 1 and not any(word in name for word in ("emb", "wte", "wpe", "head"))
     rules = {True: trackopt.Muon(adjust_lr_fn="match_rms_adamw", ns_dtype="bfloat16"), False: trackopt.AdamW()}
-    optimizer = trackopt.torch.Optimizer(model.named_parameters(), trackopt.Routed(rules, by))"""
+    optimizer = trackopt.torch.Optimizer(model, trackopt.Routed(rules, by))"""
 
 
 class OnMatrices(Decayed):
