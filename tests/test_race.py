@@ -1,6 +1,7 @@
 """`race`, on made-up losses whose best settings are known."""
 
 import json
+from functools import cache
 from math import inf, log10, nan
 
 import numpy as np
@@ -70,6 +71,27 @@ def test_the_log_of_another_train_is_refused_and_kept(other, what, tmp_path):
         quietly([to.SGD()], other, log=log)
     again = quietly([to.SGD()], trained_on(np.ones(3), {"best": 0.1}), log=log)
     assert again.entries["SGD"].runs == first.entries["SGD"].runs  # the seconds too
+
+
+SCALE = 1
+
+
+class Model:
+    def scale(self):
+        return SCALE
+
+
+@cache
+def cached_scale():
+    return SCALE
+
+
+@pytest.mark.parametrize("train", [lambda rule, seed: Model().scale(), lambda rule, seed: cached_scale()])
+def test_the_log_sees_what_methods_and_cached_helpers_read(train, tmp_path, monkeypatch):
+    quietly([to.SGD()], train, log=tmp_path / "log.json")
+    monkeypatch.setitem(globals(), "SCALE", 2)
+    with pytest.raises(ValueError, match="since SCALE in"):
+        quietly([to.SGD()], train, log=tmp_path / "log.json")
 
 
 def test_another_schedule_runs_again(tmp_path):

@@ -208,6 +208,9 @@ class Rule(Settings):
         """
         return 1.0
 
+    def forget(self, xp: Namespace, k: Scope) -> None:
+        """Define it with `point`: set the carried numbers so that the point is `x`, for weights that were loaded."""
+
     def restart(self, xp: Namespace, x: Array, g: Array, s: Scope) -> None:
         """Define it if the rule is refreshed: set the slots from the full gradient `g`."""
 
@@ -298,6 +301,7 @@ class Rule(Settings):
             restart=() if kind.restart is Rule.restart else own(Assign(lambda xp, k, x, g, s: restart(xp, x, g, s))),
             point=() if kind.point is Rule.point else own(Update(lambda xp, k, x, g, s: point(xp, k, x, s))),
             point_share=None if kind.point_share is Rule.point_share else lambda k: point_share(scope(k)),
+            forget=() if kind.forget is Rule.forget else own(Numbers(self.forget)),
             at_anchor=own(Update(lambda xp, k, x, g, s: s.anchor)) if has_anchor else (),
             learning_rate=self.learning_rate,
             gradient=self.gradient,

@@ -194,9 +194,9 @@ def test_statistics_that_are_renewed_in_eval_mode_stand():
     torch.testing.assert_close(floats_of(model), renewed, rtol=0, atol=0)
 
 
-def running(make, steps, seed=0):
+def running(make, steps, seed=0, rule=None):
     model = normed_model(seed)
-    optimizer = make(model, to.Averaged(to.Adam(0.05)))
+    optimizer = make(model, rule or to.Averaged(to.Adam(0.05)))
     for t in range(steps):
         freeze_at_times(train(model, optimizer, [t]), t)
     return model.requires_grad_(True), optimizer
@@ -222,11 +222,12 @@ def test_a_checkpoint_resumes_in_either_order(make, mode, order, times):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-@pytest.mark.parametrize("flatten", [False, True])
-def test_a_distributed_checkpoint_keeps_the_statistics_and_counts(flatten, tmp_path):
-    options, runs = StateDictOptions(flatten_optimizer_state_dict=flatten), []
+@pytest.mark.parametrize("option", ["strict", "flatten_optimizer_state_dict", "full_state_dict"])
+@pytest.mark.parametrize("rule", [MEAN, to.IGT(0.1)], ids=lambda rule: rule._name())
+def test_a_distributed_checkpoint_keeps_the_statistics_and_counts(rule, option, tmp_path):
+    options, runs = StateDictOptions(**{option: True}), []
     for steps, move in ((5, dcp.save), (0, dcp.load)):
-        runs.append(running(WAYS["parameters"], steps, seed=steps))
+        runs.append(running(WAYS["parameters"], steps, seed=steps, rule=rule))
         both = dict(zip(("model", "optimizer"), get_state_dict(*runs[-1], options=options), strict=True))
         move(both, checkpoint_id=tmp_path)
     set_state_dict(*runs[1], model_state_dict=both["model"], optim_state_dict=both["optimizer"], options=options)
@@ -243,6 +244,47 @@ def test_weights_that_are_loaded_in_train_mode_restart_the_average(make, kind, t
     step(optimizer, lambda: loss_of(model, 4) * torch.nan)
     model.load_state_dict(other.state_dict())
     assert end_of(model, optimizer, times) == end_of(other, make(other, kind(to.SGD(0.1))), times)
+
+
+@pytest.mark.parametrize("rule", [MEAN, to.IGT(0.1), to.AutoBayes(0.1)], ids=lambda rule: rule._name())
+def test_loaded_weights_are_what_a_copy_evaluates(rule):
+    model = normed_model()
+    optimizer = front.Optimizer(model, rule)
+    train(model, optimizer, range(4)).load_state_dict(normed_model(1).state_dict())
+    model, optimizer = copy.deepcopy((model, optimizer))
+    optimizer.eval()
+    torch.testing.assert_close(floats_of(model), floats_of(normed_model(1)), rtol=0, atol=0)
+
+
+def test_a_load_that_is_refused_restarts_nothing():
+    (model, optimizer), control = running(WAYS["model"], 4), running(WAYS["model"], 4)
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        model.load_state_dict({"3.bias": torch.ones(7)}, strict=False)
+    assert end_of(model, optimizer, ()) == end_of(*control, ())
+
+
+@pytest.mark.parametrize("is_first", [lambda name: "weight" in name, lambda name: name.startswith("3")])
+def test_two_optimizers_average_each_statistic_once(is_first):
+    model = normed_model()
+    parts = [[p for name, p in model.named_parameters() if is_first(name) == side] for side in (True, False)]
+    optimizers, control = [front.Optimizer(part, MEAN) for part in parts], AveragedModel(model, use_buffers=True)
+    for t in range(6):
+        model.zero_grad()
+        loss_of(model, t).backward()
+        [optimizer.step() for optimizer in optimizers]
+        control.update_parameters(model)
+        [optimizer.eval() for optimizer in optimizers]
+        torch.testing.assert_close(floats_of(model), floats_of(control.module), rtol=0, atol=1e-12)
+        [optimizer.train() for optimizer in optimizers]
+
+
+def test_a_pickle_of_schedule_free_from_before_the_refusal_keeps_its_momentum():
+    model = small_model()
+    optimizer = front.ScheduleFree(model, to.AdamW(), inner_momentum=True)
+    del vars(optimizer.rule)["inner_momentum"]
+    assert torch.equal(
+        flat(train(*pickle.loads(pickle.dumps((model, optimizer))), [0])), flat(train(model, optimizer, [0]))
+    )
 
 
 def test_only_the_part_that_is_loaded_restarts_and_an_earlier_load_of_the_optimizer_does_not_count():

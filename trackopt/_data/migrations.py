@@ -127,3 +127,8 @@ def upgraded_entry(recipe: Recipe, keys: Mapping[str, str], entry: Mapping[str, 
 def had_every_entry(version: int) -> bool:
     """Whether a checkpoint has an entry also for a parameter without slots, so that a missing one is damage."""
     return version == 1
+
+
+def has_packed_values(version: int) -> bool:
+    """Whether a saved group holds the numbers of averages, and running statistics."""
+    return version >= 3

@@ -100,7 +100,7 @@ def _require_row_steps(recipe: Recipe, leaves: Leaves, row: int, names: Collecti
     if problem:
         raise TypeError(
             f"{leaves.label(GRADS, row)} is a sparse gradient, which {recipe.name} cannot take: {problem}. "
-            "Make it dense, or give this parameter Adam, Adagrad or SGD"
+            "Make it dense, or route this parameter to a plain Adam, Adagrad or SGD"
         )
 
 

@@ -192,6 +192,9 @@ class IGT(Rule):
     def point_share(self, k: Scope) -> float:
         return 1 / (1 + k.lead)
 
+    def forget(self, xp: Namespace, k: Scope) -> None:
+        k.lead = 0.0
+
 
 @dataclass(frozen=True)
 class AutoBayes(Rule):
@@ -270,3 +273,6 @@ class AutoBayes(Rule):
 
     def point_share(self, k: Scope) -> float:
         return k.K
+
+    def forget(self, xp: Namespace, k: Scope) -> None:
+        k.c = 0.0

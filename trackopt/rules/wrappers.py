@@ -281,6 +281,10 @@ class ScheduleFree(Wrapper):
             point_share=lambda numbers: self.point_share(scope(numbers)),
         )
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickled optimizer of release 0.2, which took any momentum, must open and go on."""
+        vars(self).update({"inner_momentum": True} | state)
+
     def average(self, xp: Namespace, k: Scope, y: Array, g: Any, s: Scope) -> Array:
         """The paper's `x`. A weight that is exactly 0 has been masked, while its `z` has run on."""
         return xp.where(y == 0, y, y + (1 - 1 / self.beta) * (s.z - y))

@@ -95,10 +95,16 @@ def _digests(train: Callable[..., object]) -> dict[str, str]:
         elif isfunction(value):
             parts[f"the code of {name}"] = value.__code__, value.__defaults__, value.__kwdefaults__
             for own, variable in _variables(value).items():
-                if isfunction(variable) and variable.__module__ == value.__module__:
+                variable = getattr(variable, "__wrapped__", variable) if callable(variable) else variable
+                is_helper = isinstance(variable, FunctionType | type) and variable.__module__ == value.__module__
+                if is_helper:
                     waiting.append((own, variable))
                 else:
                     parts[f"{own} in {name}"] = variable
+        elif isinstance(value, type):  # such as a model's class
+            members = {f"{name}.{own}": member for own, member in vars(value).items()}
+            waiting += [(own, member) for own, member in members.items() if isfunction(member)]
+            parts |= {own: member for own, member in members.items() if type(member) in (int, float, tuple)}
         else:  # a method, or an object that can be called
             owner, function = (value.__self__, value.__func__) if ismethod(value) else (value, type(value).__call__)
             parts |= {f"self.{own} in {name}": field for own, field in getattr(owner, "__dict__", {}).items()}
@@ -156,8 +162,8 @@ def _described(value: Any, depth: int) -> object:
         parts = value
     elif isinstance(value, set | frozenset):
         parts = sorted(value, key=repr)
-    elif isinstance(value, type):  # such as a model's class
-        return value.__name__, [_described(own.__code__, 1) for own in vars(value).values() if isfunction(own)]
+    elif isinstance(value, type):
+        return value.__name__
     elif is_dataclass(value):
         parts = [getattr(value, field.name) for field in fields(value)]
     elif isinstance(value, Namespace | SimpleNamespace):

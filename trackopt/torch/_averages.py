@@ -37,7 +37,7 @@ class Averages:
             params = {param for group in groups for param in group.listed}
             if params != {param for listed in self._searched_for for param in listed}:
                 modules = _model.modules_of(params, self.model)
-                self._statistics = _statistics.statistics_in(modules, params)
+                self._statistics = _statistics.statistics_in(modules, params, self.model)
                 layers = [statistic.layer for statistic in self._statistics]
                 self._watch = _model.LoadWatch(
                     dict.fromkeys(modules + layers), partial(_note_load, weakref.proxy(self))
@@ -51,7 +51,7 @@ class Averages:
         if statistics := self.statistics(groups):
             # The statistics go with the oldest average, whose share is the least.
             shares = [group.least_point_share(table) for group, table in tables.items() if group.recipe.point_share]
-            writes += _statistics.taken_in(statistics, states, min(shares)) if shares else []
+            writes += [_statistics.taken_in(statistics, states, min(shares))] if shares else []
         return writes
 
     def note_optimizer_load(self) -> None:

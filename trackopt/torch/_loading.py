@@ -1,5 +1,6 @@
 """Validates a checkpoint, ours or torch's, and prepares its state, without touching the optimizer."""
 
+import json
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from functools import partial
@@ -57,9 +58,20 @@ class _SavedGroup(NamedTuple):
 
 
 def _read_group(options: Options) -> _SavedGroup:
-    stateless = options.get(STATELESS_KEY, [])
-    is_pair = len(stateless) == 2 and isinstance(stateless[1], Mapping)
-    return _SavedGroup(options, options.get(FORMAT_KEY, FORMAT), *(stateless if is_pair else (stateless, {})))
+    version, stateless = options.get(FORMAT_KEY, FORMAT), options.get(STATELESS_KEY) or []
+    if not isinstance(stateless, str):
+        return _SavedGroup(options, version, stateless, {})
+    if not migrations.has_packed_values(version):  # they are a template's, which the checkpoint did not replace
+        return _SavedGroup(options, version, [], {})
+    try:
+        both = json.loads(stateless)
+        packed = {
+            int(place): {key: torch.tensor(value, dtype=torch.float64, device="cpu") for key, value in entry.items()}
+            for place, entry in both["packed"].items()
+        }
+        return _SavedGroup(options, version, both["stateless"], packed)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise ValueError(f"the checkpoint's {STATELESS_KEY!r} is damaged") from None
 
 
 def restored(current: list[Options], template_of: Callable[[Options], Template], checkpoint: Any) -> Restored:
@@ -82,7 +94,7 @@ def restored(current: list[Options], template_of: Callable[[Options], Template],
             except ValueError as error:
                 raise ValueError(f"the checkpoint's state of {label(PARAMS, group.members[param])} {error}") from None
             packed = saved_group.packed.get(place, {}) if saved_states else {}
-            entry |= deepcopy({key: value for key, value in packed.items() if _statistics.is_key(key)})
+            entry |= {key: value for key, value in packed.items() if _statistics.is_key(key)}
             copies += [partial(_copy_in_place, entry, key) for key in borrowed]
             states |= {param: entry} if entry else {}
         claimed.update(saved["params"])

@@ -7,6 +7,7 @@ from itertools import compress
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 
 def modules_of(params: Collection[Tensor], model: nn.Module | None) -> list[nn.Module]:
@@ -56,15 +57,19 @@ class LoadWatch:
         weakref.finalize(self, lambda: [handle.remove() for handle in handles])
 
 
+def _fits(saved: object, tensor: Tensor | None) -> bool:
+    """Whether torch will load it. It refuses another shape, and leaves that tensor as it is."""
+    return isinstance(saved, Tensor) and tensor is not None and (is_lazy(tensor) or saved.shape == tensor.shape)
+
+
 class _Hook:
     def __init__(self, watch: weakref.ref[LoadWatch]) -> None:
         self.watch = watch
 
     def __call__(self, module: nn.Module, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         if (watch := self.watch()) is not None:
-            names = [
-                name for name in (*module._parameters.keys(), *module._buffers.keys()) if prefix + name in state_dict
-            ]
+            tensors = dict(module._parameters.items()) | dict(module._buffers.items())
+            names = [name for name, tensor in tensors.items() if _fits(state_dict.get(prefix + name), tensor)]
             watch.on_load(module, names)
 
     def __reduce__(self) -> tuple[Any, ...]:

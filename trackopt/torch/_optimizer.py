@@ -100,6 +100,7 @@ class Optimizer(torch.optim.Optimizer):
         self._is_paired, self._has_stepped, self._is_built = bool(rule.second_gradient), False, True
 
     def __getstate__(self) -> dict[str, Any]:
+        self._restart_if_possible()
         ours = {"rule": self.rule, "module": self.module, "group_rules": self._groups.rules[1:]}
         return {**super().__getstate__(), **ours}
 
@@ -240,7 +241,9 @@ class Optimizer(torch.optim.Optimizer):
             self._in_backward.refuse_inside("eval")
             self._has_stepped = False  # another trainer may take over
             groups, averages = self._before_switching(), self._groups.averages
-            writes = _statistics.to_eval(averages.statistics(groups), self.state)
+            unmoved = _query_point.left_as_they_are(groups)
+            moved = [own for own in averages.statistics(groups) if own.owner not in unmoved]
+            writes = _statistics.to_eval(moved, self.state)
             _query_point.to_eval(groups, self.state, [*writes, partial(setattr, averages, "is_in_eval_mode", True)])
         return self
 
@@ -267,9 +270,7 @@ class Optimizer(torch.optim.Optimizer):
 
         Its tensors are the live ones, as in torch. If the state has codes or an average, it is a snapshot instead.
         """
-        if self._groups.averages.loaded_params or self._groups.averages.loaded_buffers:
-            with suppress(TypeError, ValueError, KeyError):
-                self._before_writing()
+        self._restart_if_possible()
         self._align_if_possible()
         everything, template_of = self.state, self._groups.template_of
         recipes = {param: template_of(options).recipe for options in self.param_groups for param in options["params"]}
@@ -279,6 +280,12 @@ class Optimizer(torch.optim.Optimizer):
             return _saving.completed(super().state_dict(), template_of, _callers.is_called_by_distributed_checkpoint)
         finally:
             self.state = everything
+
+    def _restart_if_possible(self) -> None:
+        """Before a save or a copy, which would not know that weights have been loaded."""
+        if self._groups.averages.loaded_params or self._groups.averages.loaded_buffers:
+            with suppress(TypeError, ValueError, KeyError):
+                self._before_writing()
 
     def _align_if_possible(self) -> None:
         with suppress(TypeError, ValueError, KeyError):  # what is wrong, the next step will say

@@ -19,7 +19,7 @@ def to_eval(groups: Sequence[Group], states: States, also: list[Write]) -> None:
     """Each parameter is written as soon as its point is known, to save memory, and put back after a failure."""
     undo: list[Write] = []
     writes = also.copy()
-    most_steps = max([count for group in groups for count in group.counts.steps], default=0)
+    unmoved = left_as_they_are(groups)
     try:
         for group in [group for group in groups if group.options.get("training")]:
             group.begin(states)
@@ -27,7 +27,7 @@ def to_eval(groups: Sequence[Group], states: States, also: list[Write]) -> None:
                 query = param.detach().clone()  # kept, since arithmetic would not undo exactly
                 undo.append(partial(TORCH.write, param, query))
                 writes.append(partial(states[param].update, {QUERY: query}))
-                if not _stays_as_it_is(group, row, most_steps):
+                if param not in unmoved:
                     engine.step([group.job_for_one(states, row)], True, stage="point")
                     TORCH.mark_written([param])  # the engine may have seen only a view
             writes.append(partial(group.options.update, training=False))
@@ -37,9 +37,15 @@ def to_eval(groups: Sequence[Group], states: States, also: list[Write]) -> None:
         raise
 
 
-def _stays_as_it_is(group: Group, row: int, most_steps: float) -> bool:
-    """Whether it is a frozen weight, beside which the others have trained on. `Averaged` follows one by itself."""
-    return not (group.params[row].requires_grad or group.recipe.rest) and group.counts.steps[row] < most_steps
+def left_as_they_are(groups: Sequence[Group]) -> set[Tensor]:
+    """The frozen weights beside which the others have trained on. `Averaged` follows those by itself."""
+    most_steps = max([count for group in groups for count in group.counts.steps], default=0)
+    return {
+        param
+        for group in groups
+        for param, count in zip(group.params, group.counts.steps, strict=True)
+        if not (param.requires_grad or group.recipe.rest) and count < most_steps
+    }
 
 
 def to_train(groups: Sequence[Group], states: States, also: list[Write]) -> None:

@@ -3,6 +3,7 @@
 The values are shaped and sharded like their parameter, so that any tool can gather or reshard them.
 """
 
+import json
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -42,7 +43,7 @@ def is_packed(key: object, recipe: Recipe) -> bool:
     """Whether a checkpoint has this key of an entry packed into its group's `STATELESS_KEY`.
 
     torch.distributed.checkpoint loads just the keys of a new optimizer's `state_dict()`. It would raise for one that an
-    earlier release did not write, and silently drop one that comes with the first step. A tuple is one value to it.
+    earlier release did not write, and silently drop one that comes with the first step. A string is one value to it.
     """
     return _statistics.is_key(key) or key in [SCALAR + name for name in recipe.numbers_of_averages]
 
@@ -123,6 +124,8 @@ def completed(
 ) -> dict[str, Any]:
     """torch's `state_dict`, with plain numbers and our bookkeeping. `is_template` says if it may be loaded into."""
     states = checkpoint["state"]
+    # Also while there is nothing to pack, since a new optimizer's checkpoint must have the form of a later one.
+    is_packing = any(template_of(options).recipe.point_share for options in checkpoint["param_groups"])
     for options in checkpoint["param_groups"]:
         options.pop("rule", None)  # ZeRO copies it back in
         template = template_of(options)
@@ -135,11 +138,11 @@ def completed(
             options[ROUTE_KEY] = str(options[ROUTE_KEY])
         if _names.family(template.name) == "SGD" and options.get("dampening") and not is_template():
             _drop_unstepped(states, options)
-        packed = _take_packed(states, options, template.recipe)
+        packed = _take_packed(states, options, template.recipe) if is_packing else {}
         entries = [states.get(key) or {} for key in options["params"]]
         options[HALF_KEY] = [place for place, entry in enumerate(entries) if RESIDUAL in entry]
         stateless = [place for place, entry in enumerate(entries) if "step" not in entry]
-        options[STATELESS_KEY] = (stateless, packed) if packed else stateless
+        options[STATELESS_KEY] = json.dumps({"stateless": stateless, "packed": packed}) if is_packing else stateless
     return checkpoint
 
 
@@ -156,7 +159,11 @@ def _take_packed(states: dict[Any, Any], options: Options, recipe: Recipe) -> di
     for place, index in enumerate(options["params"]):
         entry = states.get(index) or {}
         if keys := [key for key in entry if is_packed(key, recipe)]:
-            packed[place] = {key: plain(entry.pop(key)) for key in keys}
+            packed[place] = {key: _as_list(entry.pop(key)) for key in keys}
             if not entry:
                 del states[index]
     return packed
+
+
+def _as_list(value: Any) -> Any:
+    return value.tolist() if isinstance(value, Tensor) else value

@@ -53,30 +53,71 @@ class Statistic(NamedTuple):
         states.get(self.owner, {}).pop(kind + self.path, None)
 
 
-def statistics_in(modules: Sequence[nn.Module], params: Collection[Tensor]) -> list[Statistic]:
-    """Those of the modules whose trainable parameters are all among these. The smallest modules must come first."""
+def statistics_in(modules: Sequence[nn.Module], params: Collection[Tensor], model: nn.Module | None) -> list[Statistic]:
+    """Those that are this optimizer's to average, in modules that come from the smallest to the largest.
+
+    No two optimizers may swap one buffer. So a layer goes with its first trained parameter or, if it has none, with
+    that of the module round it. An optimizer that trains all of its `model` takes the rest too.
+    """
     found: dict[tuple[nn.Module, str], Statistic] = {}
-    for module in _model.wholly_of(modules, params):
-        owner = next(param for param in _model.parameters_in(module) if param in params)
-        for prefix, layer in nn.Module.named_modules(module):
-            for name, buffer in layer._buffers.items():
-                if name.startswith("running_") and buffer is not None and buffer.is_floating_point():
-                    path = f"{prefix}.{name}" if prefix else name
-                    found.setdefault((layer, name), Statistic(layer, name, owner, path))
+    for module in modules:
+        owner = next(param for param in _model.parameters_in(module) if param.requires_grad or param in params)
+        if owner not in params:
+            continue
+        takes_all = module is model and bool(_model.wholly_of([module], params))
+        layers = [("", module)]
+        for child_name, child in nn.Module.named_children(module):
+            if takes_all or _has_only_untrained_statistics(child, params):
+                layers += nn.Module.named_modules(child, prefix=child_name)
+        for prefix, layer in layers:
+            for name in _running_buffers(layer):
+                found.setdefault((layer, name), Statistic(layer, name, owner, f"{prefix}.{name}" if prefix else name))
     return list(found.values())
 
 
-def taken_in(statistics: Sequence[Statistic], states: States, share: float) -> list[Write]:
-    """The writes that move each average towards its buffer. One that is new starts at its buffer."""
-    present, averages, targets = [], [], []
+def _running_buffers(layer: nn.Module) -> list[str]:
+    named = [(name, buffer) for name, buffer in layer._buffers.items() if name.startswith("running_")]
+    return [name for name, buffer in named if buffer is not None and buffer.is_floating_point()]
+
+
+def _has_only_untrained_statistics(module: nn.Module, params: Collection[Tensor]) -> bool:
+    """Whether its only parameters are frozen ones of its normalising layers. Any others may be another model's."""
+    return all(
+        _running_buffers(layer) and not (param.requires_grad or param in params)
+        for layer in nn.Module.modules(module)
+        for param in layer._parameters.values()
+        if param is not None
+    )
+
+
+def taken_in(statistics: Sequence[Statistic], states: States, share: float) -> Write:
+    """The write that moves each average towards its buffer. One that is new starts at its buffer."""
+    cells, averages, targets = [], [], []
     for statistic in statistics:
-        if (buffer := statistic.buffer) is not None:
-            target, average = buffer.detach().to(_views.state_dtype(buffer)), statistic.kept(states, _AVERAGE)
-            present.append(statistic)
-            averages.append(target if average is None else average)
-            targets.append(target)
-    new = torch._foreach_lerp(averages, targets, share) if present else []
-    return [partial(statistic.keep, states, _AVERAGE, own) for statistic, own in zip(present, new, strict=True)]
+        target, key = statistic.layer._buffers[statistic.name], _AVERAGE + statistic.path
+        average = states.get(statistic.owner, {}).get(key)
+        if not _are_alike(average, target):  # it is new, or the model has been cast or moved
+            if (buffer := statistic.buffer) is None:
+                continue
+            target, kept = buffer.to(_views.state_dtype(buffer)), statistic.kept(states, _AVERAGE)
+            average = target if kept is None else kept
+        cells.append((statistic.owner, key))
+        averages.append(average)
+        targets.append(target)
+    with torch.no_grad():
+        new = torch._foreach_lerp(averages, targets, share) if cells else []  # type: ignore[arg-type]
+
+    def write() -> None:
+        for (owner, key), average in zip(cells, new, strict=True):
+            states[owner][key] = average
+
+    return write
+
+
+def _are_alike(a: object, b: object) -> bool:
+    return (
+        type(a) is Tensor and type(b) is Tensor and a.dtype is b.dtype and a.shape == b.shape and a.device == b.device
+    )
 
 
 def to_eval(statistics: Sequence[Statistic], states: States) -> list[Write]:
