@@ -1,3 +1,4 @@
+import gc
 from contextlib import suppress
 
 import pytest
@@ -30,6 +31,13 @@ def _no_faults_on_the_host():
     assert not found
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """A worker gathers millions of objects, through which each optimizer without a model would search for it."""
+    gc.collect()
+    gc.freeze()
+
+
 def _backend(name, path):
     library = probe(name)
     if isinstance(library, str):
@@ -59,7 +67,7 @@ def fused(request):
 
 
 # JAX, and CuPy on the host, compile for each rule. In these sweeps their cases are slow, but for a few rules'.
-_QUICK_RULES = {"AdaTrack", "AdamW", "AutoBayes", "SARAH", "Lion", "SOAP", "Compact"}
+_QUICK_RULES = {"AdaTrack", "AutoBayes", "SARAH", "Lion", "SOAP", "Compact"}
 _ON_HOST = ("cupy-",) * host.is_needed()
 _SLOW_BACKENDS = {
     "test_whole_trajectory": ("jax-step-", *_ON_HOST),

@@ -183,6 +183,13 @@ def test_other_models_are_left_alone_and_a_compiled_function_is_seen():
     assert bits(dict(other.state_dict())) == untouched
 
 
+def test_a_model_is_found_after_the_collector_has_frozen_it():
+    model = normed_model()
+    gc.freeze()
+    optimizer = front.Optimizer(model.parameters(), MEAN)
+    assert "average/running_mean" in optimizer.state[train(model, optimizer, [0])[1].weight]
+
+
 def test_statistics_that_are_renewed_in_eval_mode_stand():
     model = normed_model()
     optimizer = front.Optimizer(model, MEAN)

@@ -19,13 +19,23 @@ def modules_of(params: Collection[Tensor], model: nn.Module | None) -> list[nn.M
     candidates: Iterable[nn.Module]
     if model is None:
         # This loop runs in C. It has a million objects to look at once the usual libraries are imported.
-        objects = gc.get_objects()
+        objects = _objects_as_old_as(next(iter(params)))
         found = compress(objects, map(set(subclasses_of(nn.Module)).__contains__, map(type, objects)))
         candidates = [module for module in found if "_modules" in vars(module)]  # another thread may be making one
     else:
         candidates = model.modules()
     holding = [module for module in candidates if any(param in params for param in parameters_in(module))]
     return sorted(holding, key=lambda module: len(list(nn.Module.modules(module))))
+
+
+def _objects_as_old_as(param: Tensor) -> list[object]:
+    """All that the collector tracks. What `gc.freeze` has hidden is included if the parameter is among it."""
+    objects = gc.get_objects()
+    if gc.get_freeze_count() and id(param) not in map(id, objects):
+        gc.unfreeze()
+        objects = gc.get_objects()
+        gc.freeze()
+    return objects
 
 
 def wholly_of(modules: Iterable[nn.Module], params: Collection[Tensor]) -> list[nn.Module]:
