@@ -87,6 +87,9 @@ class Functional:
     def edit(self, name, mask):
         self.params[name] = self.params[name] * self.tree({name: mask})[name]
 
+    def missed(self, name):
+        return 0.0
+
     def resume(self):
         np.savez(file := io.BytesIO(), **self.state)
         self.state = dict(np.load(io.BytesIO(file.getvalue())))
@@ -114,9 +117,12 @@ class Optax(Functional):
     def resume(self):
         self.state = pickle.loads(pickle.dumps(self.state))
 
+    def missed(self, name):
+        """The rounding error of `apply_updates`, which the next step adds, also to a weight that has been masked."""
+        return values(self.state.state["half"].get("missed", {}).get(name, 0))
+
     def weights(self):
-        missed = self.state.state["half"].get("missed", {})  # what apply_updates could not add
-        return {name: values(x) + values(missed.get(name, 0)) for name, x in self.params.items()}
+        return {name: values(x) + self.missed(name) for name, x in self.params.items()}
 
     def point(self):
         point = trackopt.optax.eval_params(self.rule, self.state, self.params)
@@ -148,6 +154,9 @@ class Torch:
 
     def edit(self, name, mask):
         self.model[name].detach().mul_(torch.tensor(mask))
+
+    def missed(self, name):
+        return 0.0
 
     def resume(self):
         weights, checkpoint = saved_and_loaded([self.model.state_dict(), self.optimizer.state_dict()])
@@ -200,7 +209,7 @@ def test_a_drawn_nesting_means_what_its_wrappers_say(seed):
                 stepped, x = x.keys() - model.skipped(g), model.step(x, g)
             if "a" in stepped and "ScheduleFree" not in kinds and random.random() < 0.3:
                 mask = random.integers(2, size=SHAPES["a"])
-                x = {**x, "a": x["a"] * mask}
+                x = {**x, "a": np.where(mask, x["a"], front.missed("a"))}
                 front.edit("a", mask)
             model.left_at(x, stepped)
             if t == resume_at:

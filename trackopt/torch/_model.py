@@ -28,7 +28,7 @@ def modules_of(params: Collection[Tensor], model: nn.Module | None) -> list[nn.M
     return sorted(holding, key=lambda module: len(list(nn.Module.modules(module))))
 
 
-def _objects_as_old_as(param: Tensor) -> list[object]:
+def _objects_as_old_as(param: Tensor) -> list[Any]:
     """All that the collector tracks. What `gc.freeze` has hidden is included if the parameter is among it."""
     objects = gc.get_objects()
     if gc.get_freeze_count() and id(param) not in map(id, objects):
