@@ -79,6 +79,8 @@ _SLOW_BACKENDS = {
     "test_decay_and_momentum_of_sgd_and_adagrad_reach_every_row": _ON_HOST,
     "test_a_gradient_that_would_overflow_the_state_is_skipped": _ON_HOST,
     "test_tracking_sees_the_gradient_that_an_inner_guard_clipped": _ON_HOST,
+    "test_a_skip_reaches_the_wrappers_round_the_guard": _ON_HOST,
+    "test_a_run_goes_on_in_another_library_and_comes_back": ("jax-", *_ON_HOST),
 }
 
 

@@ -184,7 +184,7 @@ FRONTS = {
 TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "bfloat16": 2e-5}
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 120)) for seed in range(600)])
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 60)) for seed in range(600)])
 def test_a_drawn_nesting_means_what_its_wrappers_say(seed):
     random, front_name = np.random.default_rng(seed), list(FRONTS)[seed % len(FRONTS)]
     dtype = random.choice(list(TOLERANCES))

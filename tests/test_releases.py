@@ -65,7 +65,7 @@ def stacked_gradients(is_half):
     return jax.tree.map(lambda *leaves: jax.numpy.stack(leaves), *[in_jax(t, is_half) for t in AFTER])
 
 
-@pytest.mark.parametrize("with_params", [False, True])
+@pytest.mark.parametrize("with_params", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_orbax_into_a_loop_of_jax(saved, with_params):
     rule, params = saved.rule, in_jax(0, saved.is_half)
     if saved.fits_a_template:
@@ -87,7 +87,7 @@ def test_optax_as_it_is(saved):
     saved.assert_ends_at("optax", [joined(params), joined(to.optax.eval_params(saved.rule, state, params))])
 
 
-@pytest.mark.parametrize("saver", ["pickle", "orbax"])
+@pytest.mark.parametrize("saver", [pytest.param("pickle", marks=pytest.mark.slow), "orbax"])
 def test_optax_into_a_loop_of_jax(saved, saver):
     rule, optimizer, params = saved.rule, chained(saved.rule), in_jax(0, saved.is_half)
     if saver == "pickle":

@@ -104,7 +104,7 @@ def test_replicated_parameters_count_once(ran, size):
         )
 
 
-@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("size", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_a_checkpoint_of_two_processes_resumes(ran, size):
     for results in launch("resume", size, ran(2)[0]):
         for name in RULES:
