@@ -325,3 +325,12 @@ def test_a_scripted_model():
     for model in models:
         end_of(model, front.Averaged(model, to.SGD(0.1)))
     torch.testing.assert_close(*map(floats_of, models), rtol=0, atol=1e-12)
+
+
+def test_eval_hands_no_freed_storage_to_a_kernel():
+    param = nn.Parameter(torch.ones(2**16))
+    optimizer = front.Optimizer([param], MEAN)
+    step(optimizer, param.sum)
+    optimizer.state[param]["average"].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="its storage was freed"):
+        optimizer.eval()

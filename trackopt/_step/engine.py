@@ -42,9 +42,8 @@ def prepared(jobs: Sequence[Job], inplace: bool, stage: str) -> tuple[list[Run],
             gathered[place] = Gathered(job.route.recipe, job.leaves, rows, inplace)
             jobs[place] = job._replace(leaves=gathered[place].leaves)
     runs = [Run(job, stage, inplace) for job in jobs]
-    if stage in ("step", "restart") and _gradients_need_copies(
-        runs, [own.sparse_part() for own in gathered.values()], inplace
-    ):
+    # In the stage "rest" the gradients are stand-ins that nothing reads, so they may lie in written memory.
+    if _gradients_need_copies(runs, [own.sparse_part() for own in gathered.values()], inplace and stage != "rest"):
         runs = [Run(_with_copied_gradients(job), stage, inplace) for job in jobs]
     waiting = [run for run in runs if run.advance()]
     while waiting:
