@@ -14,7 +14,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 # They need pytest and the array libraries, and none of the peers that the other tests compare with.
-TESTS = ["tests/cuda", *(f"tests/test_{name}.py" for name in ("kernels", "passes", "user_rules", "bad_input"))]
+TESTS = [
+    "tests/cuda",
+    "tests/protocol",
+    *(f"tests/engine/test_{name}.py" for name in ("kernels", "passes", "bad_input")),
+]
 
 
 def stages(on_host: bool) -> list[tuple[int, dict[str, list[str]]]]:

@@ -22,7 +22,7 @@ from threadpoolctl import threadpool_limits
 
 import trackopt
 from benchmarks.papers import _common
-from trackopt.backends.cpu import epoch
+from trackopt._linear import epoch
 
 TECHNICAL = ("computers", "linux", "perl", "science", "debian")
 GAPS = {0.0: 1e-4, 0.5: 1e-3, 1.0: 1e-3}  # by l1_ratio

@@ -14,7 +14,7 @@ import torch
 import trackopt
 import trackopt.torch as ours
 from benchmarks.papers import _common
-from trackopt.testing._loads import LOADS
+from trackopt.testing._speed.loads import LOADS
 
 Make = Callable[[list[torch.Tensor]], Any]
 

@@ -20,12 +20,13 @@ import torch
 import trackopt
 import trackopt.torch
 from trackopt import _functional
-from trackopt.testing import Library, _contenders
+from trackopt.testing import Library
 from trackopt.testing._catalogue import catalogue
-from trackopt.testing._contenders import FUSED_ADAM, Contender
 from trackopt.testing._libraries import PATHS, probe
-from trackopt.testing._loads import LOADS, Load, load_of, small_tensors
-from trackopt.testing._timing import SMALL, Bench, Trial
+from trackopt.testing._speed import contenders
+from trackopt.testing._speed.contenders import FUSED_ADAM, Contender
+from trackopt.testing._speed.loads import LOADS, Load, load_of, small_tensors
+from trackopt.testing._speed.timing import SMALL, Bench, Trial
 
 RULES = {name: rule for name, (rule, params) in catalogue().items() if params is None}
 RULES |= {
@@ -39,23 +40,23 @@ AWAKE = "optimizer, torch's pool awake"
 
 
 def clipped_adamw(library: Library, load: Load) -> Contender:
-    adamw = _contenders.torch_peer("AdamW", library, load, fused=True)
+    adamw = contenders.torch_peer("AdamW", library, load, fused=True)
     return adamw._replace(step=lambda: (torch.nn.utils.clip_grad_norm_(adamw.params(), 1.0), adamw.step()))
 
 
 def eight_bit(module: str, library: Library, load: Load) -> Contender:
-    return _contenders.in_torch(pytest.importorskip(module).AdamW8bit, library, load)
+    return contenders.in_torch(pytest.importorskip(module).AdamW8bit, library, load)
 
 
 PEERS = {
-    FUSED_ADAM: partial(_contenders.torch_peer, "Adam", fused=True),
+    FUSED_ADAM: partial(contenders.torch_peer, "Adam", fused=True),
     "torch AdamW, fused, clipped": clipped_adamw,
-    "torch Adam, default": partial(_contenders.torch_peer, "Adam"),
-    "torch Adam, compiled": partial(_contenders.torch_peer, "Adam", compiled=True),
-    "torch RAdam": partial(_contenders.torch_peer, "RAdam"),
+    "torch Adam, default": partial(contenders.torch_peer, "Adam"),
+    "torch Adam, compiled": partial(contenders.torch_peer, "Adam", compiled=True),
+    "torch RAdam": partial(contenders.torch_peer, "RAdam"),
     "bitsandbytes AdamW8bit": partial(eight_bit, "bitsandbytes.optim"),
     "torchao AdamW8bit": partial(eight_bit, "torchao.optim"),
-    "optax Adam, jit": _contenders.optax_adam,
+    "optax Adam, jit": contenders.optax_adam,
 }
 
 
@@ -68,7 +69,7 @@ def disturbed(rule: trackopt.Rule, library: Library, path: str, load: Load) -> C
         schedules.append(trackopt.torch.Optimizer(groups, rule))
         return schedules[0]
 
-    contender = _contenders.in_torch(make, library, load)
+    contender = contenders.in_torch(make, library, load)
 
     def prepare() -> None:
         contender.prepare()
@@ -94,7 +95,7 @@ def contender_for(name: str, library: Library, path: str, load: Load) -> Contend
         return PEERS[name](library, load)
     if path.removeprefix("optimizer, ") in DISTURBED.get(load.name, ()):
         return disturbed(RULES[name], library, path, load)
-    return _contenders.ours(
+    return contenders.ours(
         RULES[name], library, {AWAKE: "optimizer", "ElementwiseKernel": "step_inplace"}.get(path, path), load
     )
 
@@ -152,7 +153,7 @@ def test_step(benchmark: Any, load: str, dtype: str, name: str, library_name: st
     bench = bench_for(load, dtype, library.device != "cpu")
     contender = contender_for(name, library, path, bench.load)
     if path == "ElementwiseKernel":  # the plan that is made now is kept
-        with mock.patch("trackopt._step.calls.is_dense", return_value=False):
+        with mock.patch("trackopt._engine.calls.is_dense", return_value=False):
             contender_for(name, library, path, bench.load).step()
     pause = partial(torch.zeros(2**18).add_, 1) if path == AWAKE else None  # as right after a backward pass
     trial = Trial(bench, library, contender, None if path == "peer" else RULES[name], pause)

@@ -3,9 +3,9 @@ from contextlib import suppress
 
 import pytest
 
-from tests.backend import Backend
 from tests.cuda import host
 from tests.cuda.host import runtime
+from tests.support.backend import Backend
 from trackopt.testing._libraries import KNOWN, PATHS, probe
 
 if host.is_needed():

@@ -5,17 +5,17 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from trackopt import mixing
-from trackopt._data.clip import clip_by_global_norm
-from trackopt._data.convert import convert
-from trackopt._data.rows import Rows
 from trackopt._functional import Paired
+from trackopt._linear.model import LinearModel
+from trackopt._minimize.estimate import Constants, estimate_constants
+from trackopt._minimize.minimize import minimize
+from trackopt._protocol.rule import Rule
 from trackopt._recipe.passes import Gradient, Numbers, Sums, Update, Whole
 from trackopt._recipe.recipe import Slot
-from trackopt._rule import Rule
-from trackopt._solve.estimate import Constants, estimate_constants
-from trackopt._solve.minimize import minimize
-from trackopt._solve.model import LinearModel
-from trackopt._solve.result import Result
+from trackopt._runs.result import Result
+from trackopt._state.clip import clip_by_global_norm
+from trackopt._state.convert import convert
+from trackopt._state.rows import Rows
 from trackopt.rules.adam import AdaBound, Adam, AdamW, RAdam
 from trackopt.rules.baselines import SGD, Adadelta, Adagrad, RMSprop
 from trackopt.rules.decentralised import DSGT, GTAdam

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import trackopt
 from trackopt.testing import benchmark
-from trackopt.testing._benchmark import title
+from trackopt.testing._agreement.check import check
 from trackopt.testing._catalogue import Case, catalogue
-from trackopt.testing._check import check
 from trackopt.testing._libraries import KNOWN, chosen_libraries
-from trackopt.testing._loads import LOADS, load_of
-from trackopt.testing._report import LEGEND
+from trackopt.testing._speed.benchmark import title
+from trackopt.testing._speed.loads import LOADS, load_of
+from trackopt.testing._speed.report import LEGEND
 
 
 def rule_case(name: str) -> tuple[str, Case]:

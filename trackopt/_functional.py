@@ -7,13 +7,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trackopt._data import keys, migrations
-from trackopt._data import state as states
-from trackopt._data import tree as trees
-from trackopt._data.adopt import adopted
-from trackopt._data.codecs import PARAMS
-from trackopt._data.keys import State
-from trackopt._data.leaves import (
+from trackopt._engine import engine, fused, traces
+from trackopt._engine.commit import Write
+from trackopt._engine.engine import Job, Run
+from trackopt._recipe.checks import checked_lr, require_count
+from trackopt._recipe.recipe import Recipe, Routes
+from trackopt._state import keys, migrations
+from trackopt._state import state as states
+from trackopt._state import tree as trees
+from trackopt._state.adopt import adopted
+from trackopt._state.codecs import PARAMS
+from trackopt._state.keys import State
+from trackopt._state.leaves import (
     ANCHOR_GRADS,
     GRADS,
     Leaves,
@@ -25,12 +30,7 @@ from trackopt._data.leaves import (
     require_fit,
     view_as_real,
 )
-from trackopt._data.tree import Tree
-from trackopt._recipe.checks import checked_lr, require_count
-from trackopt._recipe.recipe import Recipe, Routes
-from trackopt._step import engine, fused, traces
-from trackopt._step.commit import Write
-from trackopt._step.engine import Job, Run
+from trackopt._state.tree import Tree
 from trackopt.backends.arrays import NUMPY, adapter_for
 
 

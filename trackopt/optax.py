@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import optax
 
 from trackopt import _functional
-from trackopt._data import keys as state_keys
-from trackopt._data import migrations
-from trackopt._data import tree as trees
-from trackopt._data.codecs import RESIDUAL, is_companion
-from trackopt._rule import Rule, require_rule, routes_of
-from trackopt._step.traces import only_adds_to_params
+from trackopt._engine.traces import only_adds_to_params
+from trackopt._protocol.rule import Rule, require_rule, routes_of
+from trackopt._state import keys as state_keys
+from trackopt._state import migrations
+from trackopt._state import tree as trees
+from trackopt._state.codecs import RESIDUAL, is_companion
 from trackopt.backends.arrays.jax import JAX
 
 __all__ = ["TrackoptState", "adopt", "eval_params", "transform"]

@@ -14,9 +14,9 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from trackopt._solve import data
-from trackopt._solve.minimize import minimize
-from trackopt._solve.model import LinearModel
+from trackopt._linear import data
+from trackopt._linear.model import LinearModel
+from trackopt._minimize.minimize import minimize
 
 __all__ = ["LogisticRegression"]
 

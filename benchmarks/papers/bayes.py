@@ -8,8 +8,8 @@ from tqdm import tqdm
 
 import trackopt
 from benchmarks.papers import _common, _problems
-from trackopt._solve.draws import Draws
-from trackopt._solve.native import NativeWalk
+from trackopt._linear.native import NativeWalk
+from trackopt._runs.draws import Draws
 
 LR, POINTS = 0.05, 200
 CASES = {"linear": (1, False), "logistic": (1, True), "linear, condition 100": (100, False)}

@@ -8,10 +8,10 @@ import pytest
 from cupy.cuda import compiler
 
 import trackopt as to
-from tests import user_rules
-from tests.backend import assert_same_change, bits
-from trackopt._rule import routes_of
-from trackopt._step.traces import rehearsal
+from tests.support import user_rules
+from tests.support.backend import assert_same_change, bits
+from trackopt._engine.traces import rehearsal
+from trackopt._protocol.rule import routes_of
 from trackopt.backends.cuda import kernels, source
 from trackopt.backends.ir.signature import Signature
 from trackopt.testing import assert_backends_agree

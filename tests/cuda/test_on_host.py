@@ -13,9 +13,9 @@ import torch
 
 import trackopt as to
 import trackopt.torch
-from tests.backend import bits
 from tests.cuda import host
 from tests.cuda.host import runtime
+from tests.support.backend import bits
 from trackopt import _functional
 from trackopt.backends import cuda
 from trackopt.backends.arrays.cupy import CUPY

@@ -9,8 +9,8 @@ from torch import nn
 
 import trackopt as to
 import trackopt.torch
-from tests import user_rules
-from tests.backend import bits
+from tests.support import user_rules
+from tests.support.backend import bits
 from trackopt.testing._catalogue import catalogue
 
 RULES = {

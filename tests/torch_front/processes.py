@@ -16,14 +16,15 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 import trackopt as to
 import trackopt.torch as front
-from tests import user_rules
+from tests.support import user_rules
 from tests.torch_front.common import RULES as EVERY_RULE
 from tests.torch_front.common import everything, step
-from trackopt.torch.distributed import Neighbours, ZeroRedundancyOptimizer
+from trackopt.torch.distributed import Neighbours
 
 RULES = {
     "AdaTrack": to.AdaTrack(0.01, weight_decay=0.1),

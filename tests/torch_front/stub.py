@@ -27,7 +27,7 @@ def spelled(field):
     if field.name == "lr":
         return "float | Tensor" + " | None" * (field.default is None)
     text = inspect.formatannotation(field.type)
-    return text.replace("collections.abc.", "").replace("typing.", "").replace("trackopt._rule.", "")
+    return text.replace("collections.abc.", "").replace("typing.", "").replace("trackopt._protocol.rule.", "")
 
 
 def class_of(kind):

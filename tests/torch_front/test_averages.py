@@ -14,7 +14,7 @@ from torch.optim.swa_utils import AveragedModel
 
 import trackopt as to
 import trackopt.torch as front
-from tests.backend import bits
+from tests.support.backend import bits
 from tests.torch_front.common import flat, loss_of, saved_and_loaded, small_model, step, train
 
 MEAN = to.Averaged(to.Adam(0.05), power=0)

@@ -11,9 +11,9 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import trackopt as to
 import trackopt.torch as front
-from tests import problem, user_rules
-from tests.backend import assert_same_change, bits, values
-from tests.oracles import COVARIANCE
+from tests.support import problem, user_rules
+from tests.support.backend import assert_same_change, bits, values
+from tests.support.oracles import COVARIANCE
 from tests.torch_front.common import (
     RULES,
     every_rule,

@@ -11,7 +11,7 @@ import torch
 
 import trackopt as to
 import trackopt.torch as front
-from tests.backend import assert_same_change
+from tests.support.backend import assert_same_change
 from tests.torch_front.common import flat, loss_of, small_model
 
 ROOT = Path(__file__).parents[2]

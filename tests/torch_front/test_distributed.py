@@ -14,7 +14,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import trackopt as to
 import trackopt.torch as front
-from tests.backend import assert_same_change
+from tests.support.backend import assert_same_change
 from tests.torch_front import processes
 from tests.torch_front.processes import AGENT_RULES, GUARDED, IN_ZERO, RULES, STEPS, new_model
 

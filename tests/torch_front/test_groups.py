@@ -15,9 +15,9 @@ from torch import nn
 
 import trackopt as to
 import trackopt.torch as front
-from tests import user_rules
-from tests.backend import assert_same_change, bits
-from tests.test_interrupts import run_lines
+from tests.engine.test_interrupts import run_lines
+from tests.support import user_rules
+from tests.support.backend import assert_same_change, bits
 from tests.torch_front.common import (
     every_rule,
     everything,
@@ -30,7 +30,7 @@ from tests.torch_front.common import (
     step,
     train,
 )
-from trackopt._step import fused, traces
+from trackopt._engine import fused, traces
 
 START = flat(small_model()).numpy()
 

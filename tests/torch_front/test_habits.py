@@ -16,8 +16,8 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimi
 
 import trackopt as to
 import trackopt.torch as front
-from tests import user_rules
-from tests.backend import assert_same_change, bits
+from tests.support import user_rules
+from tests.support.backend import assert_same_change, bits
 from tests.torch_front.common import every_rule, flat, rules_that, saved_and_loaded, small_model, started, step, train
 
 START = flat(small_model()).numpy()

@@ -13,8 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import trackopt as to
 import trackopt.torch as front
-from tests.backend import assert_same_change, bits, exact, values
-from tests.test_kernels import in_a_new_process
+from tests.engine.test_kernels import in_a_new_process
+from tests.support.backend import assert_same_change, bits, exact, values
 from tests.torch_front.common import RULES, everything, flat, loss_of, saved_and_loaded, small_model, step, train
 
 

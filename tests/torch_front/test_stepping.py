@@ -16,9 +16,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import trackopt as to
 import trackopt.torch as front
-from tests import oracles, problem
-from tests.backend import assert_same_change, exact
-from tests.test_kernels import SIZES
+from tests.engine.test_kernels import SIZES
+from tests.support import oracles, problem
+from tests.support.backend import assert_same_change, exact
 from tests.torch_front import stub
 from tests.torch_front.common import (
     RULES,
@@ -32,11 +32,11 @@ from tests.torch_front.common import (
     step,
     train,
 )
-from trackopt._step import fused as _fused
+from trackopt._engine import fused as _fused
 from trackopt.testing._catalogue import catalogue
+from trackopt.torch._groups.group_options import options_of
 from trackopt.torch._named import Named
 from trackopt.torch._optimizer import SWITCHES
-from trackopt.torch._options import options_of
 
 one_gradient = rules_that(lambda rule: not rule.second_gradient)
 independent = rules_that(lambda rule: not rule.lockstep and "Guarded" not in rule._name())

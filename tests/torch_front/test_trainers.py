@@ -12,8 +12,8 @@ import transformers
 
 import trackopt as to
 import trackopt.torch as front
-from tests.backend import assert_same_change, bits
-from tests.test_kernels import in_a_new_process
+from tests.engine.test_kernels import in_a_new_process
+from tests.support.backend import assert_same_change, bits
 from tests.torch_front.common import flat, loss_of, small_model, started, train
 from trackopt.torch import huggingface
 from trackopt.torch import lightning as lightning_callbacks

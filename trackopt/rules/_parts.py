@@ -3,9 +3,9 @@
 from math import log
 from typing import Any
 
+from trackopt._protocol.rule import Rule
 from trackopt._recipe.checks import is_known_nonzero, is_traced, require, require_betas
 from trackopt._recipe.passes import Scope
-from trackopt._rule import Rule
 from trackopt.backends.arrays import Array, Namespace
 
 _TINY = 1e-30  # stands for a beta of 0, whose logarithm would not be finite

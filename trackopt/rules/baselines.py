@@ -2,10 +2,10 @@
 
 from dataclasses import KW_ONLY, dataclass
 
+from trackopt._protocol.rule import LearningRate
 from trackopt._recipe.checks import is_known_nonzero, is_traced, require
 from trackopt._recipe.passes import Scope
 from trackopt._recipe.recipe import Slot
-from trackopt._rule import LearningRate
 from trackopt.backends.arrays import Array, Namespace
 from trackopt.rules._parts import Decayed
 

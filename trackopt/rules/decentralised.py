@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from trackopt._protocol.rule import LearningRate, Rule
 from trackopt._recipe.checks import require, require_betas
 from trackopt._recipe.passes import Each, Pass, Scope, Update, Whole
-from trackopt._rule import LearningRate, Rule
 from trackopt.backends.arrays import Array, Namespace
 from trackopt.rules._parts import MOMENTS
 

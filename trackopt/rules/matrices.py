@@ -5,10 +5,10 @@ from functools import partial
 from math import inf, prod
 from typing import Any, Literal
 
+from trackopt._protocol.rule import LearningRate
 from trackopt._recipe.checks import is_known_nonzero, require, require_count, require_one_of
 from trackopt._recipe.passes import Numbers, Pass, Scope, Sums, Update, Whole
 from trackopt._recipe.recipe import Shape, Slot
-from trackopt._rule import LearningRate
 from trackopt.backends.arrays import Array, Namespace, adapter_for
 from trackopt.rules._linalg import eigenbasis, improved_basis, matrix_shape, orthogonalised
 from trackopt.rules._parts import MOMENTS, Decayed, Moments, bias

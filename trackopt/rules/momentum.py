@@ -2,9 +2,9 @@
 
 from dataclasses import KW_ONLY, dataclass
 
+from trackopt._protocol.rule import LearningRate
 from trackopt._recipe.checks import is_known_nonzero, require, require_betas
 from trackopt._recipe.passes import Scope
-from trackopt._rule import LearningRate
 from trackopt.backends.arrays import Array, Namespace
 from trackopt.rules._parts import MOMENTS, Decayed, Moments, bias, log_beta
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from trackopt._data.tree import Tree
+from trackopt._protocol.rule import LearningRate, Rule, given_arrays
 from trackopt._recipe.checks import require
 from trackopt._recipe.passes import Each, Pass, Scope, Update, Whole
 from trackopt._recipe.recipe import Slot
-from trackopt._rule import LearningRate, Rule, given_arrays
+from trackopt._state.tree import Tree
 from trackopt.backends.arrays import Array, Namespace
 from trackopt.rules import _covariance
 from trackopt.rules._parts import bias

@@ -4,10 +4,10 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any, Literal, get_args
 
+from trackopt._protocol.rule import LearningRate, Rule
 from trackopt._recipe.checks import require, require_one_of
 from trackopt._recipe.passes import Assign, Numbers, Scope, Update
 from trackopt._recipe.recipe import Recipe, Slot, own
-from trackopt._rule import LearningRate, Rule
 from trackopt.backends.arrays import Array, Namespace
 from trackopt.rules._parts import MOMENTS, Moments, bias, rectification
 from trackopt.rules.wrappers import Wrapper

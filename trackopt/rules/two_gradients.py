@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Literal
 
+from trackopt._protocol.rule import LearningRate, Rule
 from trackopt._recipe.checks import require
 from trackopt._recipe.passes import Assign, Gradient, Numbers, Pass, Scope, Sums, Update
 from trackopt._recipe.recipe import Recipe, Slot, own
-from trackopt._rule import LearningRate, Rule
 from trackopt.backends.arrays import Array, Namespace
 from trackopt.rules._parts import MOMENTS, Moments
 from trackopt.rules.baselines import SGD

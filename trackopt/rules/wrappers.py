@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from trackopt._protocol.rule import Branch, Rule, given_arrays, layers, require_rule, routes_of
 from trackopt._recipe.checks import is_traced, require, require_count
 from trackopt._recipe.passes import Assign, Gradient, Numbers, Pass, Scope, Skip, Sums, Update, scope
 from trackopt._recipe.recipe import DUE, EXTRA_STEPS, Recipe, Slot, own
 from trackopt._recipe.source import copy_of
-from trackopt._rule import Branch, Rule, given_arrays, layers, require_rule, routes_of
 from trackopt.backends.arrays import Array, Namespace
 from trackopt.rules.adam import Adam
 from trackopt.rules.decentralised import Decentralised

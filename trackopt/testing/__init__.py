@@ -1,12 +1,12 @@
 """Checks that every installed backend runs a rule alike, times them, and races rules."""
 
-from trackopt.testing._agree import TOLERANCES, Agreement, assert_backends_agree
-from trackopt.testing._benchmark import benchmark
+from trackopt.testing._agreement.agree import TOLERANCES, Agreement, assert_backends_agree
 from trackopt.testing._libraries import Library, installed_libraries, missing_libraries
-from trackopt.testing._race import race
-from trackopt.testing._report import Report
-from trackopt.testing._standings import Entry, Race, Run
-from trackopt.testing._timing import Timing
+from trackopt.testing._races.race import race
+from trackopt.testing._races.standings import Entry, Race, Run
+from trackopt.testing._speed.benchmark import benchmark
+from trackopt.testing._speed.report import Report
+from trackopt.testing._speed.timing import Timing
 
 __all__ = [
     "TOLERANCES",

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 import trackopt as t
-from trackopt._data.tree import Tree
+from trackopt._state.tree import Tree
 from trackopt.backends.arrays import Array
 
 

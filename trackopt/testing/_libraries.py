@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from trackopt._rule import Rule
-from trackopt._step.fused import why_no_kernel
+from trackopt._engine.fused import why_no_kernel
+from trackopt._protocol.rule import Rule
 from trackopt.backends.arrays import Adapter, Array, adapter_for
 
 PATHS = ("step", "step_inplace", "step_reference")

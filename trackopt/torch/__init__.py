@@ -1,6 +1,5 @@
 """trackopt's rules as `torch.optim.Optimizer` classes."""
 
-from trackopt.torch._functional import Functional
 from trackopt.torch._named import (
     DSGT,
     IGT,
@@ -39,6 +38,7 @@ from trackopt.torch._named import (
     Tracked,
 )
 from trackopt.torch._optimizer import Optimizer
+from trackopt.torch._state.exchange import Functional
 
 __all__ = [
     "DSGT",

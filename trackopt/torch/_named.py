@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 import trackopt
-from trackopt._rule import Rule
+from trackopt._protocol.rule import Rule
 from trackopt.torch._optimizer import SWITCHES, Optimizer
 
 

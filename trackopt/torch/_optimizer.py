@@ -11,19 +11,22 @@ from torch._C._autograd import _profiler_enabled
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from trackopt._data import migrations
-from trackopt._data.keys import FORMAT, State
-from trackopt._data.tree import Tree
+from trackopt._engine.commit import commit
 from trackopt._functional import path_taken
-from trackopt._rule import Rule
-from trackopt._step.commit import commit
+from trackopt._protocol.rule import Rule
+from trackopt._state import migrations
+from trackopt._state.keys import FORMAT, State
+from trackopt._state.tree import Tree
 from trackopt.backends.arrays.adapter import CAPTURE_REFUSAL
-from trackopt.torch import _callers, _functional, _loading, _query_point, _saving, _statistics, _two_gradients, _views
-from trackopt.torch._closure import Closure, Closures
-from trackopt.torch._compiler import uncompiled
-from trackopt.torch._group import Group, Options
-from trackopt.torch._groups import Groups
-from trackopt.torch._in_backward import Block, InBackward
+from trackopt.torch import _views
+from trackopt.torch._groups.group import Group, Options
+from trackopt.torch._groups.registry import Groups
+from trackopt.torch._integrations import callers
+from trackopt.torch._integrations.compiler import uncompiled
+from trackopt.torch._modes import query_point, running_statistics, two_gradients
+from trackopt.torch._modes.closure_passes import Closure, Closures
+from trackopt.torch._modes.in_backward import Block, InBackward
+from trackopt.torch._state import exchange, loading, saving
 from trackopt.torch._update import update
 
 SWITCHES = ("compact", "foreach", "fused", "capturable", "differentiable")
@@ -109,15 +112,15 @@ class Optimizer(torch.optim.Optimizer):
         if "rule" in state:
             self._start(state["rule"], state["module"], state.get("group_rules", []))
             for options in self.param_groups:
-                template, version = self._groups.template_of(options), options[_saving.FORMAT_KEY]
+                template, version = self._groups.template_of(options), options[saving.FORMAT_KEY]
                 for param in [param for param in options["params"] if param in self.state]:
                     self.state[param] = migrations.upgraded_entry(
                         template.recipe, template.keys, self.state[param], version
                     )
-                options |= _saving.bookkeeping(template) | options | {_saving.FORMAT_KEY: FORMAT}
-                if _saving.ROUTE_KEY in options:
-                    rule = self._groups.rules[options.get(_saving.CHOICE_KEY, 0)]
-                    options[_saving.ROUTE_KEY] = rule._given_label(str(options[_saving.ROUTE_KEY]))
+                options |= saving.bookkeeping(template) | options | {saving.FORMAT_KEY: FORMAT}
+                if saving.ROUTE_KEY in options:
+                    rule = self._groups.rules[options.get(saving.CHOICE_KEY, 0)]
+                    options[saving.ROUTE_KEY] = rule._given_label(str(options[saving.ROUTE_KEY]))
         self._groups.averages.is_in_eval_mode = not self._is_training()
 
     # Groups and their state
@@ -178,14 +181,14 @@ class Optimizer(torch.optim.Optimizer):
 
     def _step(self, closure: Closure | None = None) -> Any:
         if not self._has_stepped:
-            _callers.meet(self, self._groups.followed(self.param_groups))
+            callers.meet(self, self._groups.followed(self.param_groups))
             self._has_stepped = True
         self._before_stepping()
         if self._in_backward.is_open:
             raise RuntimeError("step_in_backward takes the place of step; it leaves no gradients to clip or to step on")
         if self._is_paired:
             self._aligned_groups()
-            return _two_gradients.step(self._closures, self._groups, self.state, closure)
+            return two_gradients.step(self._closures, self._groups, self.state, closure)
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -213,7 +216,7 @@ class Optimizer(torch.optim.Optimizer):
         self._before_stepping()
         if not any(group.recipe.restart for group in self._aligned_groups()):
             raise TypeError(f"{self.rule._name()} takes no full gradient")
-        return _two_gradients.refresh(self._closures, self._groups, self.state, closure)
+        return two_gradients.refresh(self._closures, self._groups, self.state, closure)
 
     @uncompiled
     def step_in_backward(self) -> AbstractContextManager[None]:
@@ -230,8 +233,8 @@ class Optimizer(torch.optim.Optimizer):
         """Put the query point back into the parameters. It does nothing for a rule without one."""
         if not self._is_training():
             groups, averages = self._before_switching(), self._groups.averages
-            writes = _statistics.to_train(averages.statistics(groups), self.state)
-            _query_point.to_train(groups, self.state, [*writes, partial(setattr, averages, "is_in_eval_mode", False)])
+            writes = running_statistics.to_train(averages.statistics(groups), self.state)
+            query_point.to_train(groups, self.state, [*writes, partial(setattr, averages, "is_in_eval_mode", False)])
         return self
 
     @uncompiled
@@ -241,10 +244,10 @@ class Optimizer(torch.optim.Optimizer):
             self._in_backward.refuse_inside("eval")
             self._has_stepped = False  # another trainer may take over
             groups, averages = self._before_switching(), self._groups.averages
-            unmoved = _query_point.left_as_they_are(groups)
+            unmoved = query_point.left_as_they_are(groups)
             moved = [own for own in averages.statistics(groups) if own.owner not in unmoved]
-            writes = _statistics.to_eval(moved, self.state)
-            _query_point.to_eval(groups, self.state, [*writes, partial(setattr, averages, "is_in_eval_mode", True)])
+            writes = running_statistics.to_eval(moved, self.state)
+            query_point.to_eval(groups, self.state, [*writes, partial(setattr, averages, "is_in_eval_mode", True)])
         return self
 
     def _before_switching(self) -> list[Group]:
@@ -276,8 +279,8 @@ class Optimizer(torch.optim.Optimizer):
         recipes = {param: template_of(options).recipe for options in self.param_groups for param in options["params"]}
         try:
             others = {key: entry for key, entry in everything.items() if not torch.is_tensor(key)}
-            self.state = defaultdict(dict, _saving.entries_to_save(everything, recipes, self._groups.loans) | others)
-            return _saving.completed(super().state_dict(), template_of, _callers.is_called_by_distributed_checkpoint)
+            self.state = defaultdict(dict, saving.entries_to_save(everything, recipes, self._groups.loans) | others)
+            return saving.completed(super().state_dict(), template_of, callers.is_called_by_distributed_checkpoint)
         finally:
             self.state = everything
 
@@ -309,21 +312,21 @@ class Optimizer(torch.optim.Optimizer):
         state_dict = dict(state_dict)
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, state_dict) or state_dict
-        state, groups, copies = _loading.restored(self.param_groups, self._groups.template_of, state_dict)
+        state, groups, copies = loading.restored(self.param_groups, self._groups.template_of, state_dict)
         swap = partial(self.__setstate__, {"state": defaultdict(dict, state), "param_groups": groups})
         commit([swap, self._groups.loans.forget, self._groups.averages.note_optimizer_load, *copies])
         self._align_if_possible()
-        _callers.meet(self, self._groups.followed(self.param_groups))
+        callers.meet(self, self._groups.followed(self.param_groups))
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
-    def to_functional(self, group: int = 0) -> _functional.Functional:
+    def to_functional(self, group: int = 0) -> exchange.Functional:
         """A copy of one group as `(rule, state, params)`, which `trackopt.convert` takes to any library."""
         self._before_writing()
-        return _functional.export(self._aligned_groups()[group], self.state)
+        return exchange.export(self._aligned_groups()[group], self.state)
 
     def from_functional(self, state: State, params: Tree = None, group: int = 0) -> None:
         """Write a functional state of any library into one group, and `params` into its parameters."""
         self._before_writing()
-        _functional.take(self._aligned_groups()[group], self.state, state, params)
+        exchange.take(self._aligned_groups()[group], self.state, state, params)
         self._groups.averages.note_optimizer_load()

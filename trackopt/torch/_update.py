@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trackopt._engine import engine
+from trackopt._engine.commit import Write, commit
+from trackopt._engine.engine import Job, Run
+from trackopt._engine.repeat import repeat_of
 from trackopt._recipe.passes import Skip
 from trackopt._recipe.recipe import level_of
-from trackopt._step import engine
-from trackopt._step.commit import Write, commit
-from trackopt._step.engine import Job, Run
-from trackopt._step.repeat import repeat_of
 from trackopt.backends.arrays.torch import TORCH
-from trackopt.torch._group import Group, States
-from trackopt.torch._groups import Groups
+from trackopt.torch._groups.group import Group, States
+from trackopt.torch._groups.registry import Groups
 
 Getter = Callable[[Tensor], Tensor | None]
 _GRAD = (attrgetter("grad"),)

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from trackopt.mixing import checked_weights
 
-__all__ = ["Neighbours", "ZeroRedundancyOptimizer"]
+__all__ = ["Neighbours"]
 
 
 class Neighbours:

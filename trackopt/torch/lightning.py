@@ -2,7 +2,7 @@
 
 from lightning.pytorch import Callback
 
-from trackopt.torch._lightning import EvalPointHooks
+from trackopt.torch._integrations.lightning_hooks import EvalPointHooks
 
 __all__ = ["EvalPointCallback"]
 

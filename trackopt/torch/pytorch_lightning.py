@@ -2,7 +2,7 @@
 
 from pytorch_lightning import Callback
 
-from trackopt.torch._lightning import EvalPointHooks
+from trackopt.torch._integrations.lightning_hooks import EvalPointHooks
 
 __all__ = ["EvalPointCallback"]
 

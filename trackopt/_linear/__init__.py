@@ -1,0 +1,1 @@
+"""Linear models, their losses, and the loops that fit them."""

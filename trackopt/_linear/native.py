@@ -1,0 +1,181 @@
+"""Takes a rule through draws from a linear model of NumPy's, in the native loop."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from trackopt._linear import epoch
+from trackopt._linear.data import is_sparse
+from trackopt._linear.design import Design, Weights, with_values
+from trackopt._linear.epoch import GRADIENTS, PARAMS, RIDGE, SHARE, VISITED, Epoch
+from trackopt._linear.stages import Stages
+from trackopt._linear.walk import PENALTIES, Penalised, Walk
+from trackopt._protocol.rule import Rule, layers, routes_of
+from trackopt._recipe.checks import checked_lr
+from trackopt._recipe.source import is_opaque
+from trackopt._runs.draws import Draws
+from trackopt._state.keys import SCALAR, State
+from trackopt.backends.arrays import NUMPY
+from trackopt.backends.ir.trace import Tracer, Untraceable
+from trackopt.rules.two_gradients import SAGA, SVRG
+
+_VISITS_A_CALL = 10**7  # of a weight. Ctrl-C is seen between calls.
+_MEANS = ("rule.mean", "rule.full")
+
+
+def walk_for(design: Design, rule: Rule, ridge: np.ndarray | None = None) -> Walk:
+    """The native walk wherever it can serve."""
+    try:
+        return NativeWalk(design, rule, ridge)
+    except Untraceable as reason:
+        walk = Walk(design, rule, ridge)
+        walk.backend = f"step: {reason}"
+        return walk
+
+
+class NativeWalk(Walk):
+    """On sparse rows, SAGA and SVRG visit only a step's own features. That needs `expect` to be called first.
+
+    The terms that every step has for every feature, the mean and the penalties, are then divided by the chance of
+    a visit, which keeps the optimum a fixed point (Pedregosa, Leblond and Lacoste-Julien, 2017).
+    """
+
+    backend = "llvm"
+
+    def __init__(self, design: Design, rule: Rule, ridge: np.ndarray | None = None) -> None:
+        super().__init__(design, rule, ridge)
+        if design.adapter is not NUMPY or routes_of(rule).label:
+            raise Untraceable("it has several rules" if design.adapter is NUMPY else "the arrays are not NumPy's")
+        self.recipe, X = routes_of(rule).any, design.features
+        self.trace()
+        *_, innermost = layers(rule)
+        inner = rule.rule if isinstance(rule, Penalised) else None
+        is_plain = isinstance(inner, SAGA | SVRG) and inner.is_descent and not getattr(innermost, "weight_decay", 0)
+        self.is_lazy = is_sparse(X) and is_plain
+        self.has_schedule = (
+            callable(getattr(innermost, "lr", None)) or type(innermost).learning_rate is not Rule.learning_rate
+        )
+        self.table = np.zeros(design.targets.shape if self.recipe.n_batches else 0)
+        self.data = {"values": X, "indices": np.zeros(0), "row_starts": np.zeros(0)}
+        if is_sparse(X):
+            self.pattern = with_values(X, np.ones(X.nnz))
+            self.data = {
+                "values": X.data,
+                "indices": X.indices.astype(np.int32),
+                "row_starts": X.indptr.astype(np.int64),
+            }
+        self.layouts: dict[bool, _Cells] = {}
+
+    def trace(self) -> None:
+        self.stages, xp = Stages(self.recipe), _OverClasses()
+        residual = self.design.loss.residual(xp, xp.load("margin"), xp.load("target"))
+        self.loss = self.stages.stage(*xp.finish({"residual": residual}, {}))
+
+    def expect(self, chances: np.ndarray, batch_size: float) -> None:
+        if self.is_lazy:
+            share = np.append(chances @ self.pattern, 1.0)[: self.design.shape[1]]
+            self.share = share if batch_size == 1 else 1 - (1 - np.minimum(share, 1)) ** batch_size
+            self.is_absent = self.share == 0
+            self.share[self.is_absent] = 1
+
+    def run(self, state: State, x: Weights, draws: Draws) -> tuple[State, Weights]:
+        design, recipe = self.design, self.recipe
+        if is_opaque(recipe.source.form):  # such a field may have changed
+            self.trace()
+        is_direct = draws.steps == len(draws.samples) and (self.is_lazy or not is_sparse(design.features))
+        cells = self.layouts[is_direct] = self.layouts.get(is_direct) or _Cells(self, is_direct)
+        count, keys = int(state["step"]), [SCALAR + name for name in self.stages.carried]
+        numbers = np.array([count, *[state[key] for key in keys]], np.float64)
+        cells.fill(state, x)
+        given = {**self.data, **cells.arguments, **draws._asdict(), "numbers": numbers, "table": self.table}
+        given |= {"weights": draws.weights * design.weights[draws.samples], "last_draw": len(draws.samples) - 1}
+        given["constants"], given["rates"] = np.array(self.stages.constants), np.empty(draws.steps)
+        kernel = epoch.compiled(self.signature(cells, is_direct))
+        for first, last in pairwise(self.cuts(draws)):
+            counts = range(count + first, count + last) if self.has_schedule else [count]
+            size = design.shape[0] * design.shape[1]
+            given["rates"][first:last] = [checked_lr(recipe.learning_rate(own, size)) for own in counts]
+            kernel(given | {"first_step": first, "last_step": last})
+        slots, x = cells.read(dict(self.stages.stages[-1].program.stores))
+        carried = {key: np.array(number) for key, number in zip(keys, numbers[1:], strict=True)}
+        return {**state, **slots, **carried, "step": np.array(count + draws.steps)}, x
+
+    def cuts(self, draws: Draws) -> list[int]:
+        """The steps at which the calls start, and the end."""
+        X, (classes, columns) = self.design.features, self.design.shape
+        each_draw, each_step = X.nnz / X.shape[0] if is_sparse(X) else columns, 0 if self.is_lazy else columns
+        visits = classes * ((each_draw + 10) * len(draws.samples) / draws.steps + each_step) + 300 * self.has_schedule
+        return [*range(0, draws.steps, max(1, int(_VISITS_A_CALL / visits))), draws.steps]
+
+    def signature(self, cells: "_Cells", is_direct: bool) -> Epoch:
+        design, recipe = self.design, self.recipe
+        return Epoch(
+            self.loss,
+            tuple(self.stages.stages),
+            tuple(self.stages.carried.values()),
+            tuple(cells.views),
+            cells.per_feature,
+            recipe.anchor,
+            has_table=bool(recipe.n_batches),
+            has_intercept=bool(design.constant),
+            has_one_class=design.shape[0] == 1,
+            is_sparse=is_sparse(design.features),
+            is_lazy=self.is_lazy,
+            is_direct=is_direct,
+        )
+
+
+class _OverClasses(Tracer):
+    def max(self, a: Any, axis: int, keepdims: bool) -> Any:
+        return self.emit("max", a.index)
+
+    def sum(self, a: Any, axis: int, keepdims: bool) -> Any:
+        return self.emit("sum", a.index)
+
+
+class _Cells:
+    """The weights and slots in one block. For lazy steps all of a feature's lie together, in one or two cache lines."""
+
+    def __init__(self, walk: NativeWalk, is_direct: bool) -> None:
+        self.walk, (classes, columns) = walk, walk.design.shape
+        self.per_feature = PENALTIES if type(walk.rule) is Penalised else ()
+        heights = {name: 1 if name in self.per_feature else classes for name in (PARAMS, *walk.recipe.slots)}
+        heights |= {} if is_direct else dict.fromkeys(GRADIENTS[: 1 + bool(walk.recipe.second_gradient)], classes)
+        heights |= {} if walk.ridge is None else {RIDGE: 1}
+        heights |= dict.fromkeys((SHARE, VISITED)[: 2 - is_direct] if walk.is_lazy else (), 1)
+        firsts = np.cumsum([0, *heights.values()])
+        shape = (columns, firsts[-1]) if walk.is_lazy else (firsts[-1], -(-columns // 8) * 8)
+        memory = np.zeros(shape[0] * shape[1] + 8)
+        memory = memory[-memory.ctypes.data % 64 // 8 :][: shape[0] * shape[1]]  # at the start of a cache line
+        block = memory.reshape(shape).T if walk.is_lazy else memory.reshape(shape)[:, :columns]
+        self.views = {name: block[first:last] for name, (first, last) in zip(heights, pairwise(firsts), strict=True)}
+        self.arguments = {
+            **{"cells": memory, "first_rows": firsts, "row_stride": int(shape[1]), "feature_stride": int(shape[1])},
+            **{"margins": np.empty(classes), "residuals": np.empty(2 * classes), "n_classes": classes},
+            **{"targets": walk.design.targets, "constant": np.array(walk.design.constant, np.float64)},
+            "n_features": walk.design.features.shape[1],
+        }
+
+    def fill(self, state: State, x: Weights) -> None:
+        walk = self.walk
+        for name, view in self.views.items():
+            if name == PARAMS or name in walk.recipe.slots:
+                matrix = walk.design.matrix(x if name == PARAMS else {key: state[f"{name}/{key}"] for key in x})
+                np.divide(matrix[: len(view)], walk.share if self.is_scaled(name) else 1, out=view)
+            else:
+                view[...] = walk.ridge if name == RIDGE else walk.share if name == SHARE else 0
+        if walk.is_lazy and walk.is_absent.any():  # no step would shrink these
+            is_penalised = (self.views["l1"][0] > 0) | (self.views["l2"][0] > 0)
+            self.views[PARAMS][:, walk.is_absent & is_penalised] = 0
+
+    def is_scaled(self, name: str) -> bool:
+        return self.walk.is_lazy and name in (*PENALTIES, *_MEANS)
+
+    def read(self, stored: Any) -> tuple[State, Weights]:
+        walk = self.walk
+        trees = {
+            name: walk.design.tree(self.views[name] * (walk.share if self.is_scaled(name) else 1)) for name in stored
+        }
+        x = trees.pop(PARAMS)
+        return {f"{name}/{key}": array for name, tree in trees.items() for key, array in tree.items()}, x

@@ -1,0 +1,1 @@
+"""The classes that rules and wrappers are written on."""

@@ -1,0 +1,387 @@
+"""The protocol that every optimizer is written in, and how it becomes a recipe."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from trackopt import _functional
+from trackopt._recipe.checks import checked_lr, holds_scalar_arrays, is_traced, plain
+from trackopt._recipe.passes import Assign, Gradient, Numbers, Pass, Scope, Sums, Update, Whole, scope
+from trackopt._recipe.recipe import Recipe, Route, Routes, Slot, Source, own
+from trackopt._recipe.source import CACHED, Given, Settings, copy_of, fields_of, form_of, watched
+from trackopt._state.codecs import PARAMS, RESIDUAL
+from trackopt._state.keys import State
+from trackopt._state.leaves import GRADIENTS
+from trackopt._state.migrations import DIFFERENCE
+from trackopt._state.tree import Tree
+from trackopt.backends.arrays import Array, Namespace
+
+LearningRate = float | Callable[[Any], Any]
+_RESERVED = (PARAMS, RESIDUAL, DIFFERENCE, *GRADIENTS, "format", "step", "scalar", "rule", "query")
+_HOLDING: dict[Any, Slot] = {holds: Slot(holds=holds) for holds in ("exact", "mean", "square")}
+_GIVEN = "_given_arrays"
+
+
+class Branch(NamedTuple):
+    """What a rule is for the parameters of one label: the same wrappers, without any `Routed`."""
+
+    rule: "Rule | None"  # None if they are frozen
+    pools: tuple[str, ...]
+
+
+class Rule(Settings):
+    """An optimizer: hyperparameters and the maths of one element.
+
+    A subclass is a frozen dataclass with an `lr` field. It names its `slots` and defines `update`; all other
+    hooks are optional. In each of them `xp` is an array API namespace, `k` holds the step's numbers, `x` is
+    a parameter, `g` its gradient and `s` holds its slots. Hooks assign to `k` and `s`, as in `s.m = ...`,
+    and never write into an array.
+    """
+
+    # Using a rule
+
+    def init(self, params: Tree, full_grads: Tree = None, *, n_batches: int | None = None) -> State:
+        """The state before the first step.
+
+        Args:
+            params: An array, or dicts, lists, tuples and JAX pytrees of arrays.
+            full_grads: The full gradient at `params`, for SARAH, SPIDER and SVRG.
+            n_batches: The number of batches in the data, for SAG and SAGA.
+        """
+        return _functional.init(routes_of(self), params, full_grads, n_batches)
+
+    def step(self, state: State, params: Tree, grads: Tree) -> tuple[State, Tree]:
+        """The next state and parameters, from a kernel wherever one can serve. The inputs stay as they are."""
+        return _functional.step(routes_of(self), state, params, grads, inplace=False, fuse=True)
+
+    def step_inplace(self, state: State, params: Tree, grads: Tree) -> tuple[State, Tree]:
+        """The numbers of `step`, written into `state` and `params`, which it returns."""
+        return _functional.step(routes_of(self), state, params, grads, inplace=True, fuse=True)
+
+    def step_reference(self, state: State, params: Tree, grads: Tree) -> tuple[State, Tree]:
+        """As `step`, but it runs the rule as it is written and never a kernel."""
+        return _functional.step(routes_of(self), state, params, grads, inplace=False, fuse=False)
+
+    def eval_params(self, state: State, params: Tree) -> Tree:
+        """The point to evaluate or export. It is `params` itself unless they hold a query point."""
+        return _functional.eval_params(routes_of(self), state, params)
+
+    def anchor(self, state: State, params: Tree) -> Tree:
+        """A copy of the point at which to take the batch's second gradient."""
+        return _functional.anchor(routes_of(self), state, params)
+
+    def refresh(self, state: State, params: Tree, full_grads: Tree) -> State:
+        """A new state, restarted from the full gradient at `params`."""
+        return _functional.refresh(routes_of(self), state, params, full_grads)
+
+    def adopt(self, state: State, params: Tree = None) -> State:
+        """A copy of another rule's or an earlier release's state, for this rule to go on from.
+
+        The slots must have the same names. With `params`, the arrays are also converted to this rule's storage,
+        compact or exact, as the next step would do.
+        """
+        return _functional.adopt(routes_of(self), state, params)
+
+    def backend(self, params: Tree) -> str:
+        """The path that the elementwise passes take: "llvm", "cuda", or "reference: " and the reason."""
+        return _functional.backend(routes_of(self), params)
+
+    # Writing a rule
+
+    @property
+    def slots(self) -> Sequence[str] | Mapping[str, Slot | str]:
+        """The arrays that each parameter keeps: their names, or a `Slot` for each. A class attribute will do."""
+        return ()
+
+    @property
+    def scratch(self) -> Sequence[str]:
+        """Names in `s` for arrays, shaped like `x`, that one pass hands to a later one. They are not stored.
+
+        A `Whole` pass may give one with axes of length 1, which is broadcast and takes no more memory.
+        """
+        return ()
+
+    @property
+    def carried(self) -> Mapping[str, float]:
+        """The float64 numbers in `k` that last from step to step, with their first values."""
+        return {}
+
+    @property
+    def sums_over(self) -> Literal["all", "tensor"] | None:
+        """What `sums` run over: all parameters, or each tensor by itself. None if there are no sums."""
+        return None
+
+    @property
+    def passes(self) -> Sequence[Pass]:
+        """What a step is made of. By default `scalars`, then `sums` and `settle` if there are sums, then `update`."""
+        if self.sums_over:
+            return Numbers(self.scalars), Sums(self.sums, self.sums_over), Numbers(self.settle), Update(self.update)
+        return Numbers(self.scalars), Update(self.update)
+
+    @property
+    def lockstep(self) -> bool:
+        """Whether all parameters share one count, so that in torch a missing gradient is zero.
+
+        By default they do if one of the rule's own passes runs over all of them.
+        """
+        return any(getattr(step, "over", None) == "all" for step in self.passes)
+
+    @property
+    def second_gradient(self) -> Literal["previous", "snapshot", "table"] | None:
+        """Where `h` comes from, if `g` is a pair `(g, h)`.
+
+        With "previous" and "snapshot" it is taken at the slot "anchor", which the rule sets on every step or
+        at a refresh. With "table" the caller stores it, and the rule carries "n_batches".
+        """
+        return None
+
+    @property
+    def accumulates_rounding(self) -> bool:
+        """Whether errors in `g - h` add up from step to step, which rules out half-precision passes."""
+        return False
+
+    @property
+    def is_descent(self) -> bool:
+        """Whether a step is `x - lr*g`, where `g` is the gradient or an estimate of it. `Proximal` needs that."""
+        return False
+
+    @property
+    def has_momentum(self) -> bool:
+        """Whether it steps along an average of gradients, which `ScheduleFree` refuses unless it is asked for.
+
+        By default it does if a slot holds a "mean".
+        """
+        declared = self.slots.values() if isinstance(self.slots, Mapping) else ()
+        return any(getattr(slot, "holds", slot) == "mean" for slot in declared)
+
+    @property
+    def steps_rows(self) -> bool:
+        """Whether a sparse gradient may leave the other rows and their slots as they are.
+
+        By default it may if the rule is elementwise, carries no number and has no second gradient or query point.
+        """
+        is_elementwise = all(type(step) in (Numbers, Gradient, Update) for step in self.passes)
+        return is_elementwise and not (self.carried or self.second_gradient or type(self).point is not Rule.point)
+
+    @property
+    def takes_dense_step(self) -> bool:
+        """Whether a sparse gradient is made dense, for the ordinary step of every row."""
+        return False
+
+    def check(self) -> None:
+        """Raise if a hyperparameter is wrong. The base class has checked `lr`."""
+
+    def why_unfit(self, x: Array) -> str | None:
+        """Why the rule cannot step a parameter of this shape or dtype. It is asked before any state is made."""
+        return None
+
+    def begin(self, xp: Namespace, x: Array, s: Scope) -> None:
+        """Set the slots that do not start at zero."""
+
+    def scalars(self, xp: Namespace, k: Scope) -> None:
+        """Derive numbers, in float64, from `k.t` (1 on the first step), `k.lr` and the carried ones."""
+
+    def sums(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> Mapping[str, tuple[Any, Any]]:
+        """Name the inner products that the step needs, as `{"gg": (g, g)}`. Assignments to `s` are dropped."""
+        return {}
+
+    def settle(self, xp: Namespace, k: Scope) -> None:
+        """Derive numbers from the sums, which `k` now has by name."""
+
+    def update(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> Array:
+        """Assign the new slots, and return the new `x`."""
+        raise TypeError(f"{type(self).__name__} must define update, or passes of its own")
+
+    def gradient(self, x: Array, g: Array) -> Array:
+        """The gradient that the rule descends, after `maximize` and coupled decay. `Tracked` tracks it."""
+        return g
+
+    def point(self, xp: Namespace, k: Scope, x: Array, s: Scope) -> Array:
+        """Define it if `x` is a query point: the point to evaluate, from the slots and the carried numbers."""
+        return x
+
+    def point_share(self, k: Scope) -> float:
+        """Define it if the last step was `point += share*(x - point)`: that share, from the carried numbers in `k`.
+
+        In torch, running statistics such as BatchNorm's are then averaged with it, so that they fit the point.
+        """
+        return 1.0
+
+    def forget(self, xp: Namespace, k: Scope) -> None:
+        """Define it with `point`: set the carried numbers so that the point is `x`, for weights that were loaded."""
+
+    def restart(self, xp: Namespace, x: Array, g: Array, s: Scope) -> None:
+        """Define it if the rule is refreshed: set the slots from the full gradient `g`."""
+
+    def default_lr(self, size: int) -> float:
+        """Define it if `lr` may be None: the learning rate for `size` values."""
+        raise TypeError(f"{type(self).__name__} needs an lr")
+
+    def learning_rate(self, count: Any, size: int) -> Any:
+        """`k.lr`, after `count` steps on `size` values."""
+        lr = self.lr  # type: ignore[attr-defined]
+        return self.default_lr(size) if lr is None else lr(count) if callable(lr) else lr
+
+    def initial_arrays(
+        self, shapes: list[tuple[int, ...]], match: Callable[[Tree, str], list[np.ndarray]]
+    ) -> Mapping[str, list[np.ndarray]]:
+        """The slots that array hyperparameters fill. `match(tree, name)` gives a tree's array for each leaf."""
+        return {}
+
+    # Derived from the above
+
+    @property
+    def has_query_point(self) -> bool:
+        """Whether `eval_params` differs from the parameters."""
+        return any(route.recipe.point for route in routes_of(self).by_label.values())
+
+    @property
+    def refreshes(self) -> bool:
+        """Whether the rule needs full gradients."""
+        return bool(routes_of(self).any.restart)
+
+    def is_on(self, name: str) -> bool:
+        """Whether a numeric field is not 0, or is an array that may not stay so. Branch on this, not on the field."""
+        return name in given_arrays(self) or bool(getattr(self, name))
+
+    def __post_init__(self) -> None:
+        for field in fields_of(type(self)):  # type: ignore[arg-type]
+            given = getattr(self, field.name)
+            value = given if type(given) in (float, bool) else plain(given)
+            if type(field.default) is bool and value not in (True, False):
+                raise TypeError(f"{field.name} must be True or False, not {value!r}")
+            if field.name == "lr" and not callable(value) and not (value is None and field.default is None):
+                value = checked_lr(value)
+            if value is not given:
+                object.__setattr__(self, field.name, value)
+            if type(given) is not float and holds_scalar_arrays(given):
+                self.__dict__[_GIVEN] = Given({**given_arrays(self), field.name: given})
+        self.check()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != CACHED}
+
+    # Wrappers override these
+
+    def _name(self) -> str:
+        """Such as "SARAH(Adam)". Saved state is recognised by it, so a field `rule` shows in any rule's name."""
+        inner = getattr(self, "rule", None)
+        return type(self).__name__ + (f"({inner._name()})" if isinstance(inner, Rule) else "")
+
+    def _wrapped(self) -> "Rule | None":
+        """The rule that this one runs, and takes its `lr` from. A rule that only holds another in a field has none."""
+        return None
+
+    def _branches(self) -> dict[str, Branch]:
+        return {"": Branch(self, ("",))}
+
+    def _label(self, path: str, x: Array) -> str:
+        return ""
+
+    def _given_label(self, label: str) -> Hashable:
+        """The key of `Routed.rules` that a label stands for. Those of nested ones stay joined by "/"."""
+        inner = self._wrapped()
+        return label if inner is None else inner._given_label(label)
+
+    def _recipe(self) -> Recipe:
+        kind, second, passes = type(self), self.second_gradient, self.passes
+        declared = self.slots if isinstance(self.slots, Mapping) else dict.fromkeys(self.slots, "exact")
+        slots: Any = {name: _HOLDING.get(slot) if type(slot) is str else slot for name, slot in declared.items()}
+        _check_definition(self, slots, passes)
+        begin, restart, point, point_share = self.begin, self.restart, self.point, self.point_share
+        has_anchor = second in ("previous", "snapshot")
+        return Recipe(
+            name=kind.__name__,
+            slots=slots,
+            scratch=tuple(self.scratch),
+            carried=self.carried,
+            step=own(*passes),
+            begin=() if kind.begin is Rule.begin else own(Assign(lambda xp, k, x, g, s: begin(xp, x, s))),
+            restart=() if kind.restart is Rule.restart else own(Assign(lambda xp, k, x, g, s: restart(xp, x, g, s))),
+            point=() if kind.point is Rule.point else own(Update(lambda xp, k, x, g, s: point(xp, k, x, s))),
+            point_share=None if kind.point_share is Rule.point_share else lambda k: point_share(scope(k)),
+            forget=() if kind.forget is Rule.forget else own(Numbers(self.forget)),
+            at_anchor=own(Update(lambda xp, k, x, g, s: s.anchor)) if has_anchor else (),
+            learning_rate=self.learning_rate,
+            gradient=self.gradient,
+            initial_arrays=None if kind.initial_arrays is Rule.initial_arrays else self.initial_arrays,
+            why_unfit=None if kind.why_unfit is Rule.why_unfit else self.why_unfit,
+            has_shaped_slots=any([slot.shape for slot in slots.values()]),  # noqa: C419
+            lockstep=self.lockstep,
+            accumulates_rounding=self.accumulates_rounding,
+            second_gradient=second,
+            anchor="anchor" if has_anchor else None,
+            is_descent=self.is_descent,
+            steps_rows=self.steps_rows,
+            takes_dense_step=self.takes_dense_step,
+            n_batches="n_batches" if second == "table" else None,
+        )
+
+
+def require_rule(name: str, rule: object) -> None:
+    if not isinstance(rule, Rule):
+        raise TypeError(f"{name} must be a rule such as trackopt.Adam(), not {rule!r}")
+    if not getattr(getattr(rule, "__dataclass_params__", None), "frozen", False):
+        raise TypeError(f"{type(rule).__name__} must be a @dataclass(frozen=True), or its kernel could hold old values")
+
+
+def _check_definition(rule: Rule, slots: Mapping[str, Slot], passes: Sequence[Pass]) -> None:
+    kind, name = type(rule), type(rule).__name__
+    require_rule("rule", rule)
+    are_slots = all([type(slot) is Slot and slot.holds in _HOLDING for slot in slots.values()])  # noqa: C419
+    if isinstance(rule.slots, str) or isinstance(rule.scratch, str) or not are_slots:
+        raise TypeError(
+            f'{name}.slots must be a tuple of names, such as ("m",), '
+            'or a dict of "mean", "square", "exact" or trackopt.Slot'
+        )
+    for slot in (*slots, *rule.scratch):
+        if slot in _RESERVED or not slot.isidentifier():
+            raise ValueError(f"{name} cannot have a slot named {slot!r}")
+    if not all(map(str.isidentifier, rule.carried)):
+        raise ValueError(f"the carried numbers of {name} need names that are identifiers, not {list(rule.carried)}")
+    if kind.sums is not Rule.sums and kind.sums_over is Rule.sums_over and kind.passes is Rule.passes:
+        raise TypeError(f'{name} defines sums, so it must set sums_over to "all" or "tensor"')
+    for step in passes:
+        if type(step) not in (Numbers, Sums, Update, Gradient, Whole):
+            raise TypeError(f"{name}.passes has {step!r}, which is no Numbers, Sums, Update, Gradient or Whole")
+        if type(step) is Whole and step.when and step.over == "all":
+            raise ValueError(f'a pass of {name} has `when`, so it must run over "tensor"')
+        if getattr(step, "over", "all") not in ("all", "tensor"):
+            raise ValueError(f'a pass of {name} must run over "all" or "tensor", not {step.over!r}')  # type: ignore[union-attr]
+
+
+def given_arrays(rule: Rule) -> Mapping[str, Any]:
+    """The numeric fields that were given as torch's or JAX's arrays, which may change or be traced, in that form."""
+    return rule.__dict__.get(_GIVEN, {})
+
+
+def recipe_of(rule: Rule) -> Recipe:
+    """The recipe of a rule without `Routed`. It refers to the rule."""
+    numbers: list[float] = []
+    given = [value for layer in layers(rule) for name, value in given_arrays(layer).items() if name != "lr"]
+    form = form_of(rule, numbers)
+    source = Source(
+        form, numbers, is_traced(given), lambda others, on_read: watched(rule, iter(others), on_read)._recipe(), {}
+    )
+    return rule._recipe()._replace(source=source)
+
+
+def routes_of(rule: Rule) -> Routes:
+    routes = rule.__dict__.get(CACHED)
+    if routes is None:
+        copy = copy_of(rule)  # so that the rule is in no cycle, and frees what its fields hold at once
+        branches = copy._branches()
+        by_label = {label: Route(recipe_of(b.rule), b.pools) for label, b in branches.items() if b.rule is not None}
+        label = None if "" in branches else copy._label
+        routes = rule.__dict__[CACHED] = Routes(copy._name(), by_label, label, next(iter(by_label.values())).recipe)
+    return routes
+
+
+def layers(rule: Rule) -> Iterator[Rule]:
+    """The rule and all that it wraps or routes to."""
+    for branch in rule._branches().values():
+        layer = branch.rule
+        while layer is not None:
+            yield layer
+            layer = layer._wrapped()

@@ -1,0 +1,1 @@
+"""What every whole run has: its draws of samples, and its result."""

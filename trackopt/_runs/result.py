@@ -1,0 +1,45 @@
+"""What a run reports."""
+
+from dataclasses import dataclass
+from math import isfinite
+
+from trackopt._state.tree import Tree
+
+DIVERGED = 1e12  # the growth of the gradient's norm at which a run is given up
+
+
+@dataclass(frozen=True)
+class Result:
+    """A run of `minimize`, with SciPy's names.
+
+    Attributes:
+        x: The rule's `eval_params`. After a divergence, the last finite point.
+        success: Whether `grad_norm` is under `tol`.
+        message: Why the run ended.
+        nit: The number of steps.
+        njev: The number of batch gradients, those for full gradients included.
+        epochs: The number of finished epochs.
+        grad_norm: The Euclidean norm of the full gradient at `x`: with L1 of the least subgradient, projected if
+            there are bounds, and for a `LinearModel` in standardised units. It is NaN if the run ended within an epoch.
+        fun: A `LinearModel`'s objective at `x`. None for a `grad` of your own.
+        backend: "llvm" if whole epochs ran natively, and otherwise "step", with any reason.
+    """
+
+    x: Tree
+    success: bool
+    message: str
+    nit: int
+    njev: int
+    epochs: int
+    grad_norm: float
+    fun: float | None = None
+    backend: str = "step"
+
+
+def verdict(norm: float, first_norm: float, tol: float) -> str:
+    """Why a run ends at this norm of the gradient; nothing if it goes on."""
+    if not isfinite(norm):
+        return "The full gradient is not finite: the run diverged, or grad gave NaN or inf."
+    if norm > DIVERGED * max(first_norm, 1):
+        return f"The run diverged: the gradient's norm grew to {norm:.3g}. Lower lr."
+    return "The gradient's norm is under tol." if norm < tol else ""

@@ -1,0 +1,49 @@
+"""Gradient clipping."""
+
+from typing import Any
+
+from trackopt._recipe.checks import plain, require
+from trackopt._state.codecs import arithmetic_dtype
+from trackopt._state.leaves import GRADS, checked, complex_rows, leaves_of, tree_of, view_as_real
+from trackopt._state.tree import Tree
+from trackopt.backends.arrays import Adapter, Array
+from trackopt.backends.arrays.adapter import Differentiable
+
+
+def clip_by_global_norm(grads: Tree, max_norm: float) -> Tree:
+    """A copy of `grads`, scaled down if its Euclidean norm over all leaves is above `max_norm`.
+
+    The norm cannot overflow, and an inf or NaN anywhere makes every leaf NaN. Leaves must be on one device.
+    """
+    max_norm = plain(max_norm)
+    require("max_norm", max_norm, bounds="(]")
+    leaves = leaves_of(grads, GRADS)
+    adapter, arrays = leaves.adapter, leaves.columns[GRADS]
+    view_as_real(adapter, arrays, pairs := complex_rows(adapter, arrays))
+    checked(leaves)
+    xp = adapter.xp
+    with adapter.context(arrays[0]):
+        peak, relative = _norm_factors(adapter, arrays)
+        shrink = xp.minimum(max_norm / xp.maximum(relative, 1.0) / peak, 1.0)
+        clipped = []
+        for array in arrays:
+            dtype = adapter.dtype_name(array)
+            wide = adapter.cast(array, arithmetic_dtype(dtype))
+            clipped.append(adapter.cast(wide * adapter.cast(shrink, arithmetic_dtype(dtype)), dtype))
+    return tree_of(grads, leaves, [adapter.as_complex(a) if row in pairs else a for row, a in enumerate(clipped)])
+
+
+def global_norm(adapter: Adapter, arrays: list[Array]) -> float:
+    with adapter.context(arrays[0]):
+        peak, relative = _norm_factors(adapter, arrays)
+        return float(peak * relative)
+
+
+def _norm_factors(adapter: Adapter, arrays: list[Array]) -> tuple[Array, Array]:
+    """The largest magnitude, and the norm in units of it."""
+    xp: Any = Differentiable(adapter)
+    wide = [adapter.cast(array, adapter.widest()) for array in arrays if 0 not in array.shape]
+    peak = adapter.scalar(1e-30, adapter.widest(), arrays[0])
+    for array in wide:
+        peak = xp.maximum(peak, xp.max(xp.abs(array)))
+    return peak, xp.sqrt(sum((xp.sum(xp.square(array / peak)) for array in wide), xp.zeros_like(peak)))

@@ -1,1 +1,0 @@
-"""Runs recipes, fused or as they are written."""

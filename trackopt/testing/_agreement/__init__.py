@@ -1,0 +1,1 @@
+"""Compares every library and path with the reference."""

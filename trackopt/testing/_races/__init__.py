@@ -1,0 +1,1 @@
+"""Tunes several rules alike, and ranks them."""

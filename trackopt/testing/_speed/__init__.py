@@ -1,0 +1,1 @@
+"""Times a rule beside its peers."""

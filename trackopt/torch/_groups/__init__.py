@@ -1,0 +1,1 @@
+"""Parameter groups, and the rule and options that each one has."""

@@ -1,0 +1,217 @@
+"""One parameter group as the engine sees it."""
+
+from collections.abc import Collection, MutableMapping, Sequence
+from operator import attrgetter, is_
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trackopt._engine import engine
+from trackopt._engine.commit import Write
+from trackopt._engine.engine import Job, Run
+from trackopt._engine.fused import PlanCache, cache_if_large
+from trackopt._engine.sparse import sparse_rows
+from trackopt._recipe.checks import checked_lr, plain
+from trackopt._recipe.recipe import Recipe
+from trackopt._state import migrations
+from trackopt._state.codecs import EXPONENT, PARAMS, RESIDUAL
+from trackopt._state.leaves import GRADIENTS, Columns, Leaves
+from trackopt._state.tree import label
+from trackopt.backends.arrays.torch import TORCH
+from trackopt.torch import _views
+from trackopt.torch._groups.template import Template
+from trackopt.torch._state import entry_state
+from trackopt.torch._state.counts import Counts
+from trackopt.torch._state.entry_state import Entry, Given
+
+Options = dict[str, Any]
+States = MutableMapping[Tensor, Entry]
+_ALL = slice(None)
+_STORAGE = attrgetter("slots", "carried", "is_compact")
+
+
+class Group:
+    """Caches about one entry of `param_groups`. Users may change anything, so each is checked before use.
+
+    Attributes:
+        members: The group's parameters, each once, with their paths.
+        params: Those that have state. They are the rows of its jobs.
+        others: The rest.
+    """
+
+    recipe: Recipe
+
+    def __init__(self, template: Template, options: Options, number: int) -> None:
+        self.template, self.options, self.number = template, options, number
+        self.settings: tuple[Any, ...] | None = None
+        self.listed: list[Tensor] = []
+        self.members: dict[Tensor, str] = {}
+        self.params: list[Tensor] = []
+        self.others: list[Tensor] = []
+        self.cache, self.is_aligned = PlanCache(), False
+        self.sparse_traits: list[Any] = []
+
+    def lr(self) -> float:
+        """It is checked only for a step, since a schedule may leave it out of range at its end."""
+        return float(checked_lr(self.options["lr"]))
+
+    def lr_or_zero(self) -> float:
+        try:
+            return self.lr()
+        except ValueError:
+            return 0.0
+
+    def follow_settings(self) -> bool:
+        """Take up the hyperparameters that schedulers and users have changed. Says whether there were any."""
+        settings = self.template.settings_of(self.options)
+        if settings == self.settings:
+            return False
+        settings = plain(settings)  # a list or a tensor could change under us
+        route = self.template.route(settings, {**self.options, "lr": self.lr_or_zero()})
+        if self.is_aligned and _STORAGE(route.recipe) != _STORAGE(self.recipe):
+            self.is_aligned = False
+        self.route, self.recipe, self.settings = route, route.recipe, settings
+        return True
+
+    def follow(self) -> bool:
+        """Take up all that has changed in the group. Says whether that includes its parameters."""
+        self.follow_settings()
+        options = self.options
+        listed = options["params"]
+        if len(listed) != len(self.listed) or not all(map(is_, listed, self.listed)):
+            names = options.get("param_names", ())
+            prefix = f"group {self.number}/" if self.number else ""
+            labels = names if len(names) == len(listed) else (f"{prefix}{i}" for i in range(len(listed)))
+            members: dict[Tensor, str] = {}
+            for param, name in zip(listed, labels, strict=True) if not self.template.is_frozen else ():
+                members.setdefault(param, f"/{name}")  # a tied weight is stepped once
+            self.is_aligned, self.members, self.params, self.others = False, members, [], list(members)
+            self.listed = list(listed)
+            return True
+        return False
+
+    @torch.no_grad()
+    def align(self, states: States, given: Given, wanted: Collection[Tensor] = ()) -> list[Tensor]:
+        """Make the state fit the parameters as they are now, and give those whose state is new.
+
+        A frozen or meta parameter gets none, unless it is `wanted`.
+        """
+        params, others, new, was_aligned, self.is_aligned = [], [], [], self.is_aligned, False
+        keys = self.template.keys
+        own_keys = entry_state.own_keys(self.recipe, keys)
+        for param, path in self.members.items():
+            entry, is_trained = states.get(param) or {}, (param.requires_grad and not param.is_meta) or param in wanted
+            # State that has never been stepped follows its parameter through any change.
+            if entry.get("step", 1) == 0 and (
+                not is_trained or entry_state.is_outgrown(self.recipe, keys, param, entry)
+            ):
+                entry = states[param] = {key: value for key, value in entry.items() if key not in own_keys}
+            if "step" in entry:
+                entry_state.fit(self.recipe, keys, param, path, given, entry)
+            elif is_trained and not torch.nn.parameter.is_lazy(param):
+                if self.recipe.restart:
+                    self.options["refreshed"] = False
+                if not entry.keys() & own_keys:  # a user's own first values stand until the first step
+                    new.append(param)
+                entry = states[param] = entry_state.fresh(self.recipe, keys, param, path, given) | entry
+                entry_state.fit(self.recipe, keys, param, path, given, entry)
+            else:
+                if not entry:
+                    states.pop(param, None)
+                others.append(param)
+                continue
+            params.append(param)
+        self.slot_keys = {name: keys.get(name, name) for name in self.recipe.slots}
+        entries = [states[param] for param in params]
+        if not (was_aligned and self.counts.are_viewed_by(entries)):
+            self.counts: Counts = Counts(self.recipe, entries)
+        self.params, self.others, self.paths = params, others, [self.members[param] for param in params]
+        found = {key for entry in entries for key in entry}
+        names = [*[name + EXPONENT for name in self.recipe.slots], RESIDUAL]
+        self.companions = {name: keys.get(name, name) for name in names if keys.get(name, name) in found}
+        self.row_of = {param: row for row, param in enumerate(params)}
+        self.has_differences = migrations.DIFFERENCE in found
+        self.needs_views = any(map(_views.needs_view, params))
+        self.shards = list(map(_views.shard_of, params)) if self.needs_views else []
+        for param in new if self.recipe.begin else ():
+            engine.step([self.job_for_one(states, self.row_of[param])], True, stage="begin")
+        self.is_aligned = True
+        return new
+
+    def label(self, row: int) -> str:
+        return label(PARAMS, self.paths[row])
+
+    def leaves(self, entries: Sequence[Any], gradients: Sequence[list[Tensor]] = (), rows: slice = _ALL) -> Leaves:
+        """The arrays of some rows, whose entries and gradients these are."""
+        params = self.params[rows]
+        columns: Columns = {PARAMS: params}
+        for name, key in self.slot_keys.items():
+            columns[name] = [entry[key] for entry in entries]
+        for name, key in self.companions.items():
+            columns[name] = [entry.get(key) for entry in entries]
+        if self.needs_views:
+            columns = {name: list(map(_views.local, column)) for name, column in columns.items()}
+            gradients = [list(map(_views.local_gradient, column, params)) for column in gradients]
+        columns.update(zip(GRADIENTS, gradients))  # noqa: B905
+        return Leaves(TORCH, self.paths[rows], columns, self.shards[rows])
+
+    def leaves_in(self, states: States, gradients: Sequence[list[Tensor]] = ()) -> Leaves:
+        return self.leaves([states[param] for param in self.params], gradients)
+
+    def job(self, states: States, gradients: Sequence[list[Tensor]], idle: Collection[int]) -> Job | None:
+        """The job for the last step's kernels, if nothing has changed since."""
+        entries = list(map(states.get, self.params))
+        if not (self.is_aligned and self.counts.are_viewed_by(entries)):
+            return None
+        try:
+            leaves = self.leaves(entries, gradients)
+        except (AttributeError, KeyError):  # state is missing
+            return None
+        fused = self.cache.known(leaves, True)
+        return self.job_on(leaves, idle, fused) if fused or self._is_sparse_as_before(leaves) else None
+
+    def _is_sparse_as_before(self, leaves: Leaves) -> bool:
+        """The plan of a sparse step is for the gathered rows, so it cannot tell whether the state still fits."""
+        if not sparse_rows(leaves):
+            return False
+        arrays = leaves._replace(columns={n: c for n, c in leaves.columns.items() if n not in GRADIENTS}).arrays()
+        last, self.sparse_traits = self.sparse_traits, [torch.is_tensor(a) and TORCH.traits(a) for a in arrays]
+        return last == self.sparse_traits
+
+    def job_on(self, leaves: Leaves, idle: Collection[int], fused: Any = None) -> Job:
+        count, carried = self.counts.of(idle)
+        return Job(self.route, leaves, count, self.lr(), carried, self.cache, idle, fused)
+
+    def job_for_one(self, states: States, row: int, gradient: Tensor | None = None) -> Job:
+        """A job for one parameter, for a stage that needs no `lr`."""
+        leaves = self.leaves([states[self.params[row]]], [] if gradient is None else [[gradient]], slice(row, row + 1))
+        columns = {name: [a.detach()] for name, (a,) in leaves.columns.items() if a is not None}
+        count, *carried = self.counts.table[:, row].tolist()
+        numbers = dict(zip(self.counts.names, carried, strict=True))
+        return Job(self.route, leaves._replace(columns=columns), int(count), 0.0, numbers, cache_if_large(leaves))
+
+    def prepared(self, stage: str, job: Job, rows: Collection[int]) -> tuple[Run, list[Write]]:
+        """A stage that reads no gradient, in place on some rows of a job: its run, and the writes that complete it."""
+        idle = set(range(len(self.params))).difference(rows)
+        count, carried = self.counts.of(idle)
+        (run,), writes, _ = engine.prepared([job._replace(count=count, carried=carried, idle=idle)], True, stage)
+        return run, writes
+
+    def least_point_share(self, table: np.ndarray) -> float:
+        """Over the parameters, the least share by which the last step has moved the point to evaluate."""
+        assert self.recipe.point_share is not None
+        distinct = {tuple(numbers) for count, *numbers in table.T.tolist() if count}
+        shares = [self.recipe.point_share(dict(zip(self.counts.names, own, strict=True))) for own in distinct]
+        return min(shares, default=1.0)
+
+    def begin(self, states: States, idle: Collection[int] = ()) -> None:
+        """State is made at construction, but its first values must come from the weights that are stepped."""
+        for param in self.params if self.has_differences else ():
+            entry_state.settle_difference(states[param], param)
+        self.has_differences = False
+        if self.recipe.begin and not self.counts.steps.all() and not self.options.get("refreshed"):
+            for row, count in enumerate(self.counts.steps):
+                if count == 0 and row not in idle:
+                    engine.step([self.job_for_one(states, row)], True, stage="begin")

@@ -1,0 +1,202 @@
+"""An optimizer's parameter groups together: which rule each has, and how a new one is admitted."""
+
+from collections.abc import Collection
+from math import prod
+from types import NoneType, SimpleNamespace
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from trackopt._engine.repeat import Repeat
+from trackopt._protocol.rule import Rule, layers, require_rule
+from trackopt._recipe.recipe import EXTRA_STEPS
+from trackopt._state.keys import SCALAR
+from trackopt.rules.wrappers import Guarded
+from trackopt.torch import _views
+from trackopt.torch._groups import group_options
+from trackopt.torch._groups.group import Group, Options, States
+from trackopt.torch._groups.template import Template
+from trackopt.torch._integrations import callers
+from trackopt.torch._modes.averages import Averages
+from trackopt.torch._state import saving
+from trackopt.torch._state.array_settings import given_arrays
+
+CHOICE, ROUTE = saving.CHOICE_KEY, saving.ROUTE_KEY
+
+
+class _Unnamed:
+    def _refuse(self, *arguments: Any) -> NoReturn:
+        raise ValueError(
+            "Routed's function reads a parameter's name: give the optimizer model.named_parameters(), or the model"
+        )
+
+    __eq__ = __hash__ = __contains__ = __getattr__ = __getitem__ = __str__ = __len__ = _refuse
+
+
+class Groups:
+    """Kept beside `param_groups`, which stay plain data: a group names its rule by its place in `rules`."""
+
+    def __init__(self, rules: list[Rule], model: torch.nn.Module | None) -> None:
+        self.averages, self.loans = Averages(model), saving.Loans()
+        self.rules: list[Rule] = []
+        self.templates: list[dict[str, Template]] = []  # for each rule, by label
+        self.all: list[Group] = []
+        self.repeat: tuple[Repeat, list[Group]] | None = None  # of the last step, and the groups that it had
+        self._may_hold_stale_state = False
+        self._taken: set[int] = set()
+        self._given: dict[Tensor, Any] = {}
+        for rule in rules:
+            self._choose(rule)
+
+    def _choose(self, rule: Any) -> int:
+        for choice in reversed(range(len(self.rules))):
+            if self.rules[choice] is rule:
+                return choice
+        require_rule("rule", rule)
+        choice, branches = len(self.rules), rule._branches().items()
+        templates = {label: Template(own, tuple((choice, pool) for pool in pools)) for label, (own, pools) in branches}
+        if self.rules and rule.second_gradient != self.rules[0].second_gradient:
+            raise ValueError("no group or checkpoint can change how many gradients the optimizer takes")
+        self.templates[choice:], self.rules[choice:] = [templates], [rule]
+        return choice
+
+    def template_of(self, options: Options) -> Template:
+        templates = self.templates[options.get(CHOICE, 0)]
+        return templates[""] if "" in templates else templates[str(options[ROUTE])]
+
+    def followed(self, param_groups: list[Options]) -> list[Group]:
+        groups = self.all
+        if len(groups) > len(param_groups):
+            self._may_hold_stale_state = True
+            del groups[len(param_groups) :]
+        for number, options in enumerate(param_groups):
+            if number == len(groups) or groups[number].options is not options:
+                groups[number : number + 1] = [Group(self.template_of(options), options, number)]
+            if "rule" in options and options["rule"] is not self.rules[options.get(CHOICE, 0)]:
+                raise ValueError("a group's rule is chosen when the group is added, and cannot be changed")
+            self._may_hold_stale_state |= groups[number].follow()
+        return groups
+
+    def aligned(self, param_groups: list[Options], states: States) -> list[Group]:
+        for group in self.followed(param_groups):
+            self.align(group, states)
+        return self.all
+
+    def align(self, group: Group, states: States, wanted: Collection[Tensor] = (), is_new: bool = False) -> None:
+        def given(param: Tensor) -> Any:
+            if group.recipe.initial_arrays and param not in self._given:  # they are computed for all at once
+                members = [
+                    item for other in self.all if other.template is group.template for item in other.members.items()
+                ]
+                self._given |= given_arrays(
+                    group.recipe, {p: at for p, at in members if p.requires_grad and not is_lazy(p)}
+                )
+            return self._given.pop(param, {})
+
+        if self._may_hold_stale_state:  # parameters were replaced, as accelerate does for FSDP2
+            listed = {param for other in self.all for param in other.listed}
+            for param in [key for key in states if torch.is_tensor(key) and key not in listed]:
+                if states[param].get("step", 1) == 0:
+                    del states[param]
+            self._may_hold_stale_state = False
+        self.repeat = None
+        unfrozen = set() if is_new else set(group.others)
+        new = unfrozen.intersection(group.align(states, given, wanted))
+        if new and group.recipe.averages:
+            self._join_averages(group, states, [group.row_of[param] for param in new])
+
+    def _join_averages(self, group: Group, states: States, rows: list[int]) -> None:
+        """A weight that was frozen from the start has been part of the model for as many steps as the others."""
+        counts = [
+            float(entry["step"]) + float(entry.get(SCALAR + other.recipe.averages[0] + EXTRA_STEPS, 0))
+            for other in self.all
+            if other.recipe.averages
+            for entry in map(states.get, other.members)
+            if entry and "step" in entry
+        ]
+        for prefix in group.recipe.averages:
+            group.counts.table[1 + group.counts.names.index(prefix + EXTRA_STEPS), rows] = max(counts)
+
+    def made_of(self, given: Options, defaults: Options, param_groups: list[Options]) -> list[Options]:
+        """The groups that a user's group stands for: one for each label of its rule."""
+        normal = SimpleNamespace(defaults={}, param_groups=param_groups[:1])  # torch would compare it with all groups
+        torch.optim.Optimizer.add_param_group(normal, given)  # type: ignore[arg-type]
+        # As in torch, the user's dict becomes the group, unless it holds a rule, which a group must not.
+        options = dict(given) if "rule" in given else given
+        for key in (CHOICE, ROUTE, "training", "refreshed") if saving.RULE_KEY in options else ():
+            options.pop(key, None)  # it was another optimizer's group
+        params, names = options["params"], options.get("param_names")
+        if not self._taken.isdisjoint(map(id, params)) and {*params} & {p for g in param_groups for p in g["params"]}:
+            raise ValueError("some parameters appear in more than one parameter group")
+        self._taken.update(map(id, params))
+        choice = self._choose(options.pop("rule", self.rules[0]))
+        rule, templates = self.rules[choice], self.templates[choice]
+        if choice and _is_guarded(self.rules[0]) and not _is_guarded(rule):
+            raise ValueError(
+                f"a group's rule replaces the optimizer's, so {rule._name()} would run without the guard; "
+                "write Guarded(Routed(...)) for one guard round several rules, or wrap the group's rule in Guarded"
+            )
+        # Schedulers that cycle the momentum look for it in every group.
+        common: Options = {key: defaults[key] for key in ("betas", "momentum", "compact") if key in defaults}
+        options |= {CHOICE: choice} if choice else {}
+        if "" in templates:
+            own = {**common, **templates[""].defaults} if choice else defaults
+            options |= {key: value for key, value in own.items() if key not in options}
+            return [options]
+        labels = [rule._label(name, p) for name, p in zip(names or [_Unnamed()] * len(params), params, strict=True)]
+        groups = []
+        for label, template in templates.items():
+            rows = [row for row, own in enumerate(labels) if own == label]
+            group = {**common, **template.defaults, **options, ROUTE: rule._given_label(label)}
+            group |= {key: [options[key][row] for row in rows] for key in ("params", "param_names") if key in options}
+            groups += [group] if rows else []
+        return groups
+
+    def admit(self, optimizer: Any, first: int) -> None:
+        """Complete the groups from `first` on, and make their state."""
+        param_groups, states = optimizer.param_groups, optimizer.state
+        if len(self.all) < first:
+            self.followed(param_groups[:first])
+        new = [Group(self.template_of(options), options, first + i) for i, options in enumerate(param_groups[first:])]
+        for template in dict.fromkeys(group.template for group in new):
+            peers = (group for group in self.all[:first] if group.template is template)
+            entries: Any = (states.get(param) for group in peers for param in group.options["params"])
+            if template.recipe.lockstep and next((entry.get("step") for entry in entries if entry), 0):
+                raise RuntimeError(
+                    f"{template.name} couples all parameters, so it takes no new group after its first step"
+                )
+            if template.defaults["lr"] is None:
+                _set_default_lr(template, [g.options for g in (*self.all[:first], *new) if g.template is template])
+        self.all[first:] = new
+        for group in new:
+            group.options |= saving.bookkeeping(group.template)
+            if NoneType in map(type, group.options.values()):  # such as AdaBound's base_lr, which each group derives
+                derived = group_options.options_of(group.template.build(group.options))
+                group.options |= {key: value for key, value in derived.items() if group.options.get(key, 0) is None}
+            group.follow()
+            group.lr()
+        callers.meet(optimizer, new)
+        # Now and not at the first step, or torch.distributed.checkpoint would take a step to make the state.
+        for group in new:
+            self.align(group, states, is_new=True)
+        self._given.clear()
+
+
+def _is_guarded(rule: Rule) -> bool:
+    """Whether every parameter that it steps is under a guard."""
+    stepping = [branch.rule for branch in rule._branches().values() if branch.rule is not None]
+    return all(any(isinstance(layer, Guarded) for layer in layers(own)) for own in stepping)
+
+
+def _set_default_lr(template: Template, groups: list[Options]) -> None:
+    trainable = {param for options in groups for param in options["params"] if param.requires_grad}
+    if any(map(is_lazy, trainable)):
+        raise ValueError(
+            f"the default lr of {template.name} needs the size of every parameter: run the model once first"
+        )
+    lr = template.recipe.learning_rate(0, sum(prod(_views.real_shape(param)) for param in trainable))
+    for options in groups:
+        if options["lr"] is None or options["lr"] == options.get("default_lr"):
+            options["lr"] = options["default_lr"] = lr

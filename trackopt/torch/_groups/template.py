@@ -1,0 +1,126 @@
+"""A rule as parameter groups use it: each gives it hyperparameters of its own."""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from trackopt._engine import traces
+from trackopt._protocol.rule import Rule, layers, recipe_of
+from trackopt._recipe.checks import require
+from trackopt._recipe.passes import Gradient, Whole
+from trackopt._recipe.recipe import Recipe, Route
+from trackopt._recipe.source import OPAQUE, copy_of
+from trackopt.rules.wrappers import Compact
+from trackopt.torch._groups.group_options import builder, options_of
+from trackopt.torch._state.torch_names import state_keys
+
+
+@dataclass(frozen=True)
+class Frozen(Rule):
+    """Stands for a label without a rule, whose parameters get no state and no step."""
+
+    lr: float = 0.0
+
+
+@dataclass(frozen=True)
+class Amended(Rule):
+    """A rule with the options of every torch optimizer, where it has none of its own. Its state stays the same."""
+
+    rule: Rule
+    weight_decay: float = 0.0
+    maximize: bool = False
+
+    def check(self) -> None:
+        require("weight_decay", self.weight_decay)
+
+    def _name(self) -> str:
+        return self.rule._name()
+
+    def _wrapped(self) -> Rule:
+        return self.rule
+
+    def _branches(self) -> Any:
+        return {"": self.rule._branches()[""]._replace(rule=self)}
+
+    def _recipe(self) -> Recipe:
+        inner = self.rule._recipe()
+        if inner.estimated_at() is None:
+            raise ValueError(f"{inner.name} has no weight_decay or maximize, and no Gradient pass to apply them to")
+        step = inner.around([Gradient(lambda xp, k, x, g, s: self.gradient(x, g))])
+        return inner._replace(step=step, gradient=lambda x, g: inner.gradient(x, self.gradient(x, g)))
+
+    def gradient(self, x: Any, g: Any) -> Any:
+        return (-g if self.maximize else g) + self.weight_decay * x
+
+
+class Template:
+    """One label of one rule. All groups that have it share its sums."""
+
+    def __init__(self, rule: Rule | None, pools: tuple[Any, ...]) -> None:
+        self.is_frozen = rule is None
+        self.rule, self.pools = rule or Frozen(), pools or (None,)
+        self.name, self.defaults = self.rule._name(), options_of(self.rule)
+        self.keys, self._build = state_keys(self.rule), builder(self.rule)
+        self._amendable = [key for key in ("weight_decay", "maximize") if key not in self.defaults]
+        self.recipe = recipe = recipe_of(copy_of(self.rule))
+        if recipe.second_gradient == "table":
+            raise TypeError(f"{self.name} needs a table of gradients: use trackopt.minimize")
+        if callable(self.defaults["lr"]) or any(
+            type(layer).learning_rate is not Rule.learning_rate for layer in layers(self.rule)
+        ):
+            raise TypeError("in torch, lr is a number or a tensor; for a function use lr_scheduler.LambdaLR")
+        traces.begin_run(recipe)
+        self.reads_own_lr = self._reads_own_lr()
+        watched = [key for key in self.defaults if key != "lr" or self.reads_own_lr]
+        watched += [*self._amendable, "compact"]
+        self.settings_of = lambda group: tuple(map(group.get, watched))
+        self._recent: deque[tuple[Any, Route]] = deque(maxlen=8)
+
+    def build(self, options: Mapping[str, Any]) -> Rule:
+        """A new rule with a group's options."""
+        rule = self._build(options)
+        amendments = {key: options[key] for key in self._amendable if options.get(key)}
+        if options.get("compact") not in (True, False, None):
+            raise TypeError(f"compact must be True or False, not {options['compact']!r}")
+        rule = _amended(rule, amendments) if amendments else rule
+        return Compact(rule) if options.get("compact") else rule
+
+    def route(self, settings: tuple[Any, ...], options: Mapping[str, Any]) -> Route:
+        """The recipe for a group's options. Groups with the same settings share it."""
+        for known, route in self._recent:
+            if known == settings:
+                return route
+        rule = self.build(options)
+        route = Route(recipe_of(rule if self.reads_own_lr else _with_lr(rule, None)), self.pools)
+        if route.recipe.second_gradient != self.recipe.second_gradient:
+            raise ValueError("no group or checkpoint can change how many gradients the optimizer takes")
+        self._recent.appendleft((settings, route))
+        return route
+
+    def _reads_own_lr(self) -> bool:
+        """Whether the rule may read `self.lr` and not only `k.lr`, so that a new value needs a new recipe."""
+        source, reads = recipe_of(_with_lr(self.build(self.defaults), OPAQUE)).source, traces.Reads()
+        try:
+            recipe = source.remake(source.numbers, reads)._replace(source=source._replace(form=object()))
+            rehearsed = [traces.rehearsal(recipe, stage) for stage in ("step", "begin", "restart", "point")]
+        except Exception:
+            return True
+        is_unseen = str in map(type, rehearsed) or any(isinstance(step, Whole) for _, step in recipe.step)
+        return reads.saw_opaque or is_unseen
+
+
+def _amended(rule: Any, amendments: Mapping[str, Any]) -> Rule:
+    """They go round the innermost rule, so that a guard clips the gradient alone."""
+    if (inner := rule._wrapped()) is not None:
+        return replace(rule, rule=_amended(inner, amendments))
+    return Amended(rule, **amendments)
+
+
+def _with_lr(rule: Rule, lr: Any) -> Rule:
+    """A new rule of our own, with a learning rate that cannot pass for a stale one."""
+    owner = rule
+    while (inner := owner._wrapped()) is not None:
+        owner = inner
+    object.__setattr__(owner, "lr", lr)
+    return rule

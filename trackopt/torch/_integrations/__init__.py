@@ -1,0 +1,1 @@
+"""What other tools need of an optimizer, or do to it."""

@@ -1,0 +1,1 @@
+"""What an optimizer does besides a plain step: averages, closures and steps in the backward pass."""

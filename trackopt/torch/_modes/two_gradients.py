@@ -1,0 +1,102 @@
+"""`step(closure)` and `refresh(closure)` for the rules that take their gradients themselves."""
+
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trackopt._engine import engine
+from trackopt._engine.commit import Write, commit
+from trackopt._engine.engine import Run
+from trackopt.backends.arrays.torch import TORCH
+from trackopt.torch import _views
+from trackopt.torch._groups.group import Group, States
+from trackopt.torch._groups.registry import Groups
+from trackopt.torch._modes import closure_passes
+from trackopt.torch._modes.closure_passes import Closure, Closures
+from trackopt.torch._update import update
+
+
+def step(closures: Closures, groups: Groups, states: States, closure: Closure | None) -> Any:
+    closure, params, guard = _prepared(closures, groups.all, states, closure, "step")
+    for group in groups.all:
+        if not group.options.get("refreshed", True):
+            name = group.template.name
+            raise RuntimeError(f"{name} starts from a full gradient: call refresh(closure) before step(closure)")
+    anchors = {
+        p: states[p][group.slot_keys[group.recipe.anchor or ""]]
+        for group in groups.all
+        for p in group.params
+        if p.requires_grad
+    }
+    undo: list[Write] = []
+
+    def conclude(runs: dict[Group, Run]) -> list[Write]:
+        """A parameter that stood still has its previous point where it is."""
+        is_taken = not all(run.skipped for run in runs.values())
+        still = [
+            param
+            for group in groups.all
+            if is_taken and group.recipe.second_gradient == "previous" and not group.recipe.lockstep
+            for param in group.params
+            if param in anchors and g[param] is None and h[param] is None
+        ]
+        return [*[partial(TORCH.write, anchors[param], param) for param in still], undo.clear]
+
+    try:
+        loss, *both = closures.paired(closure, params, anchors, guard, undo)
+        g, h = (dict(zip(params, column, strict=True)) for column in both)
+        update(groups, states, (g.get, h.get), conclude)
+    except BaseException:
+        commit(undo)
+        raise
+    return loss
+
+
+def refresh(closures: Closures, groups: Groups, states: States, closure: Closure | None) -> Any:
+    closure, params, guard = _prepared(closures, groups.all, states, closure, "refresh")
+    undo: list[Write] = []
+    try:
+        loss, writes = closures.single(closure, params, guard, undo), []
+        for group in groups.all:
+            if group.recipe.restart:
+                for row, param in enumerate(group.params):
+                    job = group.job_for_one(states, row, torch.zeros_like(param) if param.grad is None else param.grad)
+                    (run,) = engine.step([job], False, stage="restart")
+                    writes += [
+                        partial(TORCH.write, job.leaves.columns[name][0], a) for name, (a,) in run.columns.items()
+                    ]
+                writes.append(partial(group.options.update, refreshed=True))
+        commit([*writes, undo.clear])
+    except BaseException:
+        commit(undo)
+        raise
+    return loss
+
+
+def _prepared(
+    closures: Closures, groups: list[Group], states: States, closure: Closure | None, method: str
+) -> tuple[Closure, list[Tensor], Any]:
+    """The closure, all parameters, and the context that guards a pass against half precision."""
+    name = next(group for group in groups if not group.template.is_frozen).template.name
+    if closure is None:
+        raise RuntimeError(
+            f"{name} takes its gradients itself: call {method}(closure), with a closure that computes the loss, "
+            "calls backward() and returns the loss"
+        )
+    for group in groups:
+        for param, path in group.members.items():
+            if torch.nn.parameter.is_lazy(param):
+                raise RuntimeError(
+                    f"params[{path[1:]!r}] is lazy, and {name} needs its value: run the model once first"
+                )
+        group.begin(states)
+    _views.reshard(closures.module, groups)
+    params = [param for group in groups for param in group.members]
+    if not any(group.recipe.accumulates_rounding for group in groups):
+        return closure, params, nullcontext()
+    if any(map(_views.is_half, params)):
+        raise closure_passes.half_precision_refusal(name, "weights")
+    return closure, params, closure_passes.HalfPrecisionGuard(name)

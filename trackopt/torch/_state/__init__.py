@@ -1,0 +1,1 @@
+"""Each parameter's entry in `optimizer.state`, and checkpoints."""

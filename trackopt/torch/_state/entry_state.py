@@ -1,0 +1,175 @@
+"""One parameter's entry in `optimizer.state`: making it, and keeping it fit as the model changes."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from trackopt._engine.commit import commit
+from trackopt._recipe.recipe import Recipe
+from trackopt._state import migrations, recode
+from trackopt._state.codecs import EXPONENT, PARAMS, RESIDUAL, Values
+from trackopt._state.leaves import Leaves, blank_state, checked, require_fit
+from trackopt._state.spec import ArraySpec, StateSpec, altered_codes, conform, names_in_any_storage
+from trackopt._state.tree import label
+from trackopt.backends.arrays.torch import TORCH
+from trackopt.torch import _views
+from trackopt.torch._state.counts import first_values
+
+Entry = dict[str, Any]
+Keys = Mapping[str, str]  # for the slots that have another name in an entry
+Given = Callable[[Tensor], Mapping[str, list[np.ndarray]]]  # the slots that array hyperparameters fill
+QUERY = "query"
+
+# For each tensor of exponents, the number of codes that it was made for. Pruning a few may keep the number of blocks.
+_CODE_COUNTS = WeakTensorKeyDictionary()
+
+
+def alone(param: Tensor, path: str) -> Leaves:
+    return Leaves(TORCH, [path], {PARAMS: [_views.local(param)]}, [_views.shard_of(param)])
+
+
+def spec_for(recipe: Recipe, param: Tensor) -> StateSpec:
+    return alone(param, "").spec(recipe, 0)
+
+
+def own_keys(recipe: Recipe, keys: Keys) -> list[str]:
+    arrays = [keys.get(name, name) for name in names_in_any_storage(recipe)]
+    return [*first_values(recipe), *arrays, migrations.DIFFERENCE]
+
+
+def is_outgrown(recipe: Recipe, keys: Keys, param: Tensor, entry: Entry) -> bool:
+    """Whether an entry was made for a parameter of another shape, or one that was sharded otherwise."""
+    for name, wanted in spec_for(recipe, param).arrays.items():
+        value = entry.get(keys.get(name, name))
+        if isinstance(value, Tensor):
+            is_sharded_alike = wanted.is_like_params and not recode.holds_codes(TORCH, value)
+            shards_differ = is_sharded_alike and _views.shard_of(value) != _views.shard_of(param)
+            if shards_differ or tuple(_views.local(value).shape) != wanted.shape:
+                return True
+    return False
+
+
+def fresh(recipe: Recipe, keys: Keys, param: Tensor, path: str, given: Given) -> Entry:
+    """An entry of zeros and array hyperparameters. The stage "begin" has still to run on it."""
+    leaves = checked(alone(param, path))
+    require_fit(recipe, path, param)
+    spec, entry = leaves.spec(recipe, 0), dict[str, Any](first_values(recipe))
+    for name, (array,) in blank_state(recipe, leaves, given(param)).items():
+        entry[keys.get(name, name)] = _from_local(array, param, spec.arrays[name])
+    return entry
+
+
+def fit(recipe: Recipe, keys: Keys, param: Tensor, path: str, given: Given, entry: Entry) -> None:
+    """Make the entry conform and complete it, in place. What is wrong otherwise, the engine refuses."""
+    spec = spec_for(recipe, param)
+    new = conformed(recipe, keys, param, path, entry)
+    needed = [*first_values(recipe), *[keys.get(name, name) for name in spec.arrays]]
+    if missing := [key for key in needed if new.get(key) is None]:
+        optional = [keys.get(name, name) for name, wanted in spec.arrays.items() if wanted.is_optional]
+        lost = [key for key in missing if key not in optional]
+        if lost and entry["step"] != 0:
+            raise ValueError(
+                f"the state of {label(PARAMS, path)} has no {lost[0]!r}; "
+                "an option that adds state cannot be changed after the first step"
+            )
+        first = fresh(recipe, keys, param, path, given)
+        new = conformed(recipe, keys, param, path, new | {key: first[key] for key in missing})
+    commit([partial(entry.update, new), *[partial(entry.pop, key, None) for key in entry.keys() - new]])
+
+
+def conformed(recipe: Recipe, keys: Keys, param: Tensor, path: str, entry: Entry) -> Entry:
+    """A new entry, with the storage that the recipe asks for and the parameter's device, dtype and layout.
+
+    It shares the tensors that were already right.
+    """
+    spec, key_of = spec_for(recipe, param), {name: keys.get(name, name) for name in names_in_any_storage(recipe)}
+    old = {name: entry[key] for name, key in key_of.items() if isinstance(entry.get(key), Tensor)}
+
+    def describe(name: str) -> str:
+        return f"the {key_of[name]!r} of {label(PARAMS, path)}"
+
+    for name in old:
+        if has_resized_codes(old, name):
+            raise altered_codes(describe(name))
+    arrays = old
+    if any([a.holds_codes for a in spec.arrays.values()]) or any([_is_coded(name, a) for name, a in old.items()]):  # noqa: C419
+        arrays = _with_conforming_storage(spec, param, old, describe)
+    new = {key: value for key, value in entry.items() if key not in [key_of[name] for name in old.keys() - arrays]}
+    for name, array in arrays.items():
+        new[key_of[name]] = _placed(array, param, spec.arrays[name]) if name in spec.arrays else array
+        if name.endswith(EXPONENT) and name.removesuffix(EXPONENT) in arrays:
+            _CODE_COUNTS[new[key_of[name]]] = arrays[name.removesuffix(EXPONENT)].numel()
+    return new
+
+
+def has_resized_codes(arrays: Mapping[str, Any], name: str) -> bool:
+    exponents, size = arrays.get(name + EXPONENT), arrays[name].numel()
+    return isinstance(exponents, Tensor) and _CODE_COUNTS.get(exponents, size) != size and bool(arrays[name].any())
+
+
+def _is_coded(name: str, array: Tensor) -> bool:
+    return name == RESIDUAL or recode.holds_codes(TORCH, array)
+
+
+def _with_conforming_storage(spec: StateSpec, param: Tensor, arrays: Values, describe: Callable[[str], str]) -> Values:
+    """Codes are plain tensors for this process's shard, so `conform` works on the local views of all."""
+    arrays = dict(arrays)
+    for name in list(arrays) if _views.is_distributed(param) else ():
+        is_whole = name in spec.arrays and spec.arrays[name].is_like_params and not _views.is_distributed(arrays[name])
+        if is_whole and arrays[name].shape == param.shape != spec.arrays[name].shape:  # it was sharded in mid-run
+            if recode.is_decodable(TORCH, arrays, name):
+                arrays[name] = recode.as_reals(TORCH, arrays, name, spec.dtype)
+                arrays = {other: array for other, array in arrays.items() if other != name + EXPONENT}
+            arrays[name] = _views.placed_like(arrays[name], param)
+    views = {name: _views.local(array).to(param.device) for name, array in arrays.items()}
+    return {
+        name: arrays[name] if array is views.get(name) else _from_local(array, param, spec.arrays[name])
+        for name, array in conform(spec, TORCH, views, describe).items()
+    }
+
+
+def _from_local(array: Tensor, param: Tensor, wanted: ArraySpec) -> Tensor:
+    """Values that are shaped like the parameter are also complex or sharded like it."""
+    is_wrapped = wanted.is_like_params and not wanted.holds_codes and _views.needs_view(param)
+    return _views.as_state(array, param) if is_wrapped and tuple(array.shape) == wanted.shape else array
+
+
+def _placed(value: Tensor, param: Tensor, wanted: ArraySpec) -> Tensor:
+    dtype = _views.state_dtype(param)
+    if value.is_complex() and not param.is_complex():
+        return value
+    if wanted.holds_codes:
+        if value.itemsize > 1 and value.shape == param.shape and _has_another_order(value, param):
+            return torch.empty_like(param, dtype=value.dtype).copy_(value)  # bytes stay in C order
+        return value.to(param.device)
+    if not wanted.is_like_params or value.shape != param.shape:
+        return value.to(param.device, dtype if value.is_complex() else dtype.to_real())
+    if _views.is_distributed(param) and not _views.is_distributed(value):  # it was sharded in the middle of a run
+        return _views.placed_like(value.to(dtype), param)
+    if (value.dtype, value.device) != (dtype, param.device) or _has_another_order(value, param):
+        return _views.as_state(_views.local(value.to(dtype)), param)
+    return value
+
+
+def _has_another_order(state: Tensor, param: Tensor) -> bool:
+    """Whether `param` fills one block of memory in an order that `state` does not share."""
+    if state.stride() == param.stride() or _views.is_distributed(param):
+        return False
+    order = TORCH.layout(_views.local(param)).order()
+    return order is not None and TORCH.layout(_views.local(state)).order() != order
+
+
+def settle_difference(entry: Entry, weights: Tensor) -> None:
+    """Code a residual that an earlier release left to be coded, now that these are surely its weights."""
+    if migrations.DIFFERENCE in entry:
+        difference = _views.local(entry[migrations.DIFFERENCE]).to(weights.device)
+        if RESIDUAL in entry and difference.shape == _views.local(weights).shape:
+            TORCH.write(
+                entry[RESIDUAL], migrations.residual_with(TORCH, _views.local(weights), entry[RESIDUAL], difference)
+            )
+        del entry[migrations.DIFFERENCE]
