@@ -1,163 +1,509 @@
-"""Writes LLVM IR from Python expressions, in float64, for loops that no template can hold."""
+"""Writes LLVM IR from Python expressions. No other file knows its syntax.
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+    module = Module()
+    b = module.function("total", DOUBLE, {"numbers": POINTER, "count": I64})
+    numbers = Memory(b.arguments["numbers"], DOUBLE)
+    with b.for_range(0, b.arguments["count"]) as i:
+        total = b.carry(b.constant(0.0, DOUBLE))
+        total.next = total.value + numbers.load(i)
+    b.return_(total.value)
+    module.source()
 
-from trackopt.backends.cpu.source import INSTRUCTIONS
-from trackopt.backends.ir.trace import COMPARISONS, LEAVES, LIBM, LIBM_BINARY, LOGIC, REDUCTIONS, Node, Program
+The operands of an operation must be of one kind. A Python number takes the kind of the other operands, and a scalar
+is spread over the lanes of a vector. Integers are signed, unless a method says otherwise.
+"""
 
-_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "larger": "maxnum"}
-_INTEGER = {"add": "add", "subtract": "sub", "multiply": "mul", "and": "and"}
-_FUSING = ("add", "subtract", "multiply")
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import Literal, NamedTuple, NoReturn, TypeAlias
 
 
-@dataclass(frozen=True)
-class Value:
-    """A register or a constant: an "i64", "double", "i1" or "ptr", or a vector of them."""
+class Type(NamedTuple):
+    """A scalar, or a vector if it has several lanes."""
 
-    builder: "Builder"
-    text: str
-    kind: str = "double"
+    kind: str
+    bits: int  # of one lane
+    is_float: bool = False
     lanes: int = 1
 
-    @property
-    def type(self) -> str:
+    def __str__(self) -> str:
         return self.kind if self.lanes == 1 else f"<{self.lanes} x {self.kind}>"
+
+    def with_lanes(self, lanes: int) -> "Type":
+        return self if lanes == self.lanes else Type(self.kind, self.bits, self.is_float, lanes)
+
+    @property
+    def suffix(self) -> str:
+        """How the name of an intrinsic spells this type."""
+        scalar = f"f{self.bits}" if self.is_float else self.kind
+        return scalar if self.lanes == 1 else f"v{self.lanes}{scalar}"
+
+
+VOID = Type("void", 0)
+I1 = Type("i1", 1)
+I8 = Type("i8", 8)
+I16 = Type("i16", 16)
+I32 = Type("i32", 32)
+I64 = Type("i64", 64)
+HALF = Type("half", 16, is_float=True)
+FLOAT = Type("float", 32, is_float=True)
+DOUBLE = Type("double", 64, is_float=True)
+POINTER = Type("ptr", 64)
+
+Operand: TypeAlias = "Value | int | float"
+Index: TypeAlias = "Value | int"
+Ordering = Literal["monotonic", "acquire", "release"]
+
+_STRUCT_FORMATS = {"half": "e", "float": "f", "double": "d"}
+_FUSABLE = ("fadd", "fsub", "fmul")
+
+
+class Value:
+    """A register or a constant. Its operators add instructions to its function."""
+
+    __slots__ = ("builder", "is_constant", "text", "type")
+
+    def __init__(self, builder: "Builder", type: Type, text: str, is_constant: bool = False) -> None:
+        self.builder = builder
+        self.type = type
+        self.text = text
+        self.is_constant = is_constant
 
     def __str__(self) -> str:
         return f"{self.type} {self.text}"
 
-    def __add__(self, other: Any) -> "Value":
-        return self.builder.apply("add", self, other)
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a value is not known until the code runs; use only_if or select")
 
-    def __sub__(self, other: Any) -> "Value":
-        return self.builder.apply("subtract", self, other)
+    @property
+    def lanes(self) -> int:
+        return self.type.lanes
 
-    def __mul__(self, other: Any) -> "Value":
-        return self.builder.apply("multiply", self, other)
+    # Arithmetic
 
-    def __and__(self, other: Any) -> "Value":
-        return self.builder.apply("and", self, other)
+    def __add__(self, other: Operand) -> "Value":
+        return self._binary("fadd" if self.type.is_float else "add", other)
+
+    def __sub__(self, other: Operand) -> "Value":
+        return self._binary("fsub" if self.type.is_float else "sub", other)
+
+    def __mul__(self, other: Operand) -> "Value":
+        return self._binary("fmul" if self.type.is_float else "mul", other)
+
+    def __truediv__(self, other: Operand) -> "Value":
+        return self._binary("fdiv", other)
+
+    def __neg__(self) -> "Value":
+        return self.builder._emit(self.type, f"fneg {self}")
+
+    def __and__(self, other: Index) -> "Value":
+        return self._binary("and", other)
+
+    def __or__(self, other: Index) -> "Value":
+        return self._binary("or", other)
+
+    def __xor__(self, other: Index) -> "Value":
+        return self._binary("xor", other)
+
+    def __lshift__(self, other: Index) -> "Value":
+        return self._binary("shl", other)
+
+    def __rshift__(self, other: Index) -> "Value":
+        return self._binary("ashr", other)
+
+    def unsigned_shift_right(self, other: Index) -> "Value":
+        return self._binary("lshr", other)
+
+    def unsigned_divide(self, other: Index) -> "Value":
+        return self._binary("udiv", other)
+
+    def abs(self) -> "Value":
+        return self._intrinsic("fabs")
+
+    def sqrt(self) -> "Value":
+        return self._intrinsic("sqrt")
+
+    def maximum(self, other: Operand) -> "Value":
+        """Of a NaN and a number, it is the number."""
+        return self._intrinsic("maxnum" if self.type.is_float else "smax", other)
+
+    def minimum(self, other: Operand) -> "Value":
+        """Of a NaN and a number, it is the number."""
+        return self._intrinsic("minnum" if self.type.is_float else "smin", other)
+
+    def _binary(self, opcode: str, other: Operand) -> "Value":
+        left, right = self.builder._matched(self, other)
+        if self.builder.may_fuse and opcode in _FUSABLE:
+            opcode += " contract"
+        return self.builder._emit(left.type, f"{opcode} {left}, {right.text}")
+
+    def _intrinsic(self, name: str, *others: Operand) -> "Value":
+        operands = self.builder._matched(self, *others)
+        result = operands[0].type
+        return self.builder.call(f"llvm.{name}.{result.suffix}", result, operands)
+
+    # Comparisons. As in Python, a NaN passes only the test for a difference.
+
+    def __lt__(self, other: Operand) -> "Value":
+        return self._compare("olt", "slt", other)
+
+    def __le__(self, other: Operand) -> "Value":
+        return self._compare("ole", "sle", other)
+
+    def __gt__(self, other: Operand) -> "Value":
+        return self._compare("ogt", "sgt", other)
+
+    def __ge__(self, other: Operand) -> "Value":
+        return self._compare("oge", "sge", other)
+
+    def equals(self, other: Operand) -> "Value":
+        return self._compare("oeq", "eq", other)
+
+    def differs_from(self, other: Operand) -> "Value":
+        return self._compare("une", "ne", other)
+
+    def _compare(self, for_floats: str, for_integers: str, other: Operand) -> "Value":
+        left, right = self.builder._matched(self, other)
+        opcode = f"fcmp {for_floats}" if self.type.is_float else f"icmp {for_integers}"
+        return self.builder._emit(I1.with_lanes(left.lanes), f"{opcode} {left}, {right.text}")
+
+    # Conversions. They change the kind, and keep the lanes.
+
+    def convert(self, target: Type) -> "Value":
+        """The same number. A narrower float is rounded, and a narrower integer keeps the low bits."""
+        source = self.type
+        if source.kind == target.kind:
+            return self
+        if source.is_float != target.is_float:
+            return self._cast("fptosi" if source.is_float else "sitofp", target)
+        if source.bits < target.bits:
+            return self._cast("fpext" if source.is_float else "sext", target)
+        return self._cast("fptrunc" if source.is_float else "trunc", target)
+
+    def zero_extend(self, target: Type) -> "Value":
+        return self._cast("zext", target)
+
+    def reinterpret(self, target: Type) -> "Value":
+        return self._cast("bitcast", target)
+
+    def _cast(self, opcode: str, target: Type) -> "Value":
+        result = target.with_lanes(self.lanes)
+        return self.builder._emit(result, f"{opcode} {self} to {result}")
+
+    # Lanes. A scalar counts as a vector with one.
+
+    def broadcast(self, lanes: int) -> "Value":
+        if lanes == self.lanes:
+            return self
+        if self.lanes != 1:
+            raise TypeError(f"{self.type} cannot be spread over {lanes} lanes")
+        b, vector = self.builder, self.type.with_lanes(lanes)
+        if self.is_constant:
+            return Value(b, vector, f"splat ({self})", is_constant=True)
+        first = b._emit(vector, f"insertelement {vector} poison, {self}, i32 0")
+        return b._emit(vector, f"shufflevector {first}, {vector} poison, <{lanes} x i32> zeroinitializer")
+
+    def lane(self, lane: int) -> "Value":
+        if self.lanes == 1:
+            return self
+        return self.builder._emit(self.type.with_lanes(1), f"extractelement {self}, i32 {lane}")
+
+    def largest_lane(self) -> "Value":
+        """For integers."""
+        if self.lanes == 1:
+            return self
+        return self.builder.call(f"llvm.vector.reduce.smax.{self.type.suffix}", self.type.with_lanes(1), [self])
+
+    def unordered_sum(self) -> "Value":
+        """The sum of the lanes of floats, in the order that suits the processor."""
+        if self.lanes == 1:
+            return self
+        b, scalar = self.builder, self.type.with_lanes(1)
+        name = f"llvm.vector.reduce.fadd.{self.type.suffix}"
+        return b.call(name, scalar, [b.constant(0.0, scalar), self], may_reorder=True)
 
 
-@dataclass(frozen=True)
 class Memory:
-    """An array that the function was given."""
+    """An array of scalars of one type. Only the atomic operations need it to be aligned."""
 
-    start: Value
-    kind: str  # of its elements; an "i32" is loaded as an "i64"
+    def __init__(self, start: Value, element: Type) -> None:
+        self.builder = start.builder
+        self.start = start
+        self.element = element
 
-    def address(self, index: Any) -> Value:
-        b = self.start.builder
-        return b.emit(f"getelementptr {self.kind}, {self.start}, {b.value(index)}", "ptr")
+    def address(self, index: Index) -> Value:
+        if isinstance(index, int) and index == 0:
+            return self.start
+        offset = self.builder.as_value(index, I64)
+        return self.builder._emit(POINTER, f"getelementptr {self.element}, {self.start}, {offset}")
 
-    def load(self, index: Any, lanes: int = 1) -> Value:
-        b, kind = self.start.builder, Value(self.start.builder, "", self.kind, lanes).type
-        value = b.emit(f"load {kind}, {self.address(index)}, align 4", self.kind, lanes)
-        return b.emit(f"sext {value} to i64", "i64") if self.kind == "i32" else value
+    def starting_at(self, index: Index) -> "Memory":
+        return Memory(self.address(index), self.element)
 
-    def store(self, index: Any, value: Any, lanes: int = 1) -> None:
-        b = self.start.builder
-        b.lines.append(f"store {b.widened(b.value(value), lanes)}, {self.address(index)}, align 8")
+    def viewed_as(self, element: Type) -> "Memory":
+        return Memory(self.start, element)
 
-    def prefetch(self, index: Any) -> None:
-        b = self.start.builder
-        b.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
-        b.lines.append(f"call void @llvm.prefetch.p0({self.address(index)}, i32 0, i32 3, i32 1)")
+    def load(self, index: Index = 0, lanes: int = 1, mask: Value | None = None) -> Value:
+        """The lanes that a mask leaves out are not read, and are 0."""
+        b, loaded, address = self.builder, self.element.with_lanes(lanes), self.address(index)
+        if mask is None:
+            return b._emit(loaded, f"load {loaded}, {address}, align 1")
+        alignment, zeros = b.constant(1, I32), b.constant(0, loaded)
+        return b.call(f"llvm.masked.load.{loaded.suffix}.p0", loaded, [address, alignment, mask, zeros])
+
+    def store(self, index: Index, value: Operand, lanes: int = 1, mask: Value | None = None) -> None:
+        b, address = self.builder, self.address(index)
+        stored = b.as_value(value, self.element).broadcast(lanes)
+        if mask is None:
+            b._emit(VOID, f"store {stored}, {address}, align 1")
+        else:
+            alignment = b.constant(1, I32)
+            b.call(f"llvm.masked.store.{stored.type.suffix}.p0", VOID, [stored, address, alignment, mask])
+
+    def prefetch(self, index: Index) -> None:
+        """Ask for a line to read, in all levels of the cache. An index out of bounds cannot fault."""
+        b = self.builder
+        for_reading, all_levels, as_data = b.constant(0, I32), b.constant(3, I32), b.constant(1, I32)
+        b.call("llvm.prefetch.p0", VOID, [self.address(index), for_reading, all_levels, as_data])
+
+    def atomic_load(self, index: Index, ordering: Ordering) -> Value:
+        instruction = f"load atomic {self.element}, {self.address(index)} {ordering}, align {self.element.bits // 8}"
+        return self.builder._emit(self.element, instruction)
+
+    def atomic_add(self, index: Index, amount: Index, ordering: Ordering) -> Value:
+        """Returns the integer that was there before."""
+        added = self.builder.as_value(amount, self.element)
+        return self.builder._emit(self.element, f"atomicrmw add {self.address(index)}, {added} {ordering}")
 
 
-Known = dict[Any, Value]  # the nodes of a program that have been computed
-Body = Callable[[Value], Sequence[Value] | None]
+class Carried:
+    """What a loop hands from one round to the next. The loop's body sets `next`.
+
+    `value` is what the present round began with. After the loop, that is the round in which it was left.
+    """
+
+    def __init__(self, initial: Value, value: Value) -> None:
+        self.initial = initial
+        self.value = value
+        self.next = value
+
+
+class Branch:
+    """Code that runs only if a condition holds."""
+
+    def __init__(self, skipped_from: str) -> None:
+        self.skipped_from = skipped_from  # the blocks from which the code behind it is reached
+        self.finished_in = skipped_from
+
+    def result(self, value: Value, otherwise: Operand) -> Value:
+        """A value of the branch, for the code behind it. Ask for all of them before writing anything else."""
+        b = value.builder
+        default = b.as_value(otherwise, value.type)
+        sources = f"[{value.text}, %{self.finished_in}], [{default.text}, %{self.skipped_from}]"
+        return b._emit(value.type, f"phi {value.type} {sources}")
+
+
+class _Loop(NamedTuple):
+    label: str
+    carried: list[Carried]
 
 
 class Builder:
+    """Writes one function. `Module.function` makes it."""
+
+    def __init__(
+        self, module: "Module", name: str, result: Type, parameters: Mapping[str, Type], may_fuse: bool
+    ) -> None:
+        self.module = module
+        self.name = name
+        self.result = result
+        self.may_fuse = may_fuse
+        self.arguments = {own: Value(self, type, f"%{own}") for own, type in parameters.items()}
+        self._allocations: list[str] = []
+        self._lines: list[str] = []
+        self._serial_numbers = count()
+        self._names = {"entry", *parameters}
+        self._block = "entry"
+        self._has_returned = False  # in the present block
+        self._loops: list[_Loop] = []
+
+    # Values
+
+    def constant(self, number: float, type: Type) -> Value:
+        """The number in every lane. For a pointer, it is an address."""
+        if type.is_float:
+            # LLVM reads every float as the bits of a double, which the narrower type must hold exactly.
+            code = _STRUCT_FORMATS[type.kind]
+            (rounded,) = struct.unpack(code, struct.pack(code, number))
+            text = "0x" + struct.pack(">d", rounded).hex()
+        elif not isinstance(number, int):
+            raise TypeError(f"{number} is no {type.kind}")
+        elif type.kind == POINTER.kind:
+            text = f"inttoptr (i64 {number} to ptr)" if number else "null"
+        else:
+            text = f"{number:d}"
+        return Value(self, type.with_lanes(1), text, is_constant=True).broadcast(type.lanes)
+
+    def as_value(self, operand: Operand, type: Type) -> Value:
+        """A number as a constant of this type. A value is only checked to be of its kind."""
+        if not isinstance(operand, Value):
+            return self.constant(operand, type)
+        if operand.type.kind != type.kind:
+            raise TypeError(f"expected {type.kind}, not {operand.type.kind}")
+        return operand
+
+    def lane_numbers(self, lanes: int) -> Value:
+        """0, 1, 2 and so on, as I32."""
+        if lanes == 1:
+            return self.constant(0, I32)
+        numbers = ", ".join(f"i32 {lane}" for lane in range(lanes))
+        return Value(self, I32.with_lanes(lanes), f"<{numbers}>", is_constant=True)
+
+    def vector(self, scalars: Sequence[Value]) -> Value:
+        if len(scalars) == 1:
+            return scalars[0]
+        vector = Value(self, scalars[0].type.with_lanes(len(scalars)), "poison")
+        for lane, scalar in enumerate(scalars):
+            vector = self._emit(vector.type, f"insertelement {vector}, {scalar}, i32 {lane}")
+        return vector
+
+    def select(self, condition: Value, if_true: Value, if_false: Operand) -> Value:
+        lanes = max(condition.lanes, if_true.lanes)
+        if_true, if_false = self._matched(if_true.broadcast(lanes), if_false)
+        return self._emit(if_true.type, f"select {condition}, {if_true}, {if_false}")
+
+    def allocate(self, element: Type, length: int) -> Memory:
+        """An array on the stack, which lasts until the function returns."""
+        start = self._register(POINTER)
+        self._allocations.append(f"{start.text} = alloca {element}, i64 {length}, align 16")
+        return Memory(start, element)
+
+    def call(self, function: str | Value, result: Type, arguments: Sequence[Value], may_reorder: bool = False) -> Value:
+        """Call a pointer, or by name a function of the module or the process."""
+        if isinstance(function, str):
+            self.module._declare(function, result, arguments)
+        callee = f"@{function}" if isinstance(function, str) else function.text
+        opcode = "call reassoc" if may_reorder else "call"
+        return self._emit(result, f"{opcode} {result} {callee}({', '.join(map(str, arguments))})")
+
+    # Control flow
+
+    @contextmanager
+    def loop(self, name: str = "loop") -> Iterator[None]:
+        """Repeat the body until `leave_unless` ends it."""
+        loop, entered_from = _Loop(self._unique(name), []), self._block
+        self._lines.append(f"br label %{loop.label}")
+        self._start_block(loop.label)
+        header = len(self._lines) - 1
+        self._loops.append(loop)
+        yield
+        self._loops.pop()
+        for carried in loop.carried:
+            sources = f"[{carried.initial.text}, %{entered_from}], [{carried.next.text}, %{self._block}]"
+            self._lines[header] += f"\n{carried.value.text} = phi {carried.value.type} {sources}"
+        self._lines.append(f"br label %{loop.label}")
+        self._start_block(f"{loop.label}.end")
+
+    @contextmanager
+    def for_range(self, start: Index, stop: Index, step: int = 1, name: str = "loop") -> Iterator[Value]:
+        """As `for index in range(start, stop, step)`, with a positive step and an I64 index."""
+        with self.loop(name):
+            index = self.carry(self.as_value(start, I64))
+            has_more = Value(self, I1, f"%{self._loops[-1].label}.more")
+            self._lines.append(f"{has_more.text} = icmp slt {index.value}, {self.as_value(stop, I64).text}")
+            self.leave_unless(has_more)
+            yield index.value
+            index.next = index.value + step
+
+    def carry(self, initial: Value) -> Carried:
+        """A variable of the innermost loop. `initial` is a constant, or was computed before that loop."""
+        carried = Carried(initial, self._register(initial.type))
+        self._loops[-1].carried.append(carried)
+        return carried
+
+    def leave_unless(self, condition: Value) -> None:
+        """Leave the innermost loop."""
+        label = self._loops[-1].label
+        rest = self._unique(f"{label}.body")
+        self._lines.append(f"br {condition}, label %{rest}, label %{label}.end")
+        self._start_block(rest)
+
+    @contextmanager
+    def only_if(self, condition: Value) -> Iterator[Branch]:
+        label, branch = self._unique("if"), Branch(self._block)
+        self._lines.append(f"br {condition}, label %{label}, label %{label}.end")
+        self._start_block(label)
+        yield branch
+        branch.finished_in = self._block
+        if not self._has_returned:
+            self._lines.append(f"br label %{label}.end")
+        self._start_block(f"{label}.end")
+
+    def return_(self, result: "Operand | None" = None) -> None:
+        """It ends every function, and may end the body of an `only_if`."""
+        self._lines.append("ret void" if result is None else f"ret {self.as_value(result, self.result)}")
+        self._has_returned = True
+
+    def return_if(self, condition: Value, result: "Operand | None" = None) -> None:
+        with self.only_if(condition):
+            self.return_(result)
+
+    # The text
+
+    def _register(self, type: Type) -> Value:
+        return Value(self, type, f"%v{next(self._serial_numbers)}")
+
+    def _emit(self, result: Type, instruction: str) -> Value:
+        value = self._register(result)
+        self._lines.append(instruction if result is VOID else f"{value.text} = {instruction}")
+        return value
+
+    def _matched(self, first: Value, *others: Operand) -> list[Value]:
+        """The operands as values of one type."""
+        values = [first]
+        lanes = first.type.lanes
+        for other in others:
+            value = self.as_value(other, first.type)
+            values.append(value)
+            lanes = max(lanes, value.type.lanes)
+        return [value.broadcast(lanes) for value in values]
+
+    def _unique(self, name: str) -> str:
+        if name in self._names:
+            name = f"{name}.{next(self._serial_numbers)}"
+        self._names.add(name)
+        return name
+
+    def _start_block(self, label: str) -> None:
+        self._lines.append(f"{label}:")
+        self._block = label
+        self._has_returned = False
+
+    def _definition(self) -> str:
+        head = f"define {self.result} @{self.name}({', '.join(map(str, self.arguments.values()))}) {{"
+        return "\n".join([head, "entry:", *self._allocations, *self._lines, "}"])
+
+
+class Module:
+    """Functions that are compiled together."""
+
     def __init__(self) -> None:
-        self.lines: list[str] = ["entry:"]
-        self.declarations: set[str] = set()
-        self.block = "entry"
+        self._functions: dict[str, Builder] = {}
+        self._declarations: dict[str, str] = {}
 
-    def function(self, name: str, arguments: Sequence[Value]) -> str:
-        head = f"define void @{name}({', '.join(map(str, arguments))}) {{"
-        return "\n".join([*sorted(self.declarations), head, *self.lines, "ret void\n}"])
+    def function(self, name: str, result: Type, parameters: Mapping[str, Type], may_fuse: bool = False) -> Builder:
+        """Begin a function. With `may_fuse`, a product and a sum may become one instruction that rounds once."""
+        self._functions[name] = Builder(self, name, result, parameters, may_fuse)
+        return self._functions[name]
 
-    def emit(self, instruction: str, kind: str = "double", lanes: int = 1) -> Value:
-        self.lines.append(f"%v{len(self.lines)} = {instruction}")
-        return Value(self, f"%v{len(self.lines) - 1}", kind, lanes)
+    def source(self) -> str:
+        declarations = [text for name, text in self._declarations.items() if name not in self._functions]
+        definitions = [function._definition() for function in self._functions.values()]
+        return "\n".join([*declarations, *definitions, ""])
 
-    def value(self, value: Any) -> Value:
-        return value if type(value) is Value else Value(self, repr(value), "i64" if type(value) is int else "double")
-
-    def widened(self, value: Value, lanes: int) -> Value:
-        if value.lanes == lanes:
-            return value
-        kind = f"<{lanes} x {value.kind}>"
-        head = self.emit(f"insertelement {kind} poison, {value}, i32 0", value.kind, lanes)
-        return self.emit(f"shufflevector {head}, {kind} poison, <{lanes} x i32> zeroinitializer", value.kind, lanes)
-
-    def call(self, function: str, *operands: Value, lanes: int = 1) -> Value:
-        result = Value(self, "", lanes=lanes).type
-        self.declarations.add(f"declare {result} @{function}({', '.join(value.type for value in operands)})")
-        return self.emit(f"call reassoc {result} @{function}({', '.join(map(str, operands))})", lanes=lanes)
-
-    def apply(self, op: str, *given: Any) -> Value:
-        """An operation of a program, or one on integers. Scalars are spread over the lanes of vectors."""
-        lanes = max(self.value(value).lanes for value in given)
-        operands = [self.widened(self.value(value), lanes) for value in given]
-        if operands[0].kind == "i64":
-            return self.emit(f"{_INTEGER[op]} {operands[0]}, {operands[1].text}", "i64")
-        if op in _INTRINSICS:
-            return self.call(f"llvm.{_INTRINSICS[op]}.{f'v{lanes}' * (lanes > 1)}f64", *operands, lanes=lanes)
-        if op in (*LIBM, *LIBM_BINARY):
-            if lanes == 1:
-                return self.call(op, *operands)
-            result = Value(self, "poison", lanes=lanes)
-            for lane in range(lanes):
-                part = self.call(op, *[self.emit(f"extractelement {value}, i32 {lane}") for value in operands])
-                result = self.emit(f"insertelement {result}, {part}, i32 {lane}", lanes=lanes)
-            return result
-        types = {"T": "contract " * (op in _FUSING) + Value(self, "", "double", lanes).type}
-        text = INSTRUCTIONS[op].format(*[a.text for a in operands], **types, B=Value(self, "", "i1", lanes).type)
-        return self.emit(text, "i1" if op in (*COMPARISONS, *LOGIC) else "double", lanes)
-
-    def across_lanes(self, value: Value) -> Value:
-        if value.lanes == 1:
-            return value
-        return self.call(f"llvm.vector.reduce.fadd.v{value.lanes}f64", self.value(0.0), value)
-
-    def loop(self, start: Any, stop: Any, body: Body, stride: int = 1, by: str = "add") -> list[Value]:
-        """Run `body` on each index. Returns the sums of what it gives, or `by` "larger" the greatest."""
-        if (start, stop) == (0, 1):
-            return list(body(self.value(0)) or ())
-        name, entered, start, stop = f"loop{len(self.lines)}", self.block, self.value(start), self.value(stop)
-        index, head = Value(self, f"%{name}.i", "i64"), len(self.lines)
-        self.lines += ["", f"%{name}.more = icmp slt {index}, {stop.text}"]
-        self.lines.append(f"br i1 %{name}.more, label %{name}.body, label %{name}.end\n{name}.body:")
-        self.block = f"{name}.body"
-        terms = body(index) or ()
-        totals = [Value(self, f"%{name}.total{i}", lanes=term.lanes) for i, term in enumerate(terms)]
-        first = "zeroinitializer" if by == "add" else "0xFFF0000000000000"
-        flows = [(total, first, self.apply(by, total, term)) for total, term in zip(totals, terms, strict=True)]
-        self.lines[head] = f"br label %{name}\n{name}:" + "".join(
-            f"\n{own.text} = phi {own.type} [{initial}, %{entered}], [{following.text}, %{self.block}]"
-            for own, initial, following in (*flows, (index, start.text, index + stride))
-        )
-        self.lines.append(f"br label %{name}\n{name}.end:")
-        self.block = f"{name}.end"
-        return totals
-
-    def evaluate(self, program: Program, inputs: Mapping[Node, Value], known: Known | None = None) -> Known:
-        """Add all that these inputs decide. Called at each depth of a nest, it hoists whatever it can."""
-        known = dict(known or {})
-        for index, (op, *operands) in enumerate(program.nodes):
-            if index in known or op in REDUCTIONS:
-                continue
-            if op in LEAVES:
-                known |= {index: inputs[op, *operands]} if (op, *operands) in inputs else {}
-            elif op == "divide" and ("inverse", index) in known and operands[0] in known:
-                known[index] = known[operands[0]] * known["inverse", index]
-            elif all(operand in known for operand in operands):
-                known[index] = self.apply(op, *[known[operand] for operand in operands])
-            elif op == "divide" and operands[1] in known and ("inverse", index) not in known:
-                known["inverse", index] = self.apply("divide", 1.0, known[operands[1]])
-        return known
+    def _declare(self, name: str, result: Type, arguments: Sequence[Value]) -> None:
+        if name not in self._declarations:
+            types = ", ".join(str(argument.type) for argument in arguments)
+            self._declarations[name] = f"declare {result} @{name}({types})"

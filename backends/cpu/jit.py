@@ -1,14 +1,19 @@
 """Turns LLVM IR into a function for this processor."""
 
 import os
-import re
 import threading
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from llvmlite.binding import ExecutionEngine, FeatureMap
+
+Function = TypeVar("Function")
 
 _using_llvm = threading.RLock()  # its global context is not thread-safe
-_engines: dict[str, Any] = {}  # by source; each owns its machine code
-_FLOAT32_FUNCTION = re.compile(r"^declare float @(?P<name>\w+)f\((?P<arguments>.*)\)$", re.MULTILINE)
+_engines: dict[str, "ExecutionEngine"] = {}  # by source; each owns its machine code
 
 if hasattr(os, "register_at_fork"):  # a fork waits for a compilation, whose locks the child would inherit
     os.register_at_fork(
@@ -17,7 +22,7 @@ if hasattr(os, "register_at_fork"):  # a fork waits for a compilation, whose loc
 
 
 @cache
-def _llvm() -> Any:
+def _llvm() -> ModuleType:
     import llvmlite.binding
 
     llvmlite.binding.initialize_native_target()
@@ -26,47 +31,40 @@ def _llvm() -> Any:
 
 
 @cache
-def cpu_features() -> Any:
+def cpu_features() -> "FeatureMap":
     with _using_llvm:
         return _llvm().get_host_cpu_features()
 
 
-def compile_function(source: str, name: str, prototype: Any) -> Any:
-    """The function `name` of this source. Its machine code is never freed, so its address stays good."""
+@cache
+def has_symbol(name: str) -> bool:
+    """Whether compiled code can call this function of the process."""
     with _using_llvm:
-        if source not in _engines:
-            _engines[source] = _compiled(source)
-        return prototype(_engines[source].get_function_address(name))
+        if not _engines:
+            _engine_for("")  # LLVM learns the process's symbols when it makes an engine
+        return bool(_llvm().address_of_symbol(name))
 
 
-def _compiled(source: str) -> Any:
-    llvm = _llvm()
-    machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        cpu=llvm.get_host_cpu_name(), features=cpu_features().flatten(), opt=2, jit=True
-    )
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)  # it makes the process's symbols known
-    module = llvm.parse_assembly(_FLOAT32_FUNCTION.sub(_provided, source))
-    module.verify()
-    engine.add_module(module)
-    engine.finalize_object()
-    return engine
+def function_address(source: str, name: str) -> int:
+    """Where the function `name` of this source is. Its machine code is never freed, so the address stays good."""
+    with _using_llvm:
+        return _engine_for(source).get_function_address(name)
 
 
-def _provided(declaration: re.Match[str]) -> str:
-    """Define a float32 function that the C library lacks by its float64 one. Windows has no `hypotf`, for one.
+def compile_function(source: str, name: str, prototype: Callable[[int], Function]) -> Function:
+    """The function `name` of this source, to be called through a ctypes prototype."""
+    return prototype(function_address(source, name))
 
-    LLVM would link the missing function to the address 0, and the first call would crash the process.
-    """
-    name, count = declaration["name"], declaration["arguments"].count("float")
-    if _llvm().address_of_symbol(f"{name}f"):
-        return declaration[0]
-    return "\n".join(
-        [
-            f"declare double @{name}({', '.join(['double'] * count)})",
-            f"define internal float @{name}f({', '.join(f'float %a{i}' for i in range(count))}) {{",
-            *[f"%wide{i} = fpext float %a{i} to double" for i in range(count)],
-            f"%result = call double @{name}({', '.join(f'double %wide{i}' for i in range(count))})",
-            "%narrow = fptrunc double %result to float",
-            "ret float %narrow\n}",
-        ]
-    )
+
+def _engine_for(source: str) -> "ExecutionEngine":
+    if source not in _engines:
+        llvm = _llvm()
+        module = llvm.parse_assembly(source)
+        module.verify()
+        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+            cpu=llvm.get_host_cpu_name(), features=cpu_features().flatten(), opt=2, jit=True
+        )
+        engine = llvm.create_mcjit_compiler(module, machine)
+        engine.finalize_object()
+        _engines[source] = engine
+    return _engines[source]

@@ -22,7 +22,7 @@ NAME = "llvm"
 VALUES_PER_THREAD = 2 * CHUNK
 
 _POINTER, _Counters = ctypes.c_void_p, ctypes.c_int64 * 2
-_PROTOTYPE = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, _POINTER, ctypes.c_int64, _POINTER, _POINTER)
+_PROTOTYPE = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, _POINTER, _POINTER, ctypes.c_int64, _POINTER, _POINTER)
 
 
 def why_no_kernel(dtype: str) -> str | None:
@@ -43,12 +43,15 @@ class Dense:
         self.kernel, self.adapter = compile_kernel(signature), adapter
         self.chunks = cut([max(array.size for array in arrays) for arrays in layouts], CHUNK)
         self.n_sums = len(signature.program.sums)
+        self.places = np.arange(sum(map(len, layouts)), dtype=np.int64).tobytes()
 
     def bind(self, addresses: bytes, scalars: bytes, scalar_stride: int, idle: Sequence[int]) -> Launch:
         chunks = self.chunks.without(idle) if idle else self.chunks
         partials = np.empty((chunks.first[-1], self.n_sums)) if self.n_sums else None
         sums_at = None if partials is None else partials.ctypes.data
-        work: threads.Work = partial(self.kernel, chunks.table, addresses, scalars, scalar_stride, _Counters(), sums_at)
+        work: threads.Work = partial(
+            self.kernel, chunks.table, self.places, addresses, scalars, scalar_stride, _Counters(), sums_at
+        )
         if chunks.values >= 2 * VALUES_PER_THREAD:
             limit = self.adapter.thread_limit() or threads.default_limit()
             work = threads.shared(work, min(limit, chunks.values // VALUES_PER_THREAD))
@@ -71,6 +74,7 @@ class Strided:
     def __init__(self, signature: Signature, adapter: Adapter, layouts: Sequence[Sequence[Layout]]) -> None:
         self.kernel = compile_kernel(signature)
         (self.layouts,) = layouts
+        self.places = np.arange(len(self.layouts), dtype=np.int64).tobytes()
         self.n_loads, self.n_sums = len(signature.loads), len(signature.program.sums)
         self.per_block = signature.per_block if signature.program.is_blocked else None
 
@@ -111,7 +115,7 @@ class Strided:
                             staged[place][...] = part
                             held[place] = source
                 chunks, table = cut([max(part.size for part in parts)], CHUNK).table, struct.pack(row, *starts)
-                self.kernel(chunks, table, scalars, 0, counters[stored], partials[stored].ctypes.data)
+                self.kernel(chunks, self.places, table, scalars, 0, counters[stored], partials[stored].ctypes.data)
                 for place in range(self.n_loads, len(views)):
                     if staged[place] is not parts[place]:
                         views[place][pieces[stored][place]] = staged[place]

@@ -285,7 +285,7 @@ def test_more_values_than_an_int32_counts():
 def test_numpys_reader_sees_every_change():
     square, others = np.ones((4, 4))[1:, 1:], [np.ones(()), np.ones((0, 2)), np.ones((2, 1, 3), np.float16)]
     read, twin, frozen = reader.reader_of(NUMPY, [*others, square]), np.ones((5, 4))[2:, :3], square[...]
-    assert read([*others, twin]) == [array.ctypes.data for array in (*others, twin)]
+    assert read([*others, twin]) == np.uint64([array.ctypes.data for array in (*others, twin)]).tobytes()
     frozen.flags.writeable = False
     changed = [square.T, square[:2], square.copy(), square[None], square.view(np.int64), square.view(">f8"), frozen]
     changed += [np.ma.masked_array(square), torch.ones(3, 3), None]
@@ -304,7 +304,7 @@ def test_torchs_reader_sees_every_change(monkeypatch, native):
     )
     read = reader.reader_of(TORCH, [*others, square])
     twin = torch.ones(5, 4)[2:, :3]
-    assert read([*others, twin]) == [array.data_ptr() for array in (*others, twin)]
+    assert read([*others, twin]) == np.uint64([array.data_ptr() for array in (*others, twin)]).tobytes()
     changed = [
         square.t(),
         square[:2],

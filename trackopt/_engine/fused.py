@@ -144,7 +144,8 @@ class PlanCache:
         if adapter.why_traced(arrays, inplace) or why_no_kernel(adapter, arrays):
             return None
         plan = Plan(leaves, inplace)
-        plan.read_addresses = reader.reader_of(adapter, arrays)
+        read = reader.reader_of(adapter, arrays)
+        plan.read_addresses = lambda own: None if (found := read(own)) is None else list(memoryview(found).cast("Q"))
         self.plans[phase] = plan
         return Fused(plan, leaves, arrays, adapter.addresses(arrays))
 

@@ -6,13 +6,17 @@ intercept is the last feature.
 """
 
 import ctypes
-from collections.abc import Callable, Mapping
-from functools import lru_cache, partial, reduce
-from operator import add
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
 
 from trackopt.backends.cpu import jit
-from trackopt.backends.cpu.builder import Builder, Known, Memory, Value
+from trackopt.backends.cpu.builder import DOUBLE, I32, I64, POINTER, VOID, Index, Memory, Module, Operand, Value
+from trackopt.backends.cpu.hoisting import Evaluation
 from trackopt.backends.ir.trace import REDUCTIONS, Program
 
 LANES = 16
@@ -20,12 +24,13 @@ LANES = 16
 GRADIENTS = ("grads", "anchor_grads")
 PARAMS, RIDGE, SHARE, VISITED = "params", "the ridge", "the share", "the last visit"
 
+_DOUBLES_PER_LINE = 8  # of the cache
 _SIZES = ("first_step", "last_step", "n_features", "n_classes", "row_stride", "feature_stride", "last_draw")
 _ARRAYS = {
-    **dict.fromkeys(("starts", "samples", "row_starts", "first_rows"), "i64"),
-    "indices": "i32",
-    **dict.fromkeys(("weights", "rates", "n_batches", "values", "constant", "targets", "table"), "double"),
-    **dict.fromkeys(("cells", "numbers", "constants", "margins", "residuals"), "double"),
+    **dict.fromkeys(("starts", "samples", "row_starts", "first_rows"), I64),
+    "indices": I32,
+    **dict.fromkeys(("weights", "rates", "n_batches", "values", "constant", "targets", "table"), DOUBLE),
+    **dict.fromkeys(("cells", "numbers", "constants", "margins", "residuals"), DOUBLE),
 }
 
 
@@ -56,204 +61,316 @@ class Epoch(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def compiled(epoch: Epoch) -> Callable[[Mapping[str, Any]], None]:
+def compiled(epoch: Epoch) -> Callable[[Mapping[str, object]], None]:
     """A function of the sizes and contiguous NumPy arrays, by name. It checks nothing."""
+    module = Module()
+    _EpochWriter(module, epoch).write()
     prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(_SIZES), *[ctypes.c_void_p] * len(_ARRAYS))
-    kernel = jit.compile_function(_Writer(epoch).source(), "epoch", prototype)
-    return lambda given: kernel(*[given[name] for name in _SIZES], *[given[name].ctypes.data for name in _ARRAYS])
+    kernel = jit.compile_function(module.source(), "epoch", prototype)
+
+    def run(given: Mapping[str, object]) -> None:
+        sizes = [given[name] for name in _SIZES]
+        arrays = [np.asarray(given[name]) for name in _ARRAYS]
+        kernel(*sizes, *[array.ctypes.data for array in arrays])
+
+    return run
 
 
-Visit = Callable[[Value, Any, int], list[Value] | None]  # gets a feature, the sample's value of it, and the lanes
+class _Features(NamedTuple):
+    """Neighbouring features, one in each lane."""
+
+    first: Value
+    lanes: int
+    of_sample: Value | None  # a sample's values of them, if the walk is over a sample
 
 
-class _Writer:
-    def __init__(self, epoch: Epoch) -> None:
-        b = self.b = Builder()
+class _Step(NamedTuple):
+    first_draw: Value
+    stop_draw: Value
+    numbers: dict[str, Value]  # by name; each stage adds its own
+
+
+# The bodies of loops. Each returns its terms of the loop's sums.
+_Body = Callable[[Value], Sequence[Value]]
+_Visit = Callable[[_Features], Sequence[Value]]
+
+
+class _EpochWriter:
+    def __init__(self, module: Module, epoch: Epoch) -> None:
+        parameters = dict.fromkeys(_SIZES, I64) | dict.fromkeys(_ARRAYS, POINTER)
+        self.b = module.function("epoch", VOID, parameters, may_fuse=True)
         self.epoch = epoch
-        self.size = {name: Value(b, f"%{name}", "i64") for name in _SIZES}
-        self.at = {name: Memory(Value(b, f"%{name}", "ptr"), kind) for name, kind in _ARRAYS.items()}
-        self.n_classes = 1 if epoch.has_one_class else self.size["n_classes"]
-        self.gradients = GRADIENTS[: 1 + bool(epoch.anchor or epoch.has_table)]
-        self.first_rows = {name: self.at["first_rows"].load(place) for place, name in enumerate(epoch.cells)}
-        self.constant = self.at["constant"].load(0)
+        self.sizes = {name: self.b.arguments[name] for name in _SIZES}
+        self.arrays = {name: Memory(self.b.arguments[name], element) for name, element in _ARRAYS.items()}
+        self.n_classes: Index = 1 if epoch.has_one_class else self.sizes["n_classes"]
+        self.gradients = GRADIENTS if epoch.anchor or epoch.has_table else GRADIENTS[:1]
+        self.first_rows = {name: self.arrays["first_rows"].load(place) for place, name in enumerate(epoch.cells)}
+        self.intercept_feature = self.arrays["constant"].load(0)
 
-    def source(self) -> str:
-        self.b.loop(self.size["first_step"], self.size["last_step"], self.step)
-        return self.b.function("epoch", [*self.size.values(), *[memory.start for memory in self.at.values()]])
+    def write(self) -> None:
+        with self.b.for_range(self.sizes["first_step"], self.sizes["last_step"], name="step") as index:
+            self.take_step(index)
+        self.b.return_()
 
-    def step(self, step: Value) -> None:
-        b, at, epoch = self.b, self.at, self.epoch
-        self.batch = at["starts"].load(step), at["starts"].load(step + 1)
+    def take_step(self, index: Value) -> None:
+        arrays, epoch = self.arrays, self.epoch
+        first_draw, stop_draw = arrays["starts"].load(index), arrays["starts"].load(index + 1)
         if epoch.is_direct:
-            self.take_residuals(self.batch[0])
+            self.take_residuals(first_draw)
         else:
-            b.loop(*self.batch, self.add_gradients)
-        self.t = at["numbers"].load(0) + 1.0
-        numbers = {"t": self.t, "lr": at["rates"].load(step), "n_batches": at["n_batches"].load(step)}
-        numbers |= {first: at["numbers"].load(place) for place, (first, _) in enumerate(epoch.carried, 1)}
+            with self.b.for_range(first_draw, stop_draw, name="draw") as draw:
+                self.take_residuals(draw)
+                self.sum_over_features(draw, self.add_to_gradients)
+
+        numbers = {
+            "t": arrays["numbers"].load(0) + 1.0,
+            "lr": arrays["rates"].load(index),
+            "n_batches": arrays["n_batches"].load(index),
+        }
+        for place, (first_name, _) in enumerate(epoch.carried, 1):
+            numbers[first_name] = arrays["numbers"].load(place)
         for stage in epoch.stages:
-            numbers |= {stage.prefix + name: value for name, value in self.run(stage, numbers).items()}
-        for place, name in enumerate(["t", *[last for _, last in epoch.carried]]):
-            at["numbers"].store(place, numbers[name])
+            for name, value in self.run_stage(stage, _Step(first_draw, stop_draw, numbers)).items():
+                numbers[stage.prefix + name] = value
+        arrays["numbers"].store(0, numbers["t"])
+        for place, (_, last_name) in enumerate(epoch.carried, 1):
+            arrays["numbers"].store(place, numbers[last_name])
 
-    # Walking
+    # Cells
 
-    def cell(self, name: str, feature: Value, row: Any = 0) -> Value:
-        offset = feature * self.size["feature_stride"] if self.epoch.is_lazy else feature
-        rows = self.first_rows[name] + row
-        return offset + (rows if self.epoch.is_lazy else rows * self.size["row_stride"])
+    def cell_index(self, name: str, feature: Value, row: Index = 0) -> Value:
+        if self.epoch.is_lazy:
+            return feature * self.sizes["feature_stride"] + (self.first_rows[name] + row)
+        return feature + (self.first_rows[name] + row) * self.sizes["row_stride"]
 
-    def load(self, name: str, feature: Value, row: Any, lanes: int) -> Value:
-        return self.at["cells"].load(self.cell(name, feature, row), lanes)
+    def load_cells(self, name: str, features: _Features, row: Index = 0) -> Value:
+        return self.arrays["cells"].load(self.cell_index(name, features.first, row), features.lanes)
 
-    def store(self, name: str, feature: Value, row: Any, lanes: int, value: Any) -> None:
-        self.at["cells"].store(self.cell(name, feature, row), value, lanes)
+    def store_cells(self, name: str, features: _Features, row: Index, value: Operand) -> None:
+        self.arrays["cells"].store(self.cell_index(name, features.first, row), value, features.lanes)
 
-    def each_feature(self, draw: Value | None, visit: Visit) -> list[Value]:
-        """The sums of what `visit` gives, over a drawn sample's features, or without one over all."""
-        b, at, count = self.b, self.at, self.size["n_features"]
-        sample = None if draw is None else at["samples"].load(draw)
-        if sample is not None and self.epoch.is_sparse:
-            parts = [b.loop(*self.row_of(sample), lambda p: visit(at["indices"].load(p), at["values"].load(p), 1))]
+    # Loops
+
+    def sum_over(self, start: Index, stop: Index, body: _Body, step: int = 1) -> Sequence[Value]:
+        totals = []
+        with self.b.for_range(start, stop, step) as index:
+            for term in body(index):
+                total = self.b.carry(self.b.constant(0.0, term.type))
+                total.next = total.value + term
+                totals.append(total.value)
+        return totals
+
+    @contextmanager
+    def each_class(self) -> Iterator[Value]:
+        if self.epoch.has_one_class:
+            yield self.b.constant(0, I64)
         else:
-            row, whole = sample and sample * count, count & -LANES
+            with self.b.for_range(0, self.n_classes, name="class") as k:
+                yield k
 
-            def dense(lanes: int, j: Value) -> Any:
-                return visit(j, row and at["values"].load(row + j, lanes), lanes)
+    def sum_over_classes(self, body: _Body) -> Sequence[Value]:
+        if self.epoch.has_one_class:
+            return body(self.b.constant(0, I64))
+        return self.sum_over(0, self.n_classes, body)
 
-            parts = [b.loop(0, whole, partial(dense, LANES), LANES), b.loop(whole, count, partial(dense, 1))]
-        parts += [visit(count, self.constant, 1) or []] if self.epoch.has_intercept else []
-        return [reduce(add, map(b.across_lanes, terms)) for terms in zip(*parts, strict=True)]
+    def reduce_over_classes(self, reduction: str, term_of: Callable[[Value], Value]) -> Value:
+        with self.each_class() as k:
+            term = term_of(k)
+            if self.epoch.has_one_class:
+                return term
+            total = self.b.carry(self.b.constant(0.0 if reduction == "sum" else -inf, DOUBLE))
+            total.next = total.value + term if reduction == "sum" else total.value.maximum(term)
+        return total.value
 
-    def row_of(self, sample: Value) -> tuple[Value, Value]:
-        return self.at["row_starts"].load(sample), self.at["row_starts"].load(sample + 1)
+    def sum_over_features(self, draw: Value | None, visit: _Visit) -> list[Value]:
+        """Visit a drawn sample's features, or without a draw all of them."""
+        sample = None if draw is None else self.arrays["samples"].load(draw)
+        if sample is not None and self.epoch.is_sparse:
+            parts = [self.sum_over_sparse_row(sample, visit)]
+        else:
+            parts = self.sum_over_dense_row(sample, visit)
+        if self.epoch.has_intercept:
+            parts.append(visit(_Features(self.sizes["n_features"], 1, self.intercept_feature)))
+        totals = []
+        for first, *others in zip(*parts, strict=True):
+            total = first.unordered_sum()
+            for other in others:
+                total += other.unordered_sum()
+            totals.append(total)
+        return totals
+
+    def sum_over_sparse_row(self, sample: Value, visit: _Visit) -> Sequence[Value]:
+        def visit_entry(entry: Value) -> Sequence[Value]:
+            return visit(_Features(self.feature_of(entry), 1, self.arrays["values"].load(entry)))
+
+        return self.sum_over(*self.entries_of(sample), visit_entry)
+
+    def sum_over_dense_row(self, sample: Value | None, visit: _Visit) -> list[Sequence[Value]]:
+        """The sums over whole vectors of features, and those over the rest."""
+        n_features = self.sizes["n_features"]
+        row_start = None if sample is None else sample * n_features
+        wide_stop = n_features & -LANES
+
+        def visit_lanes(lanes: int, first: Value) -> Sequence[Value]:
+            values = None if row_start is None else self.arrays["values"].load(row_start + first, lanes)
+            return visit(_Features(first, lanes, values))
+
+        wide = self.sum_over(0, wide_stop, partial(visit_lanes, LANES), LANES)
+        tail = self.sum_over(wide_stop, n_features, partial(visit_lanes, 1))
+        return [wide, tail]
+
+    # Samples
+
+    def entries_of(self, sample: Value) -> tuple[Value, Value]:
+        """Where its sparse row starts and stops."""
+        return self.arrays["row_starts"].load(sample), self.arrays["row_starts"].load(sample + 1)
+
+    def feature_of(self, entry: Value) -> Value:
+        return self.arrays["indices"].load(entry).convert(I64)
 
     def later_sample(self, draw: Value, ahead: int) -> Value:
+        """Near the end of the draws, it is the present one."""
         later = draw + ahead
-        is_drawn = self.b.emit(f"icmp sle {later}, {self.size['last_draw'].text}", "i1")
-        return self.at["samples"].load(self.b.emit(f"select {is_drawn}, {later}, {draw}", "i64"))
+        return self.arrays["samples"].load(self.b.select(later <= self.sizes["last_draw"], later, draw))
 
-    def prefetch(self, draw: Value) -> None:
+    def prefetch_later_samples(self, draw: Value) -> None:
         """Samples come in random order. Each address here needs the line that the draw before has asked for."""
-        at, far = self.at, self.later_sample(draw, 3)
-        for name in ("targets", *["table"] * self.epoch.has_table):
-            at[name].prefetch(far * self.n_classes)
-
-        def entries(p: Value) -> None:
-            at["values"].prefetch(p)
-            at["indices"].prefetch(p)
-
-        def cells(p: Value) -> None:
-            feature = at["indices"].load(p)
+        arrays, farthest = self.arrays, self.later_sample(draw, 3)
+        arrays["targets"].prefetch(farthest * self.n_classes)
+        if self.epoch.has_table:
+            arrays["table"].prefetch(farthest * self.n_classes)
+        if not self.epoch.is_sparse:
+            return
+        arrays["row_starts"].prefetch(farthest)
+        with self.b.for_range(*self.entries_of(self.later_sample(draw, 2)), _DOUBLES_PER_LINE) as entry:
+            arrays["values"].prefetch(entry)
+            arrays["indices"].prefetch(entry)
+        with self.b.for_range(*self.entries_of(self.later_sample(draw, 1))) as entry:
+            feature = self.feature_of(entry)
             for name in (PARAMS, self.epoch.cells[-1]):  # they may lie in two lines
-                at["cells"].prefetch(self.cell(name, feature))
-
-        if self.epoch.is_sparse:
-            at["row_starts"].prefetch(far)
-            self.b.loop(*self.row_of(self.later_sample(draw, 2)), entries, 8)
-            self.b.loop(*self.row_of(self.later_sample(draw, 1)), cells)
+                arrays["cells"].prefetch(self.cell_index(name, feature))
 
     # The gradient
 
     def take_residuals(self, draw: Value) -> None:
-        """Fill `residuals` with the weighted derivatives by the margins: a row for `g`, and one for `h`."""
-        b, at = self.b, self.at
-        self.prefetch(draw)
-        row, weight = at["samples"].load(draw) * self.n_classes, at["weights"].load(draw)
+        """Fill `residuals` with the weighted derivatives by the margins: a row for each of the gradients."""
+        arrays, epoch = self.arrays, self.epoch
+        self.prefetch_later_samples(draw)
+        first_target = arrays["samples"].load(draw) * self.n_classes
+        weight = arrays["weights"].load(draw)
+        points = (PARAMS, epoch.anchor) if epoch.anchor else (PARAMS,)
+        for which, point in enumerate(points):
+            with self.each_class() as k:
+                arrays["margins"].store(k, self.margin(draw, point, k))
+            loss = self.reduced_loss(first_target)
+            ((_, residual_node),) = loss.program.stores
+            with self.each_class() as k:
+                residual = self.loss_of_class(loss, first_target, residual_node, k)
+                arrays["residuals"].store(k + self.n_classes * which, weight * residual)
+                if epoch.has_table:  # the second gradient is the one from the sample's last visit
+                    arrays["residuals"].store(k + self.n_classes, weight * arrays["table"].load(first_target + k))
+                    arrays["table"].store(first_target + k, residual)
 
-        def margin(cells: str, k: Value) -> None:
-            (total,) = self.each_feature(draw, lambda j, value, lanes: [value * self.load(cells, j, k, lanes)])
-            at["margins"].store(k, total)
+    def margin(self, draw: Value, point: str, k: Value) -> Value:
+        def product(features: _Features) -> list[Value]:
+            assert features.of_sample is not None
+            return [features.of_sample * self.load_cells(point, features, k)]
 
-        def keep(which: int, k: Value, residual: Value) -> None:
-            at["residuals"].store(k + self.n_classes * which, weight * residual)
-            if self.epoch.has_table:
-                at["residuals"].store(k + self.n_classes, weight * at["table"].load(row + k))
-                at["table"].store(row + k, residual)
+        (total,) = self.sum_over_features(draw, product)
+        return total
 
-        for which, cells in enumerate(filter(None, (PARAMS, self.epoch.anchor))):
-            b.loop(0, self.n_classes, partial(margin, cells))
-            self.each_residual(row, partial(keep, which))
-
-    def each_residual(self, row: Value, keep: Callable[[Value, Value], None]) -> None:
-        b, program = self.b, self.epoch.loss.program
-        known = b.evaluate(program, self.scalars(self.epoch.loss, {}))
-
-        def of_class(node: int, k: Value) -> list[Value]:
-            loads = {
-                ("load", "margin"): self.at["margins"].load(k),
-                ("load", "target"): self.at["targets"].load(row + k),
-            }
-            return [b.evaluate(program, loads, known)[node]]
-
-        for index, (op, *operands) in enumerate(program.nodes):
+    def reduced_loss(self, first_target: Value) -> Evaluation:
+        """All of the loss's program that the classes share."""
+        stage = self.epoch.loss
+        loss = Evaluation(stage.program).with_scalars(self.scalars_of(stage, {}))
+        for position, (op, *operands) in enumerate(stage.program.nodes):
             if op in REDUCTIONS:
-                by = "add" if op == "sum" else "larger"
-                (total,) = b.loop(0, self.n_classes, partial(of_class, operands[0]), by=by)
-                known = b.evaluate(program, {}, {**known, index: total})
-        b.loop(0, self.n_classes, lambda k: keep(k, *of_class(program.stores[0][1], k)))
+                total = self.reduce_over_classes(op, partial(self.loss_of_class, loss, first_target, operands[0]))
+                loss = loss.with_nodes({position: total})
+        return loss
 
-    def gradient(self, which: int, value: Value, k: Value) -> Value:
-        return value * self.at["residuals"].load(k + self.n_classes * which)
+    def loss_of_class(self, loss: Evaluation, first_target: Value, node: int, k: Value) -> Value:
+        loads = {"margin": self.arrays["margins"].load(k), "target": self.arrays["targets"].load(first_target + k)}
+        return loss.with_loads(loads)[node]
 
-    def add_gradients(self, draw: Value) -> None:
-        def add_to_cells(j: Value, value: Value, lanes: int, k: Value) -> None:
+    def sample_gradient(self, which: int, features: _Features, k: Value) -> Value:
+        assert features.of_sample is not None
+        return features.of_sample * self.arrays["residuals"].load(k + self.n_classes * which)
+
+    def add_to_gradients(self, features: _Features) -> list[Value]:
+        with self.each_class() as k:
             for which, name in enumerate(self.gradients):
-                self.store(name, j, k, lanes, self.load(name, j, k, lanes) + self.gradient(which, value, k))
-
-        self.take_residuals(draw)
-        self.each_feature(draw, lambda *feature: self.b.loop(0, self.n_classes, partial(add_to_cells, *feature)))
+                total = self.load_cells(name, features, k) + self.sample_gradient(which, features, k)
+                self.store_cells(name, features, k, total)
+        return []
 
     # The rule
 
-    def scalars(self, stage: Stage, numbers: Mapping[str, Value]) -> dict[Any, Value]:
-        return {
-            ("scalar", place): numbers[source] if isinstance(source, str) else self.at["constants"].load(source)
-            for place, source in enumerate(stage.scalars)
-            if isinstance(source, int) or source in numbers
-        }
+    def scalars_of(self, stage: Stage, numbers: Mapping[str, Value]) -> dict[int, Value]:
+        """Its constants, and those of its other scalars that are among these numbers."""
+        scalars = {}
+        for place, source in enumerate(stage.scalars):
+            if isinstance(source, int):
+                scalars[place] = self.arrays["constants"].load(source)
+            elif source in numbers:
+                scalars[place] = numbers[source]
+        return scalars
 
-    def run(self, stage: Stage, numbers: dict[str, Value]) -> dict[str, Value]:
+    def run_stage(self, stage: Stage, step: _Step) -> dict[str, Value]:
         """The numbers or the sums that it gives."""
-        b, epoch, program = self.b, self.epoch, stage.program
-        shared = {name: value for name, value in numbers.items() if name != "n_batches" or not epoch.is_lazy}
-        known = b.evaluate(program, self.scalars(stage, shared))
-        if stage.is_on_numbers:
-            return {name: known[node] for name, node in program.stores}
-        upcoming = self.later_sample(self.batch[0], 1) * self.size["n_features"]
-
-        def visit(j: Value, value: Value, lanes: int) -> list[Value]:
-            if lanes > 1 and epoch.is_direct:
-                for line in range(0, lanes, 8):
-                    self.at["values"].prefetch(upcoming + j + line)
-            inputs = {("load", name): self.load(name, j, 0, lanes) for name in epoch.per_feature}
-            if epoch.is_lazy:
-                inputs |= self.scalars(stage, {"n_batches": numbers["n_batches"] * self.load(SHARE, j, 0, 1)})
-            return b.loop(
-                0, self.n_classes, partial(self.element, stage, b.evaluate(program, inputs, known), j, value, lanes)
-            )
-
-        def visit_once(j: Value, value: Value, lanes: int) -> None:
-            is_new = b.apply("not_equal", self.load(VISITED, j, 0, 1), self.t)
-            b.loop(0, b.emit(f"zext {is_new} to i64", "i64"), lambda _: visit(j, value, lanes))  # once or not at all
-            self.store(VISITED, j, 0, 1, self.t)
-
-        if epoch.is_lazy and not epoch.is_direct:
-            totals = b.loop(*self.batch, lambda draw: self.each_feature(draw, visit_once))
-        else:
-            totals = self.each_feature(self.batch[0] if epoch.is_direct else None, visit)
-        return {name: total for (name, *_), total in zip(program.sums, totals, strict=True)}
-
-    def element(self, stage: Stage, known: Known, j: Value, value: Value, lanes: int, k: Value) -> list[Value]:
         epoch, program = self.epoch, stage.program
-        loads = {name: self.load(name, j, k, lanes) for name in epoch.cells if name in program.loads}
+        shared_numbers = dict(step.numbers)
+        if epoch.is_lazy:
+            del shared_numbers["n_batches"]  # each feature has its own
+        for_step = Evaluation(program).with_scalars(self.scalars_of(stage, shared_numbers))
+        if stage.is_on_numbers:
+            return {name: for_step[node] for name, node in program.stores}
+        next_row_start = self.later_sample(step.first_draw, 1) * self.sizes["n_features"]
+
+        def visit(features: _Features) -> Sequence[Value]:
+            if features.lanes > 1 and epoch.is_direct:
+                for line in range(0, features.lanes, _DOUBLES_PER_LINE):
+                    self.arrays["values"].prefetch(next_row_start + features.first + line)
+            loads = {name: self.load_cells(name, features) for name in epoch.per_feature}
+            scalars = {}
+            if epoch.is_lazy:
+                n_batches = step.numbers["n_batches"] * self.load_cells(SHARE, features)
+                scalars = self.scalars_of(stage, {"n_batches": n_batches})
+            for_features = for_step.with_inputs(scalars, loads)
+            return self.sum_over_classes(partial(self.run_on_weights, stage, for_features, features))
+
+        def visit_once(features: _Features) -> list[Value]:
+            t = step.numbers["t"]
+            with self.b.only_if(self.load_cells(VISITED, features).differs_from(t)) as first_visit:
+                terms = visit(features)
+            terms = [first_visit.result(term, otherwise=0.0) for term in terms]
+            self.store_cells(VISITED, features, 0, t)
+            return terms
+
+        totals: Sequence[Value]
+        if epoch.is_direct:
+            totals = self.sum_over_features(step.first_draw, visit)
+        elif epoch.is_lazy:  # the samples of a batch may share features
+            visit_sample = partial(self.sum_over_features, visit=visit_once)
+            totals = self.sum_over(step.first_draw, step.stop_draw, visit_sample)
+        else:
+            totals = self.sum_over_features(None, visit)
+        return {name: total for (name, _, _), total in zip(program.sums, totals, strict=True)}
+
+    def run_on_weights(self, stage: Stage, for_features: Evaluation, features: _Features, k: Value) -> list[Value]:
+        """Run the stage on the weights of one class. Returns their terms of its sums."""
+        epoch, program = self.epoch, stage.program
+        loads = {name: self.load_cells(name, features, k) for name in epoch.cells if name in program.loads}
         for which, (name, point) in enumerate(zip(self.gradients, (PARAMS, epoch.anchor), strict=False)):
-            loads[name] = self.gradient(which, value, k) if epoch.is_direct else self.load(name, j, k, lanes)
+            if epoch.is_direct:
+                loads[name] = self.sample_gradient(which, features, k)
+            else:
+                loads[name] = self.load_cells(name, features, k)
             if RIDGE in epoch.cells and point:
-                loads[name] += self.load(RIDGE, j, 0, lanes) * self.load(point, j, k, lanes)
+                loads[name] += self.load_cells(RIDGE, features) * self.load_cells(point, features, k)
             if stage is epoch.stages[-1] and not epoch.is_direct:
-                self.store(name, j, k, lanes, 0.0)
-        known = self.b.evaluate(program, {("load", name): loaded for name, loaded in loads.items()}, known)
+                self.store_cells(name, features, k, 0.0)  # the next step adds to it
+        values = for_features.with_loads(loads)
         for name, node in program.stores:
-            self.store(name, j, k, lanes, known[node])
-        return [self.b.widened(known[a] * known[b], lanes) for _, a, b in program.sums]
+            self.store_cells(name, features, k, values[node])
+        return [(values[left] * values[right]).broadcast(features.lanes) for _, left, right in program.sums]
