@@ -19,7 +19,7 @@ import torch
 
 import trackopt
 import trackopt.torch
-from trackopt import _functional
+from trackopt._functional.jobs import caches_of
 from trackopt.testing import Library
 from trackopt.testing._catalogue import catalogue
 from trackopt.testing._libraries import PATHS, probe
@@ -89,7 +89,7 @@ DISTURBED = {
 
 
 def contender_for(name: str, library: Library, path: str, load: Load) -> Contender:
-    _functional._plan_cache.cache_clear()
+    caches_of.cache_clear()
     if path == "peer":
         torch.compiler.reset()
         return PEERS[name](library, load)
@@ -153,7 +153,7 @@ def test_step(benchmark: Any, load: str, dtype: str, name: str, library_name: st
     bench = bench_for(load, dtype, library.device != "cpu")
     contender = contender_for(name, library, path, bench.load)
     if path == "ElementwiseKernel":  # the plan that is made now is kept
-        with mock.patch("trackopt._engine.calls.is_dense", return_value=False):
+        with mock.patch("trackopt._engine.kernels.is_dense", return_value=False):
             contender_for(name, library, path, bench.load).step()
     pause = partial(torch.zeros(2**18).add_, 1) if path == AWAKE else None  # as right after a backward pass
     trial = Trial(bench, library, contender, None if path == "peer" else RULES[name], pause)

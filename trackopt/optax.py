@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from trackopt import _functional
-from trackopt._engine.traces import only_adds_to_params
+from trackopt._engine.analysis import only_adds_to_params
 from trackopt._protocol.rule import Rule, require_rule, routes_of
 from trackopt._state import keys as state_keys
 from trackopt._state import migrations

@@ -94,7 +94,7 @@ class Adapter:
 
     def traits(self, array: Array) -> tuple[Any, ...]:
         """Cheap readings of an array, of which one changes whenever its checks or its layout would."""
-        raise NotImplementedError
+        return type(array), self.layout(array), self.device(array), self.why_read_only(array)
 
     def reader(self, arrays: Sequence[Array]) -> Reader:
         """A function that gives the addresses of arrays with the traits of these, and None for any other objects."""
@@ -131,6 +131,10 @@ class Adapter:
 
     def empty_like(self, array: Array, dtype: str) -> Array:
         return self.xp.empty(array.shape, dtype=self.dtype(dtype), device=self.device(array))
+
+    def maker(self, like: Array, dtype: str) -> Callable[[], Array]:
+        """A function that does `empty_like` again and again, and does not keep `like` alive."""
+        return partial(self.xp.empty, like.shape, dtype=self.dtype(dtype), device=self.device(like))
 
     def copy(self, array: Array) -> Array:
         """A copy in C order, which every saver stores rightly."""
@@ -199,6 +203,10 @@ class Adapter:
 
     def write(self, target: Array, values: Array) -> None:
         target[...] = values
+
+    def write_number(self, target: Array, number: float) -> None:
+        """Into a counter or a carried number."""
+        self.write(target, self.host_scalar(number, self.dtype_name(target)))
 
     def writer(self, target: Array, values: Array) -> Callable[[], object]:
         """`write`, for later, with all that could fail done now."""

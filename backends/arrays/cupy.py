@@ -70,6 +70,15 @@ class CupyAdapter(Adapter):
         with array.device:
             return cupy.empty(array.shape, self.dtype(dtype))
 
+    def maker(self, like: Array, dtype: str) -> Callable[[], Array]:
+        shape, device = like.shape, like.device
+
+        def make() -> Array:
+            with device:
+                return cupy.empty(shape, self.dtype(dtype))
+
+        return make
+
     def as_real(self, array: Array) -> Array:
         return array[..., None].view(array.real.dtype)
 

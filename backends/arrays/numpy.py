@@ -1,8 +1,8 @@
 """NumPy arrays."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import array_api_compat.numpy as xp
@@ -27,6 +27,8 @@ def _name(dtype: Any) -> str:
 
 
 class NumpyAdapter(Adapter):
+    host_scalar = staticmethod(np.array)  # type: ignore[assignment]  # every step calls it
+
     def owns(self, array: object) -> bool:
         return isinstance(array, (np.ndarray, np.generic))
 
@@ -59,6 +61,12 @@ class NumpyAdapter(Adapter):
     def empty_like(self, array: Array, dtype: str) -> Array:
         return np.empty(array.shape, numpy_dtype(dtype))
 
+    def maker(self, like: Array, dtype: str) -> Callable[[], Array]:
+        return partial(np.empty, like.shape, numpy_dtype(dtype))
+
+    def write_number(self, target: Array, number: float) -> None:
+        target[()] = number
+
     def as_real(self, array: Array) -> Array:
         return array[..., None].view(array.real.dtype)
 
@@ -76,9 +84,6 @@ class NumpyAdapter(Adapter):
 
     def reinterpret(self, array: Array, dtype: str) -> Array:
         return array.view(dtype)
-
-    def host_scalar(self, value: Any, dtype: str) -> Array:
-        return np.array(value, dtype)
 
     def to_numpy(self, array: Array) -> np.ndarray:
         return np.asarray(array)

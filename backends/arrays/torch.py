@@ -2,8 +2,9 @@
 
 import ctypes
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import array_api_compat.torch as xp
@@ -15,6 +16,7 @@ from torch.autograd import forward_ad
 from trackopt.backends.arrays.adapter import CAPTURE_REFUSAL, Adapter, Array
 from trackopt.backends.arrays.layout import Layout
 
+_LEAST_FOR_HUGE_PAGES = 2**20  # values
 _PLAIN = (Tensor, torch.nn.Parameter)
 # array-api-compat's versions of these call torch.result_type, at which torch.compile breaks its graph.
 _COMPILABLE = {
@@ -108,7 +110,14 @@ class TorchAdapter(Adapter):
 
     def empty_like(self, array: Array, dtype: str) -> Array:
         empty = torch.empty_like(array, dtype=self.dtype(dtype), memory_format=torch.contiguous_format)
-        if empty.numel() >= 2**20 and empty.is_cpu and hasattr(mmap, "MADV_HUGEPAGE") and self.has_addresses([empty]):
+        return self._with_huge_pages(empty) if empty.numel() >= _LEAST_FOR_HUGE_PAGES else empty
+
+    def maker(self, like: Array, dtype: str) -> Callable[[], Array]:
+        make = partial(torch.empty, like.shape, dtype=self.dtype(dtype), device=like.device)
+        return (lambda: self._with_huge_pages(make())) if like.numel() >= _LEAST_FOR_HUGE_PAGES else make
+
+    def _with_huge_pages(self, empty: Tensor) -> Tensor:
+        if empty.is_cpu and hasattr(mmap, "MADV_HUGEPAGE") and self.has_addresses([empty]):
             _ask_for_huge_pages(empty)
         return empty
 

@@ -1,61 +1,85 @@
 """Compiles and launches the LLVM kernels."""
 
-import ctypes
 import struct
 import threading
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from math import prod
-from typing import Any
+from types import EllipsisType
 
 import numpy as np
 
-from trackopt.backends.arrays import Adapter
-from trackopt.backends.arrays.layout import BLOCK, Layout
+from trackopt.backends.arrays import Adapter, Array
+from trackopt.backends.arrays.layout import BLOCK
 from trackopt.backends.cpu import jit, threads
+from trackopt.backends.cpu.launcher import COUNTER_BYTES, Launcher, launcher_of
 from trackopt.backends.cpu.source import CHUNK, llvm_source
-from trackopt.backends.ir.signature import Launch, Signature, cut
+from trackopt.backends.ir.signature import Chunks, Signature, cut, packed
+from trackopt.backends.protocol import Launch, Scalars, Sums, Task
 
-NAME = "llvm"
 # Waking a helper costs about as much as stepping this many values.
 VALUES_PER_THREAD = 2 * CHUNK
 
-_POINTER, _Counters = ctypes.c_void_p, ctypes.c_int64 * 2
-_PROTOTYPE = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, _POINTER, _POINTER, ctypes.c_int64, _POINTER, _POINTER)
 
+class Llvm:
+    """The compiler for NumPy arrays and torch tensors on the CPU."""
 
-def why_no_kernel(dtype: str) -> str | None:
-    if dtype == "float16" and not jit.cpu_features().get("f16c", True):
-        return "float16 kernels need a processor with F16C"
-    return None
+    name = "llvm"
+
+    def why_unsupported(self, adapter: Adapter, arrays: Sequence[Array]) -> str | None:
+        if reason := adapter.why_no_kernel(arrays):
+            return reason
+        if adapter.layout(arrays[0]).gpu is not None:
+            return "LLVM's kernels are for the CPU"
+        if not jit.cpu_features().get("f16c", True) and "float16" in map(adapter.dtype_name, arrays):
+            return "float16 kernels need a processor with F16C"
+        return None
+
+    def compile(self, task: Task) -> "Dense | Strided":
+        return Dense(task) if task.is_dense else Strided(task)
 
 
 @cache
-def compile_kernel(signature: Signature) -> Any:
-    return jit.compile_function(llvm_source(signature), "kernel", _PROTOTYPE)
+def compile_kernel(signature: Signature) -> Launcher:
+    return launcher_of(jit.function_address(llvm_source(signature), "kernel"))
 
 
 class Dense:
     """One call for any number of tensors, each of which lies alike in all its arrays."""
 
-    def __init__(self, signature: Signature, adapter: Adapter, layouts: Sequence[Sequence[Layout]]) -> None:
-        self.kernel, self.adapter = compile_kernel(signature), adapter
-        self.chunks = cut([max(array.size for array in arrays) for arrays in layouts], CHUNK)
-        self.n_sums = len(signature.program.sums)
-        self.places = np.arange(sum(map(len, layouts)), dtype=np.int64).tobytes()
+    def __init__(self, task: Task) -> None:
+        self.kernel, self.adapter = compile_kernel(task.signature), task.adapter
+        self.chunks = cut([max(layout.size for layout in own) for own in task.layouts], CHUNK)
+        self.places = array("q", [place for own in task.places for place in own]).tobytes()
+        self.n_sums = len(task.signature.program.sums)
+        self.pack_scalars = struct.Struct(f"{task.signature.program.n_scalars}d").pack
+        partials = struct.Struct(f"{COUNTER_BYTES}x{self.chunks.first[-1] * self.n_sums}d")
+        self.n_bytes, self.unpack_partials = partials.size, partials.unpack
+        self.is_shared = self.chunks.values >= 2 * VALUES_PER_THREAD
+        self.has_one_chunk_each = self.chunks.first[-1] == len(task.places)
 
-    def bind(self, addresses: bytes, scalars: bytes, scalar_stride: int, idle: Sequence[int]) -> Launch:
+    def bind(self, arrays: list[Array], addresses: bytes, scalars: Scalars, idle: Sequence[int]) -> Launch:
         chunks = self.chunks.without(idle) if idle else self.chunks
-        partials = np.empty((chunks.first[-1], self.n_sums)) if self.n_sums else None
-        sums_at = None if partials is None else partials.ctypes.data
-        work: threads.Work = partial(
-            self.kernel, chunks.table, self.places, addresses, scalars, scalar_stride, _Counters(), sums_at
-        )
-        if chunks.values >= 2 * VALUES_PER_THREAD:
+        numbers, stride = (self.pack_scalars(*scalars), 0) if type(scalars) is list else packed(scalars)
+        scratch = bytearray(self.n_bytes)
+        work: threads.Work = partial(self.kernel, (chunks.table, self.places, addresses, numbers, stride, scratch))
+        if self.is_shared:
             limit = self.adapter.thread_limit() or threads.default_limit()
             work = threads.shared(work, min(limit, chunks.values // VALUES_PER_THREAD))
-        return work, None if partials is None else partial(chunks.totals, partials)
+        if not self.n_sums:
+            return work, None
+        if self.has_one_chunk_each and not idle:
+            return work, partial(self.unpack_partials, scratch)
+        return work, partial(self._totals, chunks, scratch)
+
+    def _totals(self, chunks: Chunks, scratch: bytearray) -> Sums:
+        partials = np.frombuffer(scratch, count=chunks.first[-1] * self.n_sums, offset=COUNTER_BYTES)
+        return chunks.totals(partials.reshape(-1, self.n_sums))
+
+
+_Index = slice | tuple[int | slice | EllipsisType, ...]
 
 
 class _Buffers(threading.local):
@@ -71,18 +95,18 @@ _BUFFERS = _Buffers()
 class Strided:
     """One tensor with any strides, a chunk at most at a time. Pieces that are not contiguous go through buffers."""
 
-    def __init__(self, signature: Signature, adapter: Adapter, layouts: Sequence[Sequence[Layout]]) -> None:
-        self.kernel = compile_kernel(signature)
-        (self.layouts,) = layouts
-        self.places = np.arange(len(self.layouts), dtype=np.int64).tobytes()
+    def __init__(self, task: Task) -> None:
+        signature = task.signature
+        self.kernel, (self.layouts,), (self.places,) = compile_kernel(signature), task.layouts, task.places
+        self.in_order = array("q", range(len(self.places))).tobytes()
         self.n_loads, self.n_sums = len(signature.loads), len(signature.program.sums)
         self.per_block = signature.per_block if signature.program.is_blocked else None
 
-    def bind(self, addresses: bytes, scalars: bytes, scalar_stride: int, idle: Sequence[int]) -> Launch:
-        row = f"{len(self.layouts)}P"
-        views = [layout.bits_at(at) for layout, at in zip(self.layouts, struct.unpack(row, addresses), strict=True)]
+    def bind(self, arrays: list[Array], addresses: bytes, scalars: Scalars, idle: Sequence[int]) -> Launch:
+        numbers, at = packed(scalars)[0], memoryview(addresses).cast("Q")
+        views = [layout.bits_at(at[place]) for layout, place in zip(self.layouts, self.places, strict=True)]
         buffers = [_BUFFERS.by_operand[place].view(view.dtype) for place, view in enumerate(views)]
-        pieces: list[list[Any]]
+        pieces: list[list[_Index]]
         if self.per_block is None:
             pieces = [[piece] * len(views) for piece in _pieces(self.layouts[0].shape)]
         else:  # whole chunks in C order, so that blocks and indices are the dense kernel's
@@ -90,9 +114,9 @@ class Strided:
             count = -(-max(view.size for view in views) // CHUNK)
             pieces = [[slice(i * length, (i + 1) * length) for length in lengths] for i in range(count)]
             views = [view.reshape(-1) if view.flags.c_contiguous else view.flat for view in views]  # type: ignore[misc]
-        partials = np.empty((len(pieces), self.n_sums))
-        counters = [_Counters() for _ in pieces]  # with these, a piece that is run again is left alone
-        held: list[Any] = [None] * len(views)  # what each buffer has a copy of; a broadcast array repeats its pieces
+        # With counters of its own, a piece that is run again is left alone.
+        scratch = [bytearray(COUNTER_BYTES + 8 * self.n_sums) for _ in pieces]
+        held: list[object] = [None] * len(views)  # what each buffer has a copy of; a broadcast array repeats its pieces
         stored = 0
 
         def run() -> None:
@@ -105,7 +129,7 @@ class Strided:
                     else buffer[: part.size].reshape(part.shape)
                     for view, part, buffer in zip(views, parts, buffers, strict=True)
                 ]
-                starts = [array.ctypes.data for array in staged]
+                starts = array("Q", [part.ctypes.data for part in staged]).tobytes()
                 for place in range(self.n_loads):
                     part = parts[place]
                     if staged[place] is not part:
@@ -114,17 +138,17 @@ class Strided:
                             held[place] = None
                             staged[place][...] = part
                             held[place] = source
-                chunks, table = cut([max(part.size for part in parts)], CHUNK).table, struct.pack(row, *starts)
-                self.kernel(chunks, self.places, table, scalars, 0, counters[stored], partials[stored].ctypes.data)
+                chunks = cut([max(part.size for part in parts)], CHUNK).table
+                self.kernel((chunks, self.in_order, starts, numbers, 0, scratch[stored]))
                 for place in range(self.n_loads, len(views)):
                     if staged[place] is not parts[place]:
                         views[place][pieces[stored][place]] = staged[place]
                 stored += 1
 
-        return run, lambda: partials.sum(axis=0, keepdims=True)
+        return run, lambda: np.sum([np.frombuffer(own, offset=COUNTER_BYTES) for own in scratch], axis=0).tolist()
 
 
-def _pieces(shape: tuple[int, ...]) -> Iterator[tuple[Any, ...]]:
+def _pieces(shape: tuple[int, ...]) -> Iterator[tuple[int | slice | EllipsisType, ...]]:
     """Indices that cover an array in C order, a chunk at most at a time."""
     inner = prod(shape[1:])
     if prod(shape) <= CHUNK:

@@ -1,6 +1,27 @@
 """Writes, compiles and launches CUDA kernels."""
 
+from collections.abc import Sequence
 from functools import cache
+
+from trackopt.backends.arrays import Adapter, Array
+from trackopt.backends.protocol import Kernel, Task
+
+
+class Cuda:
+    """The compiler for CuPy arrays and torch's CUDA tensors. It imports CuPy only when it meets one."""
+
+    name = "cuda"
+
+    def why_unsupported(self, adapter: Adapter, arrays: Sequence[Array]) -> str | None:
+        if reason := adapter.why_no_kernel(arrays):
+            return reason
+        gpu = adapter.layout(arrays[0]).gpu
+        return "CUDA kernels are for GPUs" if gpu is None else why_unusable(gpu)
+
+    def compile(self, task: Task) -> Kernel:
+        from trackopt.backends.cuda import kernels
+
+        return kernels.Dense(task) if task.is_dense else kernels.Strided(task)
 
 
 @cache

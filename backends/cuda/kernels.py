@@ -1,31 +1,28 @@
 """Compiles and launches the CUDA kernels through CuPy, on the stream and in the memory of the arrays' own library."""
 
-import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from itertools import starmap
-from typing import Any
 
 import cupy
 import numpy as np
 
-from trackopt.backends.arrays import Adapter
+from trackopt.backends.arrays import Adapter, Array
 from trackopt.backends.arrays.cupy import CUPY
 from trackopt.backends.arrays.layout import Layout
 from trackopt.backends.cuda import source
-from trackopt.backends.ir.signature import Launch, Signature, cut
-
-NAME = "cuda"
+from trackopt.backends.ir.signature import Signature, cut, packed
+from trackopt.backends.protocol import Launch, Scalars, Sums, Task
 
 
 @cache
-def multi_tensor_kernel(signature: Signature) -> Any:
+def multi_tensor_kernel(signature: Signature) -> cupy.RawKernel:
     return cupy.RawKernel(source.multi_tensor_source(signature), "trackopt_many", options=source.OPTIONS)
 
 
 @cache
-def elementwise_kernel(signature: Signature) -> Any:
+def elementwise_kernel(signature: Signature) -> cupy.ElementwiseKernel:
     *arguments, preamble = source.elementwise_source(signature)
     return cupy.ElementwiseKernel(*arguments, "trackopt_one", preamble=preamble, options=source.OPTIONS)
 
@@ -43,10 +40,14 @@ def _as_library(adapter: Adapter, gpu: int) -> Iterator[None]:
 
 
 class _Kernel:
-    def __init__(self, signature: Signature, adapter: Adapter, layouts: Sequence[Sequence[Layout]]) -> None:
-        self.signature, self.context = signature, partial(_as_library, adapter, layouts[0][0].gpu or 0)
+    def __init__(self, task: Task) -> None:
+        self.signature, self.context = task.signature, partial(_as_library, task.adapter, task.layouts[0][0].gpu or 0)
+        self.places = np.array(task.places).reshape(-1)
 
-    def once(self, kernel: Any, *arguments: Any) -> Callable[[], None]:
+    def operand_addresses(self, addresses: bytes) -> np.ndarray:
+        return np.frombuffer(addresses, np.uint64)[self.places]
+
+    def once(self, kernel: Callable[..., object], *arguments: object) -> Callable[[], None]:
         pending = starmap(kernel, [arguments])  # no interrupt can come between a launch and its being ticked off
 
         def run() -> None:
@@ -59,22 +60,27 @@ class _Kernel:
 class Dense(_Kernel):
     """One upload and one launch for any number of tensors, each of which lies alike in all its arrays."""
 
-    def __init__(self, signature: Signature, adapter: Adapter, layouts: Sequence[Sequence[Layout]]) -> None:
-        super().__init__(signature, adapter, layouts)
-        self.chunks = cut([max(array.size for array in arrays) for arrays in layouts], source.chunk_size(signature))
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        signature = task.signature
+        self.chunks = cut([max(layout.size for layout in own) for own in task.layouts], source.chunk_size(signature))
         self.kernel = multi_tensor_kernel(signature)
         with self.context():
             self.kernel.compile()  # now, so that a failure comes before any write
 
-    def bind(self, addresses: bytes, scalars: bytes, scalar_stride: int, idle: Sequence[int]) -> Launch:
+    def bind(self, arrays: list[Array], addresses: bytes, scalars: Scalars, idle: Sequence[int]) -> Launch:
+        return self.bind_operands(self.operand_addresses(addresses), scalars, idle)
+
+    def bind_operands(self, addresses: np.ndarray, scalars: Scalars, idle: Sequence[int]) -> Launch:
+        numbers, scalar_stride = packed(scalars)
         chunks = self.chunks.without(idle) if idle else self.chunks
         blocks, n_sums = chunks.first[-1], len(self.signature.program.sums)
         with self.context():
             # Allocated on this stream, so the pool reuses them only for work queued behind the kernel.
-            table = cupy.asarray(np.frombuffer(chunks.table + addresses + scalars, np.int64))
+            table = cupy.asarray(np.frombuffer(chunks.table + addresses.tobytes() + numbers, np.int64))
             partials = cupy.empty((blocks, n_sums), np.float64)
 
-        def sums() -> np.ndarray:
+        def sums() -> Sums:
             with self.context():
                 return chunks.totals(partials.get())
 
@@ -84,40 +90,38 @@ class Dense(_Kernel):
 class Strided(_Kernel):
     """One tensor with any strides. Sums and blocks of codes need contiguous copies of its strided arrays."""
 
-    def __init__(self, signature: Signature, adapter: Adapter, layouts: Sequence[Sequence[Layout]]) -> None:
-        super().__init__(signature, adapter, layouts)
-        (self.layouts,) = layouts
-        needs_copies = signature.program.sums or signature.program.is_blocked
-        self.dense = Dense(signature, adapter, layouts) if needs_copies else None
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        (self.layouts,), program = task.layouts, task.signature.program
+        self.dense = Dense(task) if program.sums or program.is_blocked else None
         self.is_compiled = False
 
-    def bind(self, addresses: bytes, scalars: bytes, scalar_stride: int, idle: Sequence[int]) -> Launch:
-        row = f"{len(self.layouts)}P"
+    def bind(self, arrays: list[Array], addresses: bytes, scalars: Scalars, idle: Sequence[int]) -> Launch:
         with self.context():
-            arrays = list(map(_view, self.layouts, struct.unpack(row, addresses)))
+            arrays = list(map(_view, self.layouts, self.operand_addresses(addresses).tolist()))
             if self.dense:
-                return self._on_copies(self.dense, arrays, row, scalars)
+                return self._on_copies(self.dense, arrays, scalars)
             n_loads, kernel = len(self.signature.loads), elementwise_kernel(self.signature)
             with np.errstate(over="ignore"):
-                numbers = np.frombuffer(scalars).astype(np.float64 if self.signature.double else np.float32)
+                numbers = np.frombuffer(packed(scalars)[0]).astype(np.float64 if self.signature.double else np.float32)
             arguments = (*arrays[:n_loads], *numbers, *arrays[n_loads:])
             if not self.is_compiled:  # CuPy compiles at the first call with these layouts, so make one that is idle
                 kernel(np.False_, *arguments)
                 self.is_compiled = True
         return self.once(kernel, np.True_, *arguments), None
 
-    def _on_copies(self, dense: Dense, arrays: list[Any], row: str, scalars: bytes) -> Launch:
+    def _on_copies(self, dense: Dense, arrays: list[Array], scalars: Scalars) -> Launch:
         n_loads = len(self.signature.loads)
         copies = list(map(cupy.ascontiguousarray, arrays[:n_loads]))
         copies += [a if a.flags.c_contiguous else cupy.empty(a.shape, a.dtype) for a in arrays[n_loads:]]
         pairs = list(zip(arrays, copies, strict=True))
         writes = [CUPY.writer(array, copy) for array, copy in pairs[n_loads:] if copy is not array]
-        launch, sums = dense.bind(struct.pack(row, *(copy.data.ptr for copy in copies)), scalars, 0, ())
+        launch, sums = dense.bind_operands(np.array([copy.data.ptr for copy in copies], np.uint64), scalars, ())
         if sums and self.signature.program.sums:
             launch()  # at once, since it writes nothing, and so that the copies need not outlive this call
-            return tuple, sums
+            return lambda: None, sums
 
-        def run(kept_alive: list[Any] = copies) -> None:
+        def run(kept_alive: list[Array] = copies) -> None:
             launch()
             with self.context():
                 for write in writes:
@@ -126,7 +130,7 @@ class Strided(_Kernel):
         return run, None
 
 
-def _view(layout: Layout, address: int) -> Any:
+def _view(layout: Layout, address: int) -> Array:
     first, end = layout.extent()
     memory = cupy.cuda.UnownedMemory(address + first, end - first, None, layout.gpu)
     pointer = cupy.cuda.MemoryPointer(memory, -first)

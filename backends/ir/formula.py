@@ -1,72 +1,136 @@
-"""Stands in for a hyperparameter while a rule is traced, so that one trace serves all its values."""
+"""A rule's float fields as inputs of its programs, so that one trace serves all their values."""
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-Compute = Callable[[Sequence[float]], Any]
-Branches = list[tuple[Compute, bool]]  # each condition that was tested, and its outcome
+Compute = Callable[[Sequence[float]], float]  # from the values of the fields
 
 
-def _operator(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[["Formula", Any], Any]:
-    def apply(self: "Formula", other: Any) -> Any:
-        if type(other) not in (Formula, float, int, bool):
+class Guard(NamedTuple):
+    """A test of the fields that a trace has depended on. The trace serves the values that give the same outcome."""
+
+    test: Callable[[Sequence[float]], object]
+    outcome: bool
+
+    def holds(self, values: Sequence[float]) -> bool:
+        try:
+            return bool(self.test(values)) is self.outcome
+        except (ArithmeticError, ValueError):  # these values take another branch, before they come to this test
+            return False
+
+
+class Inputs:
+    """The float fields during one trace.
+
+    Attributes:
+        guards: What other values must satisfy.
+        followed: The positions of the fields that the rule has computed with or compared.
+    """
+
+    def __init__(self, values: Sequence[float]) -> None:
+        self.values = values
+        self.guards: list[Guard] = []
+        self.followed: set[int] = set()
+
+    def formula(self, position: int) -> "Formula":
+        return Formula(self, operator.itemgetter(position), position)
+
+    def outcome_of(self, test: Callable[[Sequence[float]], object]) -> bool:
+        outcome = bool(test(self.values))
+        self.guards.append(Guard(test, outcome))
+        return outcome
+
+    def pin(self, compute: Compute) -> float:
+        """The present value of a formula, which the trace now holds for alone."""
+        value = compute(self.values)
+        self.guards.append(Guard(lambda values: compute(values) == value, True))
+        return value
+
+
+def _is_operand(value: object) -> bool:
+    return type(value) in (Formula, float, int, bool)
+
+
+def _arithmetic(function: Callable[[float, float], float]) -> Callable[["Formula", "Formula | float"], "Formula"]:
+    def apply(self: "Formula", other: "Formula | float") -> "Formula":
+        if not _is_operand(other):
             return NotImplemented
-        a, b = (computation(other), self.compute) if reflected else (self.compute, computation(other))
-        return Formula(lambda numbers: function(a(numbers), b(numbers)), self.numbers, self.branches)
+        first, second = computation(self), computation(other)
+        return Formula(self.inputs, lambda values: function(first(values), second(values)))
+
+    return apply
+
+
+def _reflected(function: Callable[[float, float], float]) -> Callable[["Formula", "Formula | float"], "Formula"]:
+    return _arithmetic(lambda a, b: function(b, a))
+
+
+def _comparison(function: Callable[[float, float], bool]) -> Callable[["Formula", "Formula | float"], bool]:
+    def apply(self: "Formula", other: "Formula | float") -> bool:
+        if not _is_operand(other):
+            self.pinned()  # Python may fall back on comparing identities
+            return NotImplemented
+        first, second = computation(self), computation(other)
+        return self.inputs.outcome_of(lambda values: function(first(values), second(values)))
 
     return apply
 
 
 class Formula:
-    """A number as a function of the hyperparameters. It has no `__float__`, so it cannot be frozen unseen."""
+    """A number as a function of the fields, in float64.
+
+    Arithmetic gives another formula, and a comparison or an `if` records a guard. Any other use pins the value.
+    """
 
     __array_ufunc__ = None
 
-    def __init__(self, compute: Compute, numbers: Sequence[float], branches: Branches) -> None:
-        self.compute, self.numbers, self.branches = compute, numbers, branches
+    def __init__(self, inputs: Inputs, compute: Compute, position: int | None = None) -> None:
+        self.inputs, self.compute, self.position = inputs, compute, position
 
-    __add__, __radd__ = _operator(operator.add), _operator(operator.add, True)
-    __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, True)
-    __mul__, __rmul__ = _operator(operator.mul), _operator(operator.mul, True)
-    __truediv__, __rtruediv__ = _operator(operator.truediv), _operator(operator.truediv, True)
-    __pow__, __rpow__ = _operator(operator.pow), _operator(operator.pow, True)
-    __lt__, __le__, __gt__, __ge__ = map(_operator, (operator.lt, operator.le, operator.gt, operator.ge))
-    __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
+    __add__, __radd__ = _arithmetic(operator.add), _reflected(operator.add)
+    __sub__, __rsub__ = _arithmetic(operator.sub), _reflected(operator.sub)
+    __mul__, __rmul__ = _arithmetic(operator.mul), _reflected(operator.mul)
+    __truediv__, __rtruediv__ = _arithmetic(operator.truediv), _reflected(operator.truediv)
+    __pow__, __rpow__ = _arithmetic(operator.pow), _reflected(operator.pow)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)  # type: ignore[assignment]
 
-    def __neg__(self) -> Any:
+    def __neg__(self) -> "Formula":
         return self * -1
 
-    def __repr__(self) -> str:
-        raise TypeError("a formula has no text")
-
     def __bool__(self) -> bool:
-        outcome = bool(self.compute(self.numbers))
-        self.branches.append((self.compute, outcome))
-        return outcome
+        return self.inputs.outcome_of(computation(self))
+
+    def pinned(self) -> float:
+        return self.inputs.pin(self.compute)
+
+    __float__ = pinned
+
+    def __repr__(self) -> str:
+        return repr(self.pinned())
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # for isinstance
-        return type(self.compute(self.numbers))
+    def __class__(self) -> type:
+        """`isinstance` asks for it. The answer is not a float's, so the branch taken says nothing of other values."""
+        self.pinned()
+        return Formula
 
 
-def computation(number: Any) -> Compute:
-    return number.compute if type(number) is Formula else lambda numbers: number
+def computation(number: Formula | float) -> Compute:
+    """The function that gives this number from the fields' values."""
+    if type(number) is not Formula:
+        constant = float(number)
+        return lambda values: constant
+    if number.position is not None:
+        number.inputs.followed.add(number.position)
+    return number.compute
 
 
-def inputs_of(computations: Iterable[Compute], numbers: Sequence[float]) -> set[int]:
-    """The places of the numbers that they depend on."""
-    unread = dict(enumerate(numbers))
-
-    class Taking:
-        def __getitem__(self, place: int) -> float:
-            return unread.pop(place, numbers[place])
-
-    for compute in computations:
-        compute(Taking())  # type: ignore[arg-type]
-    return set(range(len(numbers))) - unread.keys()
-
-
-def formulas(numbers: Sequence[float], branches: Branches) -> list[Formula]:
-    """A stand-in for each number. Every `if` on them is noted in `branches`."""
-    return [Formula(operator.itemgetter(i), numbers, branches) for i in range(len(numbers))]
+def applied(function: Callable[[float], float], number: Formula | float) -> Formula | float:
+    """A function such as `math.log` of a field, without pinning it."""
+    if type(number) is not Formula:
+        return function(float(number))
+    compute = computation(number)
+    return Formula(number.inputs, lambda values: function(compute(values)))

@@ -1,17 +1,13 @@
 """What one kernel is compiled for, and the table that tells it where to work."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from trackopt.backends.ir.trace import Program
-
-# A function that runs a kernel, and one that then gives its sums, a row for each tensor. If the first is called
-# again, as after an interrupt, it does only what is still left to do.
-Launch = tuple[Callable[[], object], Callable[[], np.ndarray] | None]
 
 
 class Signature(NamedTuple):
@@ -49,13 +45,20 @@ class Chunks(NamedTuple):
             sizes[tensor] = 0
         return cut(sizes, self.chunk)
 
-    def totals(self, partials: np.ndarray) -> np.ndarray:
-        """Each tensor's sums, from those of the chunks."""
+    def totals(self, partials: np.ndarray) -> list[float]:
+        """The sums of each tensor in turn, from a row of sums for each chunk."""
         totals, used = np.zeros((len(self.sizes), partials.shape[1])), np.flatnonzero(self.sizes)
         totals[used] = np.add.reduceat(partials, np.take(self.first, used))
-        return totals
+        return totals.reshape(-1).tolist()
 
 
 def cut(sizes: list[int], chunk: int) -> Chunks:
     first = [0, *accumulate([-(-size // chunk) for size in sizes])]
     return Chunks(sizes, chunk, first, array("q", [len(sizes), *first, *sizes]).tobytes(), sum(sizes))
+
+
+def packed(scalars: list[float] | np.ndarray) -> tuple[bytes, int]:
+    """A kernel's scalars as float64, and the stride from one tensor's to the next, which is 0 if they share them."""
+    if isinstance(scalars, list):
+        return array("d", scalars).tobytes(), 0
+    return scalars.tobytes(), scalars.shape[1]

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from math import e, inf, nan, pi
 from numbers import Integral, Real
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn, Union
 
 from trackopt.backends.ir.formula import Formula
 
@@ -16,7 +16,7 @@ LEAVES = ("load", "scalar", "word")
 COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
 LOGIC = ("logical_and", "logical_or", "logical_xor")
 LIBM = ("exp", "expm1", "log", "log1p", "log2", "log10", "sin", "cos", "tan", "atan", "tanh", "floor", "ceil")
-LIBM_BINARY = ("pow", "atan2", "hypot", "copysign")
+LIBM_BINARY = ("pow", "atan2", "hypot", "copysign", "fmod")
 REDUCTIONS = ("max", "sum")  # over a sample's classes, in the programs of losses alone
 # With conditions and integers alone, these give integers.
 _INTEGRAL = ("add", "subtract", "multiply", "negative", "abs", "where")
@@ -44,6 +44,10 @@ class Program:
     n_scalars: int
     per_block: frozenset[str]  # the arrays that have one element for each block
 
+    @cached_property
+    def sum_names(self) -> list[str]:
+        return [name for name, _, _ in self.sums]
+
     @property
     def is_blocked(self) -> bool:
         """Whether an element's place counts, so that the arrays must be walked in C order."""
@@ -51,14 +55,26 @@ class Program:
 
 
 _intern = cache(Program)
+Name = tuple[int, str]  # of a number that the launch supplies
+Operand = Union["Symbol", Formula, float]
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[["Symbol", Any], "Symbol"]:
+class Finished(NamedTuple):
+    """A program and its scalars, of which the first are `named` and the others `constants` of the traced code."""
+
+    program: Program
+    named: list[Name]
+    constants: list[Formula | float]
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[["Symbol", Operand], "Symbol"]:
     return lambda a, b: getattr(a.tracer, name)(*((b, a) if reflected else (a, b)))
 
 
-def _augmented(name: str) -> Callable[["Symbol", Any], "Symbol"]:
-    def assign(self: "Symbol", other: Any) -> "Symbol":
+def _augmented(name: str) -> Callable[["Symbol", Operand], "Symbol"]:
+    def assign(self: "Symbol", other: Operand) -> "Symbol":
+        if not self.tracer.stands_for_arrays:
+            return getattr(self.tracer, name)(self, other)
         if self.argument:
             raise InPlaceWrite(
                 f"an augmented assignment such as += would write into the caller's array {self.argument!r}; "
@@ -87,7 +103,7 @@ class _Concealed:
 class _Dtype(_Concealed):
     """An array's `.dtype`, which is good for `astype` and nothing else."""
 
-    def _refuse(self, *other: Any) -> NoReturn:
+    def _refuse(self, *other: object) -> NoReturn:
         self.tracer.refuse(_READS_DTYPE)
 
     __eq__ = __hash__ = __repr__ = __getattr__ = _refuse
@@ -110,6 +126,7 @@ class Symbol(_Concealed):
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
     __itruediv__ = _augmented("divide")
     __pow__, __rpow__, __ipow__ = _operator("pow"), _operator("pow", True), _augmented("pow")
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
@@ -142,10 +159,11 @@ class Tracer:
     """The `xp` that a rule sees while it is traced: the elementwise part of the array API."""
 
     e, inf, nan, pi = e, inf, nan, pi
+    stands_for_arrays = True
 
     def __init__(self) -> None:
         self._nodes: dict[Node, int] = {}
-        self._sources: list[Any] = []
+        self._sources: list[Name | Formula | float] = []
         self._refusal = ""
         self.dtypes_read: list[_Dtype] = []
 
@@ -156,20 +174,23 @@ class Tracer:
     def load(self, name: str) -> Symbol:
         return self.emit("load", name)
 
-    def argument(self, name: str, value: Any) -> Symbol:
+    def argument(self, name: str, value: Operand) -> Symbol:
         """`value` as a float array that is lent to the traced code, which must not write into it."""
         return Symbol(self, self._float(value), argument=name)
 
-    def scalar(self, source: Any, is_flag: bool = False) -> Symbol:
+    def scalar(self, source: Name | Formula | float, is_flag: bool = False) -> Symbol:
         """A number that the launch supplies: a tuple that names it, or a constant of the traced code."""
         self._sources.append(source)
         symbol = self.emit("scalar", len(self._sources) - 1)
         return symbol != 0 if is_flag else symbol
 
     def finish(
-        self, stores: Mapping[str, Any], sums: Mapping[str, tuple[Any, Any]], per_block: Collection[str] = ()
-    ) -> tuple[Program, list[Any]]:
-        """The program without its unused nodes, and its scalars: the names, then the constants."""
+        self,
+        stores: Mapping[str, Operand],
+        sums: Mapping[str, tuple[Operand, Operand]],
+        per_block: Collection[str] = (),
+    ) -> Finished:
+        """The program without its unused nodes."""
         if self._refusal or self.dtypes_read:  # `is` cannot be watched, so every dtype must have gone to astype
             self.refuse(self._refusal or _READS_DTYPE)
         stored = [(name, self._float(value)) for name, value in stores.items()]
@@ -197,30 +218,31 @@ class Tracer:
             len(sources),
             frozenset(per_block) & {*loads, *stores},
         )
-        return program, sources
+        named = [source for source in sources if type(source) is tuple]
+        return Finished(program, named, sources[len(named) :])
 
-    def require_float(self, value: Any) -> None:
+    def require_float(self, value: Operand) -> None:
         if _kind(value) is not float:
             self.refuse("it uses the dtype of a condition")
 
-    def emit(self, *node: Any, kind: type = float) -> Symbol:
+    def emit(self, *node: str | int, kind: type = float) -> Symbol:
         return Symbol(self, self._nodes.setdefault(node, len(self._nodes)), kind)
 
-    def _float(self, value: Any) -> int:
+    def _float(self, value: Operand) -> int:
         if type(value) is Symbol:
             return self.where(value, 1.0, 0.0).index if value.kind is bool else value.index
         if type(value) is Formula or isinstance(value, Real):
-            return self.scalar(value if type(value) is Formula else float(value)).index  # type: ignore[arg-type]
+            return self.scalar(value if type(value) is Formula else float(value)).index
         self.refuse(f"it computes with a {type(value).__name__}, which is neither an input nor a number")
 
-    def _bool(self, value: Any) -> int:
+    def _bool(self, value: Operand) -> int:
         if type(value) is Symbol and value.kind is bool:
             return value.index
         if type(value) is bool:
             return self.not_equal(float(value), 0.0).index
         self.refuse("it uses a condition that is not a boolean array")
 
-    def _arithmetic(self, op: str, *operands: Any, condition: tuple[int, ...] = ()) -> Symbol:
+    def _arithmetic(self, op: str, *operands: Operand, condition: tuple[int, ...] = ()) -> Symbol:
         kinds = set(map(_kind, operands))
         if float not in kinds and (int not in kinds or op not in _INTEGRAL):
             self.refuse(f"it applies {op} to conditions, on which libraries disagree; astype makes them numbers")
@@ -239,63 +261,77 @@ class Tracer:
 
     # The rest is written in the operations above, so that no emitter has to know it.
 
-    def where(self, condition: Any, a: Any, b: Any) -> Symbol:
+    def where(self, condition: Operand, a: Operand, b: Operand) -> Symbol:
         return self._arithmetic("where", a, b, condition=(self._bool(condition),))
 
-    def pow(self, a: Any, b: Any) -> Symbol:
+    def pow(self, a: Operand, b: Operand) -> Symbol:
         if type(b) is not Symbol and b in (2, 0.5):
             return self.square(a) if b == 2 else self.sqrt(a)
         return self._arithmetic("pow", a, b)
 
-    def square(self, a: Any) -> Symbol:
+    def remainder(self, a: Operand, b: Operand) -> Symbol:
+        """It has the sign of `b`, where C's has that of `a`."""
+        rest = self.fmod(a, b)
+        moved = self.where(self.less(rest, 0.0) ^ self.less(b, 0.0), rest + b, rest)
+        return self.where(rest == 0, self.copysign(0.0, b), moved)
+
+    def square(self, a: Operand) -> Symbol:
         return self.multiply(a, a)
 
-    def reciprocal(self, a: Any) -> Symbol:
+    def reciprocal(self, a: Operand) -> Symbol:
         return self.divide(1, a)
 
-    def isnan(self, a: Any) -> Symbol:
+    def isnan(self, a: Operand) -> Symbol:
         return self.not_equal(a, a)
 
-    def isinf(self, a: Any) -> Symbol:
+    def isinf(self, a: Operand) -> Symbol:
         return self.equal(self.abs(a), inf)
 
-    def isfinite(self, a: Any) -> Symbol:
+    def isfinite(self, a: Operand) -> Symbol:
         return self.less(self.abs(a), inf)
 
-    def logical_not(self, a: Any) -> Symbol:
+    def logical_not(self, a: Operand) -> Symbol:
         return self.equal(a, 0.0)
 
-    def maximum(self, a: Any, b: Any) -> Symbol:
+    def maximum(self, a: Operand, b: Operand) -> Symbol:
         return self.where(self.greater(a, b) | self.isnan(a), a, b)
 
-    def minimum(self, a: Any, b: Any) -> Symbol:
+    def minimum(self, a: Operand, b: Operand) -> Symbol:
         return self.where(self.less(a, b) | self.isnan(a), a, b)
 
-    def clip(self, a: Any, min: Any = None, max: Any = None) -> Symbol:
+    def clip(self, a: Symbol, min: Operand | None = None, max: Operand | None = None) -> Symbol:
         a = a if min is None else self.maximum(a, min)
         return a if max is None else self.minimum(a, max)
 
-    def sign(self, a: Any) -> Symbol:
+    def sign(self, a: Operand) -> Symbol:
         return self.where(a > 0, 1.0, self.where(a < 0, -1.0, self.abs(a)))
 
-    def astype(self, a: Any, dtype: Any) -> Symbol:
+    def astype(self, a: Operand, dtype: object) -> Symbol:
         if type(dtype) is not _Dtype:
             self.refuse("it changes the dtype")
         self.dtypes_read = [other for other in self.dtypes_read if other is not dtype]
         return Symbol(self, self._float(a))
 
-    def full_like(self, a: Any, fill_value: float) -> Symbol:
+    def full_like(self, a: Operand, fill_value: float) -> Symbol:
         self.require_float(a)
         return Symbol(self, self._float(fill_value))
 
-    def zeros_like(self, a: Any) -> Symbol:
+    def zeros_like(self, a: Operand) -> Symbol:
         return self.full_like(a, 0.0)
 
-    def ones_like(self, a: Any) -> Symbol:
+    def ones_like(self, a: Operand) -> Symbol:
         return self.full_like(a, 1.0)
 
 
-def _kind(value: Any) -> type:
+class NumberTracer(Tracer):
+    """The `xp` of a `Numbers` pass. Its values are scalars, so `a += b` writes into nothing."""
+
+    stands_for_arrays = False
+
+
+def _kind(value: object) -> type:
     if type(value) is Symbol:
         return value.kind
+    if type(value) is Formula:
+        return float
     return bool if isinstance(value, bool) else int if isinstance(value, Integral) else float

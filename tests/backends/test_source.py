@@ -13,7 +13,7 @@ from trackopt.backends.ir.trace import Tracer
 def test_arrays_are_found_through_their_places():
     xp = Tracer()
     x, g = xp.load("x"), xp.load("g")
-    program, _ = xp.finish({"x": x - xp.scalar(("lr",)) * g}, {"gg": (g, g)})
+    program, *_ = xp.finish({"x": x - xp.scalar(("lr",)) * g}, {"gg": (g, g)})
     source = llvm_source(Signature(program, "float64", ("float64", "float64"), ("float64",)))
     pointer = ctypes.c_void_p
     prototype = ctypes.CFUNCTYPE(None, pointer, pointer, pointer, pointer, ctypes.c_int64, pointer, pointer)

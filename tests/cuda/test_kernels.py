@@ -10,7 +10,7 @@ from cupy.cuda import compiler
 import trackopt as to
 from tests.support import user_rules
 from tests.support.backend import assert_same_change, bits
-from trackopt._engine.traces import rehearsal
+from trackopt._engine.analysis import trace_all_segments
 from trackopt._protocol.rule import routes_of
 from trackopt.backends.cuda import kernels, source
 from trackopt.backends.ir.signature import Signature
@@ -87,7 +87,7 @@ def test_negative_strides():
 
 
 def test_loads_are_wide_and_float32_stays_float32():
-    program = rehearsal(routes_of(to.AdaTrack()).any)[0].programs[0]
+    program = trace_all_segments(routes_of(to.AdaTrack()).any)[0].programs[0]
     text = source.multi_tensor_source(Signature(program, "float32", ("float32",) * 4, ("float32",) * 3))
     ptx = compiler._NVRTCProgram(text).compile((*source.OPTIONS, "-arch=compute_90"))[0].decode()
     lines = [line.split()[0] for line in ptx.splitlines() if line.strip()]

@@ -13,7 +13,7 @@ import torch
 
 import trackopt as to
 from tests.support.backend import bits, values
-from trackopt._engine import fused as _fused
+from trackopt._engine.plan import Plan
 from trackopt.backends.arrays import NUMPY
 from trackopt.backends.arrays.torch import TORCH
 from trackopt.backends.cpu import jit, reader, threads
@@ -114,7 +114,7 @@ def test_new_numbers_and_gradients_cost_no_compilation_and_no_plan(monkeypatch):
     rule, params = to.AdaTrack(), [np.ones(5), np.ones(7)]
     state, _ = rule.step_inplace(rule.init(params), params, [np.ones(5), np.ones(7)])
     monkeypatch.setattr(cpu, "compile_kernel", None)
-    monkeypatch.setattr(_fused.Plan, "__init__", None)
+    monkeypatch.setattr(Plan, "__init__", None)
     kept = []
     for lr in (0.5, 0.0, 1.0):
         kept.append([np.ones(5), np.ones(7)])

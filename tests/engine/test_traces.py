@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import trackopt as to
 from tests.protocol.test_user_rules import rule_with
 from tests.support.backend import values
-from trackopt._engine import traces
+from trackopt._engine import reference, sharing
 from trackopt.backends.ir.trace import LIBM
 
 X = np.array([1.5, -0.25, 0.0, 2.0, -3.0, 0.5, 1.0, -1.0] * 3)
@@ -236,8 +236,8 @@ def test_hyperparameters_are_never_stale():
 def test_new_numbers_cost_no_trace(monkeypatch, wrap):
     x, rule = np.ones(3), wrap(to.AdamW())
     state, _ = rule.step_inplace(rule.init(x), x, np.ones(3))
-    monkeypatch.setattr(traces._Request, "trace", None)
-    monkeypatch.setattr("trackopt._engine.run.Row", None)
+    monkeypatch.setattr(sharing, "attempt", None)
+    monkeypatch.setattr(reference, "ArrayLeaf", None)
     for t in range(1, 4):
         wrap(to.AdamW(0.1 / t, (0.5 / t, 0.9), weight_decay=0.2 / t)).step_inplace(state, x, np.ones(3))
     assert state["step"] == 4

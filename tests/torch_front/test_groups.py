@@ -30,7 +30,7 @@ from tests.torch_front.common import (
     step,
     train,
 )
-from trackopt._engine import fused, traces
+from trackopt._engine import plan, sharing
 
 START = flat(small_model()).numpy()
 
@@ -194,7 +194,7 @@ def test_gradients_that_come_and_go_cost_no_plan(monkeypatch, rule):
     for present in schedule:
         step(optimizer, lambda present=present: sum(together[i].pow(3).sum() for i in present))
         if not isinstance(rule, to.Adafactor | to.SOAP):  # what they hand to their kernels changes too
-            monkeypatch.setattr(fused.Plan, "__init__", None)
+            monkeypatch.setattr(plan.Plan, "__init__", None)
     torch.testing.assert_close(together, apart, rtol=0, atol=1e-14)
 
 
@@ -205,8 +205,8 @@ def test_a_scheduler_that_moves_betas_costs_no_trace_and_one_recipe(monkeypatch)
     for _ in range(4):
         step(optimizer, lambda: sum(params).sum())
         schedule.step()
-        monkeypatch.setattr(traces._Request, "trace", None)
-        monkeypatch.setattr(fused.Plan, "__init__", None)
+        monkeypatch.setattr(sharing, "attempt", None)
+        monkeypatch.setattr(plan.Plan, "__init__", None)
     assert len({id(group.recipe) for group in optimizer._groups.all}) == 1
 
 

@@ -32,7 +32,7 @@ from tests.torch_front.common import (
     step,
     train,
 )
-from trackopt._engine import fused as _fused
+from trackopt._engine.plan import Plan
 from trackopt.testing._catalogue import catalogue
 from trackopt.torch._groups.group_options import options_of
 from trackopt.torch._named import Named
@@ -375,7 +375,7 @@ def test_channels_last_stays_on_the_dense_kernel_and_keeps_its_plan(monkeypatch)
             if t == 1:
                 model.to(memory_format=torch.channels_last)
             if t == 3:
-                monkeypatch.setattr(_fused.Plan, "__init__", None)
+                monkeypatch.setattr(Plan, "__init__", None)
             step(optimizer, lambda: model(images).square().mean())
         return flat(model)
 

@@ -1,29 +1,17 @@
 """Calls passes on one leaf's values, which are arrays for the reference and symbols for a kernel."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 from trackopt._engine.numbers import Frame
-from trackopt._recipe.passes import Assign, Gradient, Pass, Scope, Sums, scope, values_of
-from trackopt._recipe.recipe import NESTED, Passes, Recipe, level_of
+from trackopt._engine.schedule import Map, PassRef, Segment
+from trackopt._recipe.passes import Assign, Factors, Gradient, Grads, Pass, Scope, Sums, scope, values_of
+from trackopt._recipe.recipe import NESTED, Recipe, level_of, without_level
 from trackopt._state.codecs import PARAMS, Codec, Values, Words
 from trackopt._state.leaves import ANCHOR_GRADS, GRADS
 from trackopt.backends.arrays import Array, Namespace
 
 NEW = "new "  # stands before the name of a column that holds a value from earlier in the step
-
-
-class Segment(NamedTuple):
-    """Passes that run together on each element. They end in sums, a whole-tensor pass or the end of the stage."""
-
-    stage: str
-    places: tuple[int, ...]  # in the stage
-    is_last: bool
-
-    def passes(self, recipe: Recipe) -> Passes:
-        every = getattr(recipe, self.stage)
-        return tuple([every[place] for place in self.places])
 
 
 class Element(ABC):
@@ -54,60 +42,61 @@ class Element(ABC):
         return value
 
     @abstractmethod
-    def numbers(self, place: int, frame: Frame) -> Scope:
-        """The `k` of the segment's pass at `place`."""
+    def numbers(self, frames: Sequence[Frame], index: int) -> Scope:
+        """One of the frames, as the `k` that a pass gets."""
 
     @abstractmethod
     def lend(self, name: str) -> Array:
         """A value, for a pass to read."""
 
     @abstractmethod
-    def fitted(self, name: str, value: Any) -> Array:
+    def fitted(self, name: str, value: object) -> Array:
         """What a pass has computed, as a float array of the right shape."""
 
-    def run(self, segment: Segment, frames: Sequence[Frame]) -> Mapping[str, tuple[Any, Any]]:
-        """The factors of the sums, if the segment ends in any. The last segment's frames end in `last_frames`."""
-        if segment.is_last:
-            self._take_into_averages(segment, frames)
-            if self.recipe.is_compact:
-                self.phase = self.numbers(len(frames) - 1, frames[-1]).phase
-        return self._run(segment.passes(self.recipe), frames, 0)
+    def run(self, segment: Segment, frames: Sequence[Frame]) -> Factors:
+        """Run the segment's passes, and return the factors of its sums, if it has any."""
+        if type(segment) is Map:
+            if segment.averaging:
+                self._take_into_averages(segment.averaging, frames)
+            if segment.phase is not None:
+                self.phase = self.numbers(frames, segment.phase).phase
+        return self._run(segment.passes, frames)
 
-    def _run(self, passes: Passes, frames: Sequence[Frame], first_frame: int) -> Mapping[str, tuple[Any, Any]]:
-        for place, (level, step) in enumerate(passes, first_frame):
-            x, g, s = self.arguments(level)
-            result = step.function(self.xp, self.numbers(place, frames[place]), x, g, s)  # type: ignore[misc]
+    def _run(self, passes: Sequence[PassRef], frames: Sequence[Frame]) -> Factors:
+        for ref in passes:
+            step, (x, g, s) = ref.pass_in(self.recipe), self.arguments(ref.level)
+            result = step.function(self.xp, self.numbers(frames, ref.frame), x, g, s)
             if isinstance(step, Sums):
                 return result
-            self.take(level, step, result, s)
+            self.take(ref.level, step, result, s)
         return {}
 
-    def _take_into_averages(self, segment: Segment, frames: Sequence[Frame]) -> None:
+    def _take_into_averages(self, passes: Sequence[PassRef], frames: Sequence[Frame]) -> None:
         """Compute the point that the step began with, and keep only the slots that this assigns.
 
         It belongs at the start of the step. In the last segment it needs no array for its results.
         """
-        passes = self.recipe.averaging_in(segment.stage)
-        if passes:
-            newest, self.values = self.values, {**self.values, **self.replaced}
-            self._run(passes, frames, len(segment.places))
-            self.changed.pop(PARAMS, None)
-            self.values = {**newest, **self.changed}
+        newest, self.values = self.values, {**self.values, **self.replaced}
+        self._run(passes, frames)
+        self.changed.pop(PARAMS, None)
+        self.values = {**newest, **self.changed}
 
-    def arguments(self, level: int) -> tuple[Array, Any, Scope]:
-        own = [name for name in self._names(level) if name in self.values]
+    def arguments(self, level: int) -> tuple[Array, Grads, Scope]:
+        """The `x`, `g` and `s` of a pass at this level."""
+        in_s = [name for name in self._names_in_s(level) if name in self.values]
         given = [name for name in (PARAMS, GRADS, ANCHOR_GRADS) if name in self.values]
-        lent = self._lent = {name: self.lend(name) for name in given + own}
+        lent = self._lent = {name: self.lend(name) for name in given + in_s}
         g = (lent[GRADS], lent[ANCHOR_GRADS]) if ANCHOR_GRADS in lent else lent.get(GRADS)
-        return lent[PARAMS], g, scope({name.rpartition(".")[2]: lent[name] for name in own})
+        return lent[PARAMS], g, scope({without_level(name): lent[name] for name in in_s})
 
-    def take(self, level: int, step: Pass, result: Any, s: Scope) -> None:
+    def take(self, level: int, step: Pass, result: object, s: Scope) -> None:
         """Take in what a pass has assigned and returned."""
-        assigned, own = {NESTED * level + name: value for name, value in values_of(s).items()}, self._names(level)
+        assigned = {NESTED * level + name: value for name, value in values_of(s).items()}
+        allowed = self._names_in_s(level)
         for name in assigned:
-            if name not in own:
-                name, own = name.rpartition(".")[2], [other.rpartition(".")[2] for other in own]
-                raise AttributeError(f"{self.recipe.name} sets s.{name}, but its slots are {tuple(own)}")
+            if name not in allowed:
+                slots = tuple(map(without_level, allowed))
+                raise AttributeError(f"{self.recipe.name} sets s.{without_level(name)}, but its slots are {slots}")
         if not isinstance(step, Assign):
             if result is None:
                 wanted = "gradient" if isinstance(step, Gradient) else "parameters"
@@ -123,7 +112,7 @@ class Element(ABC):
 
     def results(self, segment: Segment) -> Values:
         """By column: what later passes need, or at the end what is to be stored."""
-        if not segment.is_last:
+        if type(segment) is not Map or not segment.is_last:
             return {NEW + name: self.part(name, value) for name, value in self.changed.items()}
         if segment.stage in ("point", "at_anchor"):  # they give weights, and leave the state as it is
             stored = self.codec.encode(self.words, {PARAMS: self.part(PARAMS, self.values[PARAMS])}, self.phase)
@@ -133,5 +122,5 @@ class Element(ABC):
         names += [name for name in self._to_encode if self.recipe.slots[name].holds != "exact"]
         return self.codec.encode(self.words, {name: self.part(name, self.values[name]) for name in names}, self.phase)
 
-    def _names(self, level: int) -> list[str]:
+    def _names_in_s(self, level: int) -> list[str]:
         return [name for name in (*self.recipe.slots, *self.recipe.scratch) if level_of(name) == level]

@@ -1,147 +1,179 @@
-"""One step, for every front: check, sum, settle and stage all jobs, and only then write."""
+"""A step from scratch, for every front: check the jobs, bind them, and run them. Only then is anything written."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import Any
-
-import numpy as np
+from array import array
+from collections.abc import Collection, Sequence
+from math import prod
+from typing import NamedTuple
 
 from trackopt._engine import overlap
+from trackopt._engine.backends import addresses_if_bound, bind_leaves
+from trackopt._engine.bound import Bound, Record
 from trackopt._engine.commit import Write, commit
-from trackopt._engine.fused import Fused, PlanCache
-from trackopt._engine.numbers import Frame
-from trackopt._engine.reference import Row
-from trackopt._engine.run import Job, Run
+from trackopt._engine.overlap import Located, WrittenMemory
+from trackopt._engine.programs import programs_of
+from trackopt._engine.run import Binding, Run
 from trackopt._engine.sparse import Gathered, made_dense, sparse_rows
-from trackopt._recipe.passes import Sums
-from trackopt._state.leaves import GRADIENTS, Leaves
+from trackopt._recipe.recipe import Number, Route, Stage
+from trackopt._state.codecs import PARAMS
+from trackopt._state.leaves import GRADIENTS, Leaves, check
+from trackopt.backends.arrays import Array
 
-__all__ = ["Job", "Run", "prepared", "step"]
+
+class Cache:
+    """What a job's next step can use again, if its arrays are laid out alike."""
+
+    binding: Binding | None = None
+    memory: WrittenMemory | None = None
+
+    def fits(self, leaves: Leaves, inplace: bool) -> bool:
+        return addresses_if_bound(self.binding, leaves, leaves.arrays(), inplace) is not None
 
 
-def step(
-    jobs: Sequence[Job], inplace: bool, record: Callable[[list[Run]], list[Write]] | None = None, stage: str = "step"
-) -> list[Run]:
+def cache_if_large(leaves: Leaves) -> Cache | None:
+    """For a stage that runs seldom. A kernel needs no temporary arrays, which is worth a compilation for large ones."""
+    size = sum([prod(getattr(x, "shape", ())) for x in leaves.columns[PARAMS]])
+    return Cache() if size >= 2**16 and not leaves.adapter.is_compiling() else None
+
+
+class Job(NamedTuple):
+    """Leaves that share their hyperparameters. The numbers are those of a `Run`.
+
+    Attributes:
+        cache: Without one, the job runs on the reference.
+    """
+
+    route: Route
+    leaves: Leaves
+    count: Array
+    lr: Number
+    carried: Sequence[Number]
+    cache: Cache | None = None
+    idle: Collection[int] = ()
+
+
+class Step(NamedTuple):
+    """A run for each job, the writes that complete them, and what takes the next step, if anything can."""
+
+    runs: list[Run]
+    writes: list[Write]
+    bound: Bound | None
+    gathered: dict[int, Gathered]
+
+
+def step(jobs: Sequence[Job], inplace: bool, record: Record | None = None, stage: Stage = "step") -> Step:
     """Run a stage of the jobs' recipes. It happens whole or not at all, with the writes that `record` asks for."""
-    runs, writes, gathered = prepared(jobs, inplace, stage)
-    commit(writes if record is None else record(runs) + writes)
-    for place, own in gathered.items():
-        runs[place].columns = own.merged(runs[place].columns)
-    return runs
+    taken = prepare(jobs, inplace, stage)
+    commit(taken.writes if record is None else record(taken.runs) + taken.writes)
+    for job, rows in taken.gathered.items():
+        taken.runs[job].columns = rows.merged(taken.runs[job].columns)
+    return taken
 
 
-def prepared(jobs: Sequence[Job], inplace: bool, stage: str) -> tuple[list[Run], list[Write], dict[int, Gathered]]:
-    """Do all of a stage that can fail. Gives its runs, the writes that complete it, and each job's sparse rows."""
+def prepare(jobs: Sequence[Job], inplace: bool, stage: Stage) -> Step:
+    """Do all of a stage that can fail."""
     jobs[0].leaves.adapter.refuse_capture()
-    jobs, gathered = list(jobs), {}
+    runs, gathered, dense = [], {}, []
     for place, job in enumerate(jobs):
-        rows = sparse_rows(job.leaves) if job.fused is None else []
-        if rows and job.route.recipe.takes_dense_step:
-            jobs[place] = job._replace(leaves=made_dense(job.leaves, rows))
-        elif rows:
-            gathered[place] = Gathered(job.route.recipe, job.leaves, rows, inplace)
-            jobs[place] = job._replace(leaves=gathered[place].leaves)
-    runs = [Run(job, stage, inplace) for job in jobs]
-    # In the stage "rest" the gradients are stand-ins that nothing reads, so they may lie in written memory.
-    if _gradients_need_copies(runs, [own.sparse_part() for own in gathered.values()], inplace and stage != "rest"):
-        runs = [Run(_with_copied_gradients(job), stage, inplace) for job in jobs]
-    waiting = [run for run in runs if run.advance()]
-    while waiting:
-        # Inner rules first: a wrapper's pass has to wait for every job that it wraps.
-        deepest = max([run.passes[run.place][0] for run in waiting])
-        pools: dict[Any, list[Run]] = {}
-        for run in waiting:
-            level, own = run.passes[run.place]
-            if level == deepest:
-                pools.setdefault((run.job.route.pools[level], type(own), own.over), []).append(run)
-        for (_, kind, over), pool in pools.items():
-            _sum(pool, per_tensor=over == "tensor") if kind is Sums else _on_all_tensors(pool)
-        waiting = [run for run in waiting if run.advance()]
-    writes: list[Write] = []
+        run = _begun_if_known(job, inplace, stage)
+        if run is None and (rows := sparse_rows(job.leaves)):
+            if job.route.recipe.takes_dense_step:
+                job = job._replace(leaves=made_dense(job.leaves, rows))
+            else:
+                gathered[place] = Gathered(job.route.recipe, job.leaves, rows, inplace)
+                job = job._replace(leaves=gathered[place].leaves)
+        runs.append(run or _begun(job, inplace, stage))
+        dense.append(job)
+    needs_copies, memory = any([_has_virtual_zeros(run) for run in runs]), None  # noqa: C419
+    if inplace and stage != "rest":  # that stage has stand-ins for gradients, in written memory
+        memory, is_safe = _written_memory(runs, list(gathered.values()), jobs[0].cache or Cache())
+        needs_copies = needs_copies or not is_safe
+    if needs_copies:
+        runs = [_begun(_with_copied_gradients(job), inplace, stage) for job in dense]
+    bound = Bound(runs, memory)
+    writes = bound.prepare(runs)
+    if inplace:
+        for rows_of_job in gathered.values():
+            writes += rows_of_job.writes()
+    # Another run brings its arrays as they are, and no shards.
+    is_as_given = [own is given and not given.leaves.shards for own, given in zip(dense, jobs, strict=True)]
+    return Step(
+        runs, writes, bound if bound.can_run_again and all(is_as_given) and not needs_copies else None, gathered
+    )
+
+
+def _is_on_host(job: Job) -> bool:
+    numbers = (job.count, job.lr, *job.carried)
+    return not (job.route.recipe.source.is_traced or any(map(job.leaves.adapter.is_traced, numbers)))
+
+
+def _run_of(job: Job, stage: Stage) -> Run:
+    run = Run(job.route, job.leaves.arrays(), job.count, job.lr, job.carried, job.idle)
+    run.leaves, run.programs = job.leaves, programs_of(run.recipe, stage)
+    return run
+
+
+def _begun_if_known(job: Job, inplace: bool, stage: Stage) -> Run | None:
+    """Arrays that fit the last step's binding have passed their checks."""
+    binding = job.cache.binding if job.cache else None
+    if binding is None or not _is_on_host(job):
+        return None
+    run = _run_of(job, stage)
+    addresses = addresses_if_bound(binding, job.leaves, run.arrays, inplace)
+    if addresses is None:
+        return None
+    if run.recipe.has_shaped_slots:  # those shapes can depend on hyperparameters
+        check(run.recipe, job.leaves, inplace)
+    run.binding, run.addresses = binding, addresses
+    run.begin(job.leaves.adapter, inplace, on_host=True)
+    return run
+
+
+def _begun(job: Job, inplace: bool, stage: Stage) -> Run:
+    run = _begun_if_known(job, inplace, stage)
+    if run is not None:
+        return run
+    check(job.route.recipe, job.leaves, inplace)
+    run, on_host = _run_of(job, stage), _is_on_host(job)
+    if job.cache is not None and on_host and (binding := bind_leaves(job.leaves, inplace)) is not None:
+        job.cache.binding = run.binding = binding
+        run.addresses = array("Q", job.leaves.adapter.addresses(run.arrays)).tobytes()
+    run.begin(job.leaves.adapter, inplace, on_host)
+    return run
+
+
+def _has_virtual_zeros(run: Run) -> bool:
+    """Refuse an array that has no memory, unless it is a gradient that stands for zeros."""
+    if run.binding is None or not overlap.has_null_address(run.binding.plan, run.addresses):
+        return False
+    for place in overlap.places_without_memory(run.binding.plan, run.addresses):
+        name, row = run.binding.plan.cells[place]
+        if name not in GRADIENTS or not run.adapter.is_virtual_zero(run.arrays[place]):
+            raise ValueError(f"{run.leaves.label(name, row)} has no memory: its storage was freed")
+    return True
+
+
+def _written_memory(runs: list[Run], gathered: list[Gathered], cache: Cache) -> tuple[WrittenMemory | None, bool]:
+    """Refuse arrays that overlap. Gives what the step writes, and whether every gradient lies outside that."""
+    jobs: list[Located] = []
+    idle: list[Collection[int]] = []
     for run in runs:
-        # Kernels go first, since a plain copy could overwrite a gradient that they read.
-        place = len(writes) if run.fused is None else 0
-        writes[place:place] = run.finish()
-    for place, own in gathered.items():
-        writes += own.writes() if inplace else []
-        runs[place].programs = ()  # such a step cannot be repeated
-    return runs, writes, gathered
-
-
-def _gradients_need_copies(runs: list[Run], scattered: list[Leaves], inplace: bool) -> bool:
-    """Refuse memory that cannot be stepped. A gradient may lie in written memory, or be a zero that has none."""
-    found, parts = False, []
-    for run in runs:
-        if run.fused is not None and 0 in run.fused.addresses:
-            found |= _has_virtual_zeros(run.fused)
-        if inplace and (part := run.fused or overlap.located(run.leaves)):
-            parts.append((part, run.job.idle))
-    for leaves in scattered:
-        if inplace and (part := overlap.located(leaves)):
-            parts.append((part, ()))
-    return (bool(parts) and overlap.gradients_at_risk(parts, runs[0].job.cache or PlanCache())) or found
-
-
-def _has_virtual_zeros(fused: Fused) -> bool:
-    found, leaves = False, fused.leaves
-    for (name, row), address, layout in zip(fused.plan.cells, fused.addresses, fused.plan.layouts, strict=True):
-        if address == 0 and layout.size:
-            found = name in GRADIENTS and leaves.adapter.is_virtual_zero(leaves.columns[name][row])
-            if not found:
-                raise ValueError(f"{leaves.label(name, row)} has no memory: its storage was freed")
-    return found
+        job = Located(run.leaves, run.binding.plan, run.addresses) if run.binding else overlap.located(run.leaves)
+        if job is not None:
+            jobs.append(job)
+            idle.append(run.idle)
+    for rows in gathered:
+        if (job := overlap.located(rows.sparse_part())) is not None:
+            jobs.append(job)
+            idle.append(())
+    if not jobs:
+        return None, True
+    memory = cache.memory
+    if memory is None or not memory.is_that_of(jobs):
+        memory = cache.memory = WrittenMemory(jobs)
+    return memory, all(memory.is_safe_for(place, job.addresses, idle[place]) for place, job in enumerate(jobs))
 
 
 def _with_copied_gradients(job: Job) -> Job:
     leaves = job.leaves
     copies = {name: list(map(leaves.adapter.copy, own)) for name, own in leaves.columns.items() if name in GRADIENTS}
-    return job._replace(leaves=leaves.with_columns(copies), fused=None)
-
-
-def _sum(pool: list[Run], per_tensor: bool) -> None:
-    pending = [run.start_sums() for run in pool]
-    totals = [wait() for wait in pending]
-    _add_shards(pool, totals)
-    if not per_tensor:
-        shared: Frame = {}
-        for own in totals:
-            for name, parts in own.items():
-                shared[name] = shared.get(name, 0) + parts.sum()
-        totals = [shared] * len(pool)
-    for run, own in zip(pool, totals, strict=True):
-        run.take_sums(own, per_tensor)
-
-
-def _add_shards(pool: list[Run], totals: list[Frame]) -> None:
-    """Turn each shard's sums into its whole tensor's, with one message for all shards that lie alike."""
-    cells: dict[Any, list[tuple[np.ndarray, int]]] = {}
-    for run, own in zip(pool, totals, strict=True):
-        for row, shard in enumerate(run.leaves.shards):
-            if shard is not None:
-                cells.setdefault(shard.add_up, []).extend((sums, row) for sums in own.values())
-    for add_up, members in cells.items():
-        for (sums, row), whole in zip(members, add_up(np.array([s[row] for s, row in members])), strict=True):
-            sums[row] = whole
-
-
-def _on_all_tensors(pool: list[Run]) -> None:
-    level, whole = pool[0].passes[pool[0].place]
-    for run in pool:
-        run.flush()
-    with pool[0].context(0):
-        by_run = [[Row(run.recipe, run.leaves, row, True, whole.copy) for row in run.rows] for run in pool]
-        rows = [row for own in by_run for row in own]
-        ks = [row.numbers(0, run.k[level]) for run, own in zip(pool, by_run, strict=True) for row in own]
-        xs, gs, ss = map(list, zip(*[row.arguments(level) for row in rows], strict=True))
-        inputs = {id(array) for row in rows for array in row.inputs}
-        results = whole.function(rows[0].xp, ks, xs, gs, ss)
-        if not isinstance(results, (list, tuple)) or len(results) != len(rows):
-            raise TypeError(f"in {pool[0].recipe.name}, a pass over all tensors must return a list of the parameters")
-        for row, result, s in zip(rows, results, ss, strict=True):
-            row.take(level, whole, result, s)
-        given = Counter(id(array) for row in rows for array in row.changed.values())
-        foreign = inputs | {identity for identity, times in given.items() if times > 1}
-        for row in rows:
-            row.foreign = foreign
-    for run, own in zip(pool, by_run, strict=True):
-        run.take_rows(own)
+    return job._replace(leaves=leaves.with_columns(copies))

@@ -1,68 +1,69 @@
-"""The numbers `k` of a step. They are NumPy's float64, unless the arrays' library is tracing one of them."""
+"""The numbers `k` of a step, and how a `Numbers` pass runs as it is written.
 
-from collections.abc import Mapping, Sequence
+They are on the host and in float64, unless the arrays' library is tracing one of them.
+"""
+
+from collections.abc import Sequence
 from contextvars import copy_context
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
+from trackopt._engine.schedule import Schedule
 from trackopt._recipe.passes import Function, scope, values_of
-from trackopt._recipe.recipe import Recipe
+from trackopt._recipe.recipe import Number
 from trackopt._state.codecs import phase_after
 from trackopt.backends.arrays import Adapter
 from trackopt.backends.arrays.adapter import Differentiable
 
-# The numbers of one level, each a scalar or a vector with an entry for each leaf. A frame is replaced and never
-# changed, so a pass that runs late still sees the numbers of its own place in the step.
-Frame = dict[str, Any]
+Frame = dict[str, Number]
 
 # The branch that a `where` drops may overflow. Entering this context is much cheaper than np.errstate.
 with np.errstate(all="ignore"):
     _QUIET = copy_context()
 
 
-def is_flag(value: Any) -> bool:
+def is_flag(value: object) -> bool:
     if isinstance(value, (int, float)):  # torch.compile cannot look for a number's dtype
         return isinstance(value, bool)
     return str(getattr(value, "dtype", "")).endswith("bool")
 
 
-def first_frames(levels: int, count: Any, lr: Any, carried: Mapping[str, Any], on_host: bool) -> list[Frame]:
-    frames = [{"t": np.float64(count + 1), "lr": np.float64(lr)} if on_host else {"t": count + 1, "lr": lr}] * levels
-    for name, value in carried.items():
-        *outer, own = name.split(".")
-        frames[len(outer)] = {**frames[len(outer)], own: np.float64(value) if on_host else value}
-    return frames
+def is_set(flag: Number) -> bool:
+    """Whether a flag on the host is true for any tensor."""
+    return flag if type(flag) is bool else bool(np.any(flag))
 
 
-def last_frames(recipe: Recipe, stage: str, count: Any, first: Sequence[Frame]) -> list[Frame]:
-    """What a stage's last segment needs beyond the numbers of its own passes.
-
-    Those are the numbers that the step began with, for each pass that takes weights into an average, and then the
-    phase of the dither. `first` has the former for each level.
-    """
-    frames = [first[level] for level, _ in recipe.averaging_in(stage)]
-    if recipe.is_compact:
-        whole = count.astype(np.int64) if type(count) is np.ndarray else int(count) if type(count) is float else count
+def first_frames(schedule: Schedule, count: Number, lr: Number, carried: Sequence[Number]) -> list[Frame]:
+    common = {"t": count + 1.0 if type(count) is int else count + 1, "lr": float(lr) if type(lr) is int else lr}
+    frames = [common] * schedule.n_levels
+    for _, own, level, position in schedule.carried_in:
+        if frames[level] is common:
+            frames[level] = common.copy()
+        frames[level][own] = carried[position]
+    if schedule.has_phase:
+        whole = count.astype(np.int64) if type(count) is np.ndarray else count
         frames.append({"phase": phase_after(whole)})
     return frames
 
 
 def derived_on_host(function: Function, frame: Frame) -> Frame:
-    k = SimpleNamespace(**frame)
+    k = SimpleNamespace(**{name: _as_numpy(value) for name, value in frame.items()})
     _QUIET.copy().run(function, np, k)
     return k.__dict__
 
 
+def _as_numpy(value: Number) -> Number:
+    """Python's own floats would raise at a division by zero, and its booleans have no `~`."""
+    if type(value) is float:
+        return np.float64(value)
+    return np.bool_(value) if type(value) is bool else value
+
+
 def derived_in_library(adapter: Adapter, function: Function, frame: Frame) -> Frame:
-    widest = adapter.widest()
-    k = scope({n: adapter.copy(adapter.host_scalar(v, "bool" if is_flag(v) else widest)) for n, v in frame.items()})
+    widest, arrays = adapter.widest(), {}
+    for name, value in frame.items():
+        arrays[name] = adapter.copy(adapter.host_scalar(value, "bool" if is_flag(value) else widest))
+    k = scope(arrays)
     function(Differentiable(adapter), k)
     return values_of(k)
-
-
-def vector(adapter: Adapter, parts: list[Any]) -> Any:
-    if any(map(adapter.is_traced, parts)):
-        return adapter.xp.stack([adapter.host_scalar(part, adapter.widest()) for part in parts])
-    return np.array([float(part) for part in parts])

@@ -1,74 +1,110 @@
 """Holds that a step in place writes each element once, and no gradient before it is read."""
 
+from array import array
 from bisect import bisect_right
 from collections.abc import Collection, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
-from trackopt._engine.fused import Fused, Plan, PlanCache
+from trackopt._engine.plan import Plan
 from trackopt._state.leaves import GRADIENTS, Leaves
 from trackopt.backends.arrays.layout import overlapping_pairs
 
-Part = tuple[Fused, Collection[int]]  # a job's arrays, and its idle rows
+_NULL = bytes(8)
 
 
-def located(leaves: Leaves) -> Fused | None:
+class Located(NamedTuple):
+    """One job's arrays in memory."""
+
+    leaves: Leaves
+    plan: Plan
+    addresses: bytes
+
+    @property
+    def written(self) -> bytes:
+        return self.addresses[: 8 * self.plan.n_written]
+
+    def label(self, place: int) -> str:
+        return self.leaves.label(*self.plan.cells[place])
+
+
+def _numbers(addresses: bytes) -> Sequence[int]:
+    return memoryview(addresses).cast("Q")
+
+
+def located(leaves: Leaves) -> Located | None:
     """Arrays that no kernel serves, with their addresses. Those that have none are checked by identity."""
     adapter, arrays = leaves.adapter, leaves.arrays()
     if adapter.has_addresses(arrays):
-        return Fused(Plan(leaves, True), leaves, arrays, adapter.addresses(arrays))
+        return Located(leaves, Plan(leaves), array("Q", adapter.addresses(arrays)).tobytes())
     seen: dict[int, tuple[str, int]] = {}
-    for cell, array in zip(leaves.cells(), arrays, strict=True):
-        if cell[0] not in GRADIENTS and seen.setdefault(id(array), cell) != cell:
-            raise _refusal(leaves.label(*seen[id(array)]), leaves.label(*cell))
+    for cell, each in zip(leaves.cells(), arrays, strict=True):
+        if cell[0] not in GRADIENTS and seen.setdefault(id(each), cell) != cell:
+            raise _refusal(leaves.label(*seen[id(each)]), leaves.label(*cell))
     return None
 
 
-def gradients_at_risk(parts: Sequence[Part], cache: PlanCache) -> bool:
-    """Raise if written arrays overlap, and say whether a gradient lies among them."""
-    written = [(part.plan, part.addresses[: part.plan.n_written]) for part, _ in parts]
-    seen, edges = cache.overlap
-    if written != seen:
-        edges = _edges([part for part, _ in parts])
-        cache.overlap = (written, edges)
-    return any(reads_written(part.plan, part.addresses, edges, idle) for part, idle in parts)
+def has_null_address(plan: Plan, addresses: bytes) -> bool:
+    return _NULL in addresses and bool(places_without_memory(plan, addresses))
 
 
-def reads_written(plan: Plan, addresses: list[int], edges: list[int], idle: Collection[int] = ()) -> bool:
-    for place in range(plan.n_written, len(addresses)):
-        address, (first, end) = addresses[place], plan.extents[place]
-        after = bisect_right(edges, address + first)
-        if (after % 2 or edges[after] < address + end) and end > first and plan.cells[place][1] not in idle:
-            return True
-    return False
+def places_without_memory(plan: Plan, addresses: bytes) -> list[int]:
+    return [place for place, address in enumerate(_numbers(addresses)) if not address and plan.layouts[place].size]
 
 
-def _edges(parts: Sequence[Fused]) -> list[int]:
-    """Where written memory starts and ends, in turn, and a last start beyond every address."""
-    spans = sorted(
-        (at + first, at + end)
-        for part in parts
-        for at, (first, end) in zip(part.addresses[: part.plan.n_written], part.plan.extents, strict=False)
-        if end > first
-    )
-    for part in parts:
-        for place in part.plan.repeating:
-            raise ValueError(f"{_label(part, place)} is a view that repeats elements; copy it first")
-    if any(later[0] < earlier[1] for earlier, later in pairwise(spans)):  # they may only be interleaved
-        owners = [(part, place) for part in parts for place in range(part.plan.n_written)]
-        layouts = [part.plan.layouts[place] for part, place in owners]
-        for a, b in overlapping_pairs(layouts, [part.addresses[place] for part, place in owners]):
-            raise _refusal(_label(*owners[a]), _label(*owners[b]))
-    edges: list[int] = []
-    for first, end in spans:
-        if edges and first <= edges[-1]:
-            edges[-1] = max(edges[-1], end)
-        else:
-            edges += [first, end]
-    return [*edges, 2**64]
+class WrittenMemory:
+    """What a step in place writes. Making it raises if two of those arrays overlap.
+
+    Attributes:
+        edges: Where written memory starts and ends, in turn, and a last start beyond every address.
+    """
+
+    def __init__(self, jobs: Sequence[Located]) -> None:
+        self.plans, self.written = [job.plan for job in jobs], [job.written for job in jobs]
+        spans = sorted(
+            (address + first, address + end)
+            for job in jobs
+            for address, (first, end) in zip(_numbers(job.written), job.plan.extents, strict=False)
+            if end > first
+        )
+        _refuse_repeated_elements(jobs)
+        if any(later[0] < earlier[1] for earlier, later in pairwise(spans)):  # they may only be interleaved
+            _refuse_shared_elements(jobs)
+        self.edges: list[int] = []
+        for first, end in spans:
+            if self.edges and first <= self.edges[-1]:
+                self.edges[-1] = max(self.edges[-1], end)
+            else:
+                self.edges += [first, end]
+        self.edges.append(2**64)
+
+    def is_that_of(self, jobs: Sequence[Located]) -> bool:
+        return self.plans == [job.plan for job in jobs] and self.written == [job.written for job in jobs]
+
+    def is_safe_for(self, job: int, addresses: bytes, idle: Collection[int]) -> bool:
+        """Whether a job's arrays write this memory, and none of their gradients lies in it."""
+        if not addresses.startswith(self.written[job]):
+            return False
+        plan, edges, numbers = self.plans[job], self.edges, _numbers(addresses)
+        for place in range(plan.n_written, len(numbers)):
+            address, (first, end) = numbers[place], plan.extents[place]
+            after = bisect_right(edges, address + first)
+            if (after % 2 or edges[after] < address + end) and end > first and plan.cells[place][1] not in idle:
+                return False
+        return True
 
 
-def _label(part: Fused, place: int) -> str:
-    return part.leaves.label(*part.plan.cells[place])
+def _refuse_repeated_elements(jobs: Sequence[Located]) -> None:
+    for job in jobs:
+        for place in job.plan.repeating:
+            raise ValueError(f"{job.label(place)} is a view that repeats elements; copy it first")
+
+
+def _refuse_shared_elements(jobs: Sequence[Located]) -> None:
+    owners = [(job, place) for job in jobs for place in range(job.plan.n_written)]
+    layouts = [job.plan.layouts[place] for job, place in owners]
+    for pair in overlapping_pairs(layouts, [address for job in jobs for address in _numbers(job.written)]):
+        raise _refusal(*[job.label(place) for job, place in map(owners.__getitem__, pair)])
 
 
 def _refusal(first: str, second: str) -> ValueError:

@@ -1,24 +1,93 @@
-"""Runs passes as they are written, one array operation at a time."""
+"""The back end that runs passes as they are written, one array operation at a time."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from math import inf
 
 import numpy as np
 
-from trackopt._engine.element import NEW, Element, Segment
+from trackopt._engine.element import NEW, Element
 from trackopt._engine.numbers import Frame, is_flag
+from trackopt._engine.plan import Plan
+from trackopt._engine.run import NamedSums, Run
+from trackopt._engine.schedule import Map, Reduce, Segment, is_last
+from trackopt._engine.traces import Trace, Untraced
 from trackopt._recipe.passes import Scope, scope
-from trackopt._recipe.recipe import Recipe
+from trackopt._recipe.recipe import Number, Recipe, Shape
 from trackopt._state.codecs import PARAMS, Values, arithmetic_dtype, codec_of
 from trackopt._state.leaves import GRADIENTS, Columns, Leaves
-from trackopt.backends.arrays import Array, is_array
+from trackopt.backends.arrays import Adapter, Array, is_array
 from trackopt.backends.arrays.adapter import Differentiable
 from trackopt.backends.arrays.layout import CODES
 from trackopt.backends.arrays.words import Words
 
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
-class Row(Element):
+
+class Reference:
+    """It serves any arrays, and every row of a job. A trace tells it only that the passes are elementwise and pure."""
+
+    name = "reference"
+
+    def why_unsupported(self, adapter: Adapter, arrays: list[Array]) -> None:
+        return None
+
+    def compile(self, plan: Plan, rows: list[int], trace: Trace, in_place: bool, is_last: bool) -> "Reference":
+        return self
+
+    def map(self, run: Run, operation: Map, trace: Trace | Untraced, columns: Columns) -> None:
+        is_unknown = type(trace) is Untraced
+        columns.update(on_each_leaf(run, operation, whole=is_unknown, copies=is_unknown))
+
+    def reduce(self, run: Run, operation: Reduce, trace: Trace | Untraced) -> Callable[[], NamedSums]:
+        is_unknown, n_rows, found = type(trace) is Untraced, len(run.leaves.paths), {}
+        if is_unknown:  # the next step's sums may have other names
+            run.is_compiled = False
+        for row in run.rows:
+            with context_of(run, row):
+                leaf = ArrayLeaf(run.recipe, run.leaves, row, whole=is_unknown, copies=is_unknown)
+                for name, factors in leaf.run(operation, run.frames).items():
+                    found[name, row] = leaf.inner_product(*factors)
+        names = list({name: None for name, _ in found})
+        sums = [found.get((name, row), 0.0) for row in range(n_rows) for name in names]
+        return lambda: (names, _gathered(run, sums))
+
+
+REFERENCE = Reference()
+
+
+def _gathered(run: Run, sums: list[Number]) -> Array:
+    """Python's floats, or one vector if the library is tracing any of them."""
+    adapter = run.adapter
+    if any(map(adapter.is_traced, sums)):
+        return adapter.xp.stack([adapter.host_scalar(part, adapter.widest()) for part in sums])
+    return [float(part) for part in sums]
+
+
+def _of_row(number: Array, row: int) -> Number:
+    return number[row] if getattr(number, "ndim", 0) else number
+
+
+def context_of(run: Run, row: int) -> AbstractContextManager[object]:
+    return run.adapter.context(run.leaves.columns[PARAMS][row], run.inplace)
+
+
+def on_each_leaf(run: Run, segment: Segment, whole: bool, copies: bool, flag: Array = True) -> Columns:
+    """The results of a segment, on the rows that are not idle and whose `flag` is true."""
+    leaves, outputs = run.leaves, {}
+    for row in run.rows:
+        with context_of(run, row):
+            leaf = ArrayLeaf(run.recipe, leaves, row, whole=whole, copies=copies)
+            leaf.run_if(_of_row(flag, row), segment, run.frames)
+            outputs[row] = leaf.outputs(segment)
+        if not is_last(segment):
+            for name in outputs[row].keys() & leaves.columns.keys():
+                leaves.columns[name][row] = outputs[row][name]  # frees this run's earlier value at once
+    return as_columns(run.recipe, leaves, outputs)
+
+
+class ArrayLeaf(Element):
     """One leaf's arrays.
 
     Code that no trace has shown to be elementwise must see `whole` tensors, and code that none has shown to leave
@@ -27,12 +96,12 @@ class Row(Element):
 
     foreign: Collection[int] = ()  # the ids of other rows' arrays, which a pass over all tensors may hand this one
 
-    def __init__(self, recipe: Recipe, leaves: Leaves, index: int, whole: bool, copies: bool) -> None:
+    def __init__(self, recipe: Recipe, leaves: Leaves, row: int, *, whole: bool, copies: bool) -> None:
         adapter = self.adapter = leaves.adapter
-        given = {name: column[index] for name, column in leaves.columns.items() if column[index] is not None}
-        self.recipe, self.index, self.like, self.lends_copies = recipe, index, given[PARAMS], copies
+        given = {name: column[row] for name, column in leaves.columns.items() if column[row] is not None}
+        self.recipe, self.row, self.like, self.lends_copies = recipe, row, given[PARAMS], copies
         self.broadcast: Values = {}  # views of small arrays of our own
-        self.shard = leaves.shard(index) if whole else None
+        self.shard = leaves.shard(row) if whole else None
         self.shape = tuple(self.like.shape) if self.shard is None else self.shard.shape
         self.params_dtype = adapter.dtype_name(self.like)
         self.dtype = arithmetic_dtype(self.params_dtype)
@@ -47,7 +116,7 @@ class Row(Element):
                 for own in (self.values, self.replaced)
             )
 
-    def run_if(self, flag: Any, segment: Segment, frames: Sequence[Frame]) -> None:
+    def run_if(self, flag: Number, segment: Segment, frames: Sequence[Frame]) -> None:
         if self.adapter.is_traced(flag):
             old = {name: value for name, value in self.values.items() if name not in GRADIENTS}
             chosen = self.adapter.choose(flag, partial(self._values_after, segment, frames), old)
@@ -59,23 +128,24 @@ class Row(Element):
         self.run(segment, frames)
         return {name: value for name, value in self.values.items() if name not in GRADIENTS}
 
-    def numbers(self, place: int, frame: Frame) -> Scope:
+    def numbers(self, frames: Sequence[Frame], index: int) -> Scope:
         """This leaf's, as 0-d arrays, so that the arithmetic on them is a kernel's."""
         arrays = {}
-        for name, value in frame.items():
-            own = value[self.index] if getattr(value, "ndim", 0) else value
-            dtype = "bool" if is_flag(own) else self.dtype
-            if isinstance(own, (np.generic, np.ndarray)):
-                with np.errstate(over="ignore"):  # a sum may be beyond float32, which only matters if it is used
-                    own = own.astype(dtype).item()
-            is_number = isinstance(own, (int, float)) or is_array(own)
-            arrays[name] = self.adapter.scalar(own, dtype, self.like) if is_number else own
+        for name, value in frames[index].items():
+            number = _of_row(value, self.row)
+            dtype = "bool" if is_flag(number) else self.dtype
+            if isinstance(number, (np.generic, np.ndarray)):
+                number = number.item()
+            if type(number) is float and dtype == "float32" and abs(number) > _LARGEST_FLOAT32:
+                number *= inf  # a sum may be beyond float32, which only matters if it is used
+            is_number = isinstance(number, (int, float)) or is_array(number)
+            arrays[name] = self.adapter.scalar(number, dtype, self.like) if is_number else number
         return scope(arrays)
 
     def lend(self, name: str) -> Array:
         return self.adapter.copy(self.values[name]) if self.lends_copies else self.values[name]
 
-    def fitted(self, name: str, value: Any) -> Array:
+    def fitted(self, name: str, value: object) -> Array:
         own_shape = self._own_shape(name)
         shape = tuple(own_shape(self.shape)) if own_shape else self.shape
         value = self._array(value, self.dtype)
@@ -93,7 +163,7 @@ class Row(Element):
         """The results, as arrays of their columns' dtypes. Those that outlive the step share no memory."""
         adapter, taken, outputs = self.adapter, list(self.inputs), {}
         for name, value in self.results(segment).items():
-            value = adapter.cast(value, self.stored_as[name] if segment.is_last else self.dtype)
+            value = adapter.cast(value, self.stored_as[name] if is_last(segment) else self.dtype)
             is_at_hand = any(value is other for other in (*self.inputs, *self.broadcast.values()))
             if is_at_hand and name.startswith(NEW) and name.removeprefix(NEW) not in self.recipe.slots:
                 outputs[name] = value  # later passes read each element of it before they write that element
@@ -104,28 +174,28 @@ class Row(Element):
             outputs[name] = adapter.result(value, self.like)
         return outputs
 
-    def inner_product(self, a: Any, b: Any) -> Array:
+    def inner_product(self, a: Number, b: Number) -> Array:
         xp, widest = self.adapter.xp, self.adapter.widest()
         return xp.sum(self.part(PARAMS, xp.broadcast_to(self._array(a, widest) * self._array(b, widest), self.shape)))
 
-    def _own_shape(self, name: str) -> Any:
+    def _own_shape(self, name: str) -> Callable[[Shape], Sequence[int]] | None:
         slot = self.recipe.slots.get(name.removeprefix(NEW))
         return None if slot is None else slot.shape
 
     def part(self, name: str, value: Array) -> Array:
         return value if self.shard is None or self._own_shape(name) else self.shard.part(value)
 
-    def _array(self, value: Any, dtype: str) -> Array:
+    def _array(self, value: Number, dtype: str) -> Array:
         adapter = self.adapter
         return adapter.cast(value, dtype) if adapter.owns(value) else adapter.scalar(value, dtype, self.like)
 
 
 class _Namespace(Differentiable):
-    def __init__(self, row: Row) -> None:
-        super().__init__(row.adapter)
-        self._dtype, self._like = row.dtype, row.like
+    def __init__(self, leaf: ArrayLeaf) -> None:
+        super().__init__(leaf.adapter)
+        self._dtype, self._like = leaf.dtype, leaf.like
 
-    def where(self, condition: Array, a: Any, b: Any) -> Array:
+    def where(self, condition: Array, a: Number, b: Number) -> Array:
         """Two floats give the arithmetic dtype, as in a kernel, and not the library's default."""
         if isinstance(a, (int, float)) and isinstance(b, (int, float)) and float in (type(a), type(b)):
             a = self._adapter.scalar(a, self._dtype, self._like)
@@ -144,7 +214,7 @@ def as_columns(recipe: Recipe, leaves: Leaves, outputs: Mapping[int, Values]) ->
         if index not in outputs:  # it is never read, and need only fit the last plan
             return leaves.columns[own][index] if own in recipe.slots else adapter.empty_like(x, dtype)
         with adapter.context(x):
-            values = Row(recipe, leaves, index, False, False).values
+            values = ArrayLeaf(recipe, leaves, index, whole=False, copies=False).values
         return values[own] if own in values else adapter.zeros_like(x, dtype)
 
     for name in {name: None for own in outputs.values() for name in own}:

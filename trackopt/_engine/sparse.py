@@ -3,11 +3,11 @@
 from collections.abc import Collection
 from functools import partial
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from trackopt._engine import traces
+from trackopt._engine.analysis import why_not_elementwise
 from trackopt._engine.commit import Write
 from trackopt._recipe.recipe import Recipe
 from trackopt._state.codecs import EXPONENT, PARAMS, RESIDUAL, arithmetic_dtype
@@ -95,7 +95,7 @@ def _require_row_steps(recipe: Recipe, leaves: Leaves, row: int, names: Collecti
         problem = "compact state is coded in blocks that span rows"
     elif leaves.shard(row) is not None:
         problem = "the parameter is sharded"
-    elif not (leaves.adapter.is_compiling() or recipe.source.is_traced or _is_elementwise(recipe)):
+    elif not (leaves.adapter.is_compiling() or recipe.source.is_traced) and why_not_elementwise(recipe):
         problem = "its maths is not elementwise"
     if problem:
         raise TypeError(
@@ -104,14 +104,7 @@ def _require_row_steps(recipe: Recipe, leaves: Leaves, row: int, names: Collecti
         )
 
 
-def _is_elementwise(recipe: Recipe) -> bool:
-    known = recipe.source.traces
-    if "is elementwise" not in known:
-        known["is elementwise"] = not isinstance(traces.rehearsal(recipe), str)
-    return known["is elementwise"]
-
-
-def _added_up(adapter: Adapter, gradient: Any, x: Array, name: str) -> tuple[_Place, Array]:
+def _added_up(adapter: Adapter, gradient: Rows | Array, x: Array, name: str) -> tuple[_Place, Array]:
     """Where the distinct rows are, and the sum of the values for each."""
     flat, values, leading = _flattened(adapter, gradient, x, name)
     n_rows, dtype = prod(leading), arithmetic_dtype(adapter.dtype_name(x))
@@ -130,7 +123,7 @@ def _added_up(adapter: Adapter, gradient: Any, x: Array, name: str) -> tuple[_Pl
     return _Place(index, len(distinct)), adapter.sum_rows(values, inverse, len(padded))
 
 
-def _flattened(adapter: Adapter, gradient: Any, x: Array, name: str) -> tuple[Any, Array, tuple[int, ...]]:
+def _flattened(adapter: Adapter, gradient: Rows | Array, x: Array, name: str) -> tuple[Array, Array, tuple[int, ...]]:
     """A vector of indices into the leading axes, a row of values for each, and the lengths of those axes."""
     indices, values, leading = (*gradient, x.shape[:1]) if type(gradient) is Rows else adapter.sparse_parts(gradient)
     values = adapter.plain([adapter.as_real(values) if adapter.is_complex(values) else values])[0]

@@ -13,7 +13,7 @@ from trackopt._linear.stages import Stages
 from trackopt._linear.walk import PENALTIES, Penalised, Walk
 from trackopt._protocol.rule import Rule, layers, routes_of
 from trackopt._recipe.checks import checked_lr
-from trackopt._recipe.source import is_opaque
+from trackopt._recipe.source import can_change
 from trackopt._runs.draws import Draws
 from trackopt._state.keys import SCALAR, State
 from trackopt.backends.arrays import NUMPY
@@ -70,7 +70,8 @@ class NativeWalk(Walk):
     def trace(self) -> None:
         self.stages, xp = Stages(self.recipe), _OverClasses()
         residual = self.design.loss.residual(xp, xp.load("margin"), xp.load("target"))
-        self.loss = self.stages.stage(*xp.finish({"residual": residual}, {}))
+        program, _, constants = xp.finish({"residual": residual}, {})
+        self.loss = self.stages.stage(program, [], list(map(float, constants)))
 
     def expect(self, chances: np.ndarray, batch_size: float) -> None:
         if self.is_lazy:
@@ -81,7 +82,7 @@ class NativeWalk(Walk):
 
     def run(self, state: State, x: Weights, draws: Draws) -> tuple[State, Weights]:
         design, recipe = self.design, self.recipe
-        if is_opaque(recipe.source.form):  # such a field may have changed
+        if can_change(recipe.source.form):  # such a field may have changed
             self.trace()
         is_direct = draws.steps == len(draws.samples) and (self.is_lazy or not is_sparse(design.features))
         cells = self.layouts[is_direct] = self.layouts.get(is_direct) or _Cells(self, is_direct)

@@ -1,90 +1,73 @@
-"""A whole step as programs, its `Numbers` passes too, so that a native loop can take it without Python."""
+"""A step's schedule as the stages of the native loop, so that the loop can take it without Python."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
-
-from trackopt._engine.element import Segment
-from trackopt._engine.numbers import Frame
-from trackopt._engine.traces import traced
+from trackopt._engine.analysis import first_columns
+from trackopt._engine.numbers import Frame, first_frames
+from trackopt._engine.programs import programs_of
+from trackopt._engine.schedule import Map, Reduce, Scalars
+from trackopt._engine.traces import Trace, Untraced, storage_of
 from trackopt._linear.epoch import Stage
-from trackopt._recipe.passes import Numbers, Skip, Sums, Whole, scope, values_of
-from trackopt._recipe.recipe import Recipe, level_of
-from trackopt._state.codecs import EXACT, PARAMS
-from trackopt._state.leaves import GRADIENTS
-from trackopt.backends.ir.trace import Program, Symbol, Tracer, Untraceable
-
-Sources = dict[str, tuple[str, bool]]  # for each number in a `k`, its name in the loop and whether it is a flag
+from trackopt._recipe.recipe import Recipe
+from trackopt._state.codecs import EXACT
+from trackopt.backends.ir.trace import Program, Untraceable
 
 
 class Stages:
-    """It raises `Untraceable`, with the reason, if the step cannot be taken so."""
+    """It raises `Untraceable`, with the reason, if the step cannot be taken so.
+
+    Attributes:
+        constants: Those of all stages.
+        carried: By each carried number's name, its name in the loop before a step, and after it.
+    """
 
     def __init__(self, recipe: Recipe) -> None:
-        self.stages: list[Stage] = []
-        self.constants: list[float] = []
+        programs = programs_of(recipe)
+        schedule, storage = programs.schedule, storage_of(first_columns(recipe), (EXACT,))
         if recipe.is_compact or recipe.has_shaped_slots:
             raise Untraceable("its slots are coded, or have shapes of their own")
-        for _, step in recipe.step:
-            if isinstance(step, Whole | Skip) or getattr(step, "over", "all") != "all":
-                raise Untraceable("it skips steps" if isinstance(step, Skip) else "it looks at each whole tensor")
-        k: list[Sources] = [{"t": ("t", False), "lr": ("lr", False)} for _ in range(1 + max(dict(recipe.step)))]
-        carried = {name: (level_of(name), name.rpartition(".")[2]) for name in recipe.carried}
-        for name, (level, own) in carried.items():
-            k[level][own] = ("n_batches" if name == recipe.n_batches else f"carried {name}", False)
-        averaging = [k[level].copy() for level, _ in recipe.averaging_in("step")]
-        pending: dict[int, Sources] = {}
-        for place, (level, step) in enumerate(recipe.step):
-            if isinstance(step, Numbers):
-                k[level] = self._numbers(step.function, k[level], f"{place} ")
-            elif isinstance(step, Sums):
-                program = self._elements(recipe, {**pending, place: k[level]}, f"{place} ")
-                k[level] = k[level] | {name: (f"{place} {name}", False) for name, *_ in program.sums}
-            else:
-                pending[place] = k[level]
-        self._elements(recipe, pending, "", averaging)
-        # By each carried number's name: its name in the loop before a step, and after it.
+        if schedule.can_skip:
+            raise Untraceable("it skips steps")
+        if schedule.has_whole_pass or any(operation.over != "all" for operation in schedule.beyond_elements):
+            raise Untraceable("it looks at each whole tensor")
+        self.stages: list[Stage] = []
+        self.constants: list[float] = []
+        # The frames have made-up values, which only show what is a flag. For each, `names` has its names in the loop.
+        self.frames = first_frames(schedule, 0, 1.0, [1.0] * len(recipe.carried))
+        self.names = [{"t": "t", "lr": "lr"} for _ in self.frames]
+        for name, own, frame, _ in schedule.carried_in:
+            self.names[frame][own] = "n_batches" if name == recipe.n_batches else f"carried {name}"
+        for operation in schedule.operations:
+            prefix = f"{operation.number} "
+            if isinstance(operation, Scalars):
+                trace = self._add(programs.scalars_trace(recipe, operation, self.frames).trace, prefix, True)
+                derived = {name: name in trace.flags or 1.0 for name, _ in trace.programs[0].stores}
+                self._add_frame(operation.derive.frame, derived, prefix)
+            elif isinstance(operation, Reduce):
+                trace = self._add(programs.segment_trace(recipe, operation, self.frames, storage), prefix)
+                self._add_frame(operation.passes[-1].frame, dict.fromkeys(trace.programs[0].sum_names, 1.0), prefix)
+            elif isinstance(operation, Map):
+                self._add(programs.segment_trace(recipe, operation, self.frames, storage), "")
         self.carried = {
-            name: (f"carried {name}", k[level][own][0])
-            for name, (level, own) in carried.items()
+            name: (f"carried {name}", self.names[frame][own])
+            for name, own, frame, _ in schedule.carried_out
             if name != recipe.n_batches
         }
 
-    def stage(self, program: Program, sources: list[Any], prefix: str = "", is_on_numbers: bool = False) -> Stage:
-        """A source is a constant, or a tuple that holds a number's name."""
-        scalars: list[str | int] = []
-        for source in sources:
-            scalars.append(source[0] if type(source) is tuple else len(self.constants))
-            self.constants += [] if type(source) is tuple else [source]
-        return Stage(program, tuple(scalars), prefix, is_on_numbers)
+    def stage(
+        self, program: Program, names: list[str], constants: list[float], prefix: str = "", is_on_numbers: bool = False
+    ) -> Stage:
+        """A program whose scalars are numbers with these names in the loop, and then constants."""
+        places = range(len(self.constants), len(self.constants) + len(constants))
+        self.constants += constants
+        return Stage(program, (*names, *places), prefix, is_on_numbers)
 
-    def _numbers(self, function: Callable[..., None], given: Sources, prefix: str) -> Sources:
-        def trace() -> tuple[Program, list[Any], Sources]:
-            xp = Tracer()
-            symbols = {name: xp.scalar((source,), is_flag) for name, (source, is_flag) in given.items()}
-            places, k = {name: symbol.index for name, symbol in symbols.items()}, scope(symbols)
-            function(xp, k)
-            new = {n: v for n, v in values_of(k).items() if type(v) is not Symbol or v.index != places.get(n)}
-            are_flags = {n: v.kind is bool if type(v) is Symbol else isinstance(v, bool) for n, v in new.items()}
-            return *xp.finish(new, {}), {name: (prefix + name, is_flag) for name, is_flag in are_flags.items()}
+    def _add(self, trace: Trace | Untraced, prefix: str, is_on_numbers: bool = False) -> Trace:
+        if isinstance(trace, Untraced):
+            raise Untraceable(trace.reason)
+        if trace.programs[0].stores or not is_on_numbers:
+            names = [self.names[frame][name] for frame, name in trace.named[0]]
+            self.stages.append(self.stage(trace.programs[0], names, trace.constants[0], prefix, is_on_numbers))
+        return trace
 
-        try:
-            program, sources, new = first = trace()
-        except Exception as error:  # if it is a fault of the rule, `step` raises it in context
-            raise Untraceable(f"its numbers cannot be traced: {error}") from None
-        if repr(trace()) != repr(first):
-            raise Untraceable("its numbers change from call to call")
-        self.stages += [self.stage(program, sources, prefix, True)] if new else []
-        return given | new
-
-    def _elements(
-        self, recipe: Recipe, passes: dict[int, Sources], prefix: str, more: Sequence[Sources] = ()
-    ) -> Program:
-        sources = [*passes.values(), *more]
-        frames: list[Frame] = [{name: flag or 1.0 for name, (_, flag) in own.items()} for own in sources]
-        columns = [PARAMS, *recipe.slots, *GRADIENTS[: 1 + bool(recipe.second_gradient)]]
-        trace = traced(recipe, Segment("step", tuple(passes), not prefix), frames, columns, (EXACT,))
-        if isinstance(trace, str):
-            raise Untraceable(trace)
-        named = [sources[place][name] for place, name in trace.named[0]]
-        self.stages.append(self.stage(trace.programs[0], named + trace.constants[0], prefix))
-        return trace.programs[0]
+    def _add_frame(self, earlier: int, derived: Frame, prefix: str) -> None:
+        self.frames.append(self.frames[earlier] | derived)
+        self.names.append(self.names[earlier] | {name: prefix + name for name in derived})

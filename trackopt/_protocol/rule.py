@@ -9,7 +9,7 @@ from trackopt import _functional
 from trackopt._recipe.checks import checked_lr, holds_scalar_arrays, is_traced, plain
 from trackopt._recipe.passes import Assign, Gradient, Numbers, Pass, Scope, Sums, Update, Whole, scope
 from trackopt._recipe.recipe import Recipe, Route, Routes, Slot, Source, own
-from trackopt._recipe.source import CACHED, Given, Settings, copy_of, fields_of, form_of, watched
+from trackopt._recipe.source import CACHED, Given, Settings, copy_of, fields_of, form_of
 from trackopt._state.codecs import PARAMS, RESIDUAL
 from trackopt._state.keys import State
 from trackopt._state.leaves import GRADIENTS
@@ -53,15 +53,15 @@ class Rule(Settings):
 
     def step(self, state: State, params: Tree, grads: Tree) -> tuple[State, Tree]:
         """The next state and parameters, from a kernel wherever one can serve. The inputs stay as they are."""
-        return _functional.step(routes_of(self), state, params, grads, inplace=False, fuse=True)
+        return _functional.step(routes_of(self), state, params, grads, inplace=False)
 
     def step_inplace(self, state: State, params: Tree, grads: Tree) -> tuple[State, Tree]:
         """The numbers of `step`, written into `state` and `params`, which it returns."""
-        return _functional.step(routes_of(self), state, params, grads, inplace=True, fuse=True)
+        return _functional.step(routes_of(self), state, params, grads, inplace=True)
 
     def step_reference(self, state: State, params: Tree, grads: Tree) -> tuple[State, Tree]:
         """As `step`, but it runs the rule as it is written and never a kernel."""
-        return _functional.step(routes_of(self), state, params, grads, inplace=False, fuse=False)
+        return _functional.step_from_scratch(routes_of(self), state, params, grads, inplace=False, fuse=False)
 
     def eval_params(self, state: State, params: Tree) -> Tree:
         """The point to evaluate or export. It is `params` itself unless they hold a query point."""
@@ -246,7 +246,7 @@ class Rule(Settings):
         return name in given_arrays(self) or bool(getattr(self, name))
 
     def __post_init__(self) -> None:
-        for field in fields_of(type(self)):  # type: ignore[arg-type]
+        for field in fields_of(type(self)):
             given = getattr(self, field.name)
             value = given if type(given) in (float, bool) else plain(given)
             if type(field.default) is bool and value not in (True, False):
@@ -358,12 +358,10 @@ def given_arrays(rule: Rule) -> Mapping[str, Any]:
 
 def recipe_of(rule: Rule) -> Recipe:
     """The recipe of a rule without `Routed`. It refers to the rule."""
-    numbers: list[float] = []
+    floats: list[float] = []
     given = [value for layer in layers(rule) for name, value in given_arrays(layer).items() if name != "lr"]
-    form = form_of(rule, numbers)
-    source = Source(
-        form, numbers, is_traced(given), lambda others, on_read: watched(rule, iter(others), on_read)._recipe(), {}
-    )
+    form = form_of(rule, floats)
+    source = Source(form, floats, is_traced(given), lambda fields: fields.copy_of(rule)._recipe(), kept={})
     return rule._recipe()._replace(source=source)
 
 
@@ -374,7 +372,8 @@ def routes_of(rule: Rule) -> Routes:
         branches = copy._branches()
         by_label = {label: Route(recipe_of(b.rule), b.pools) for label, b in branches.items() if b.rule is not None}
         label = None if "" in branches else copy._label
-        routes = rule.__dict__[CACHED] = Routes(copy._name(), by_label, label, next(iter(by_label.values())).recipe)
+        first = next(iter(by_label.values())).recipe
+        routes = rule.__dict__[CACHED] = Routes(copy._name(), by_label, label, first, replays=[])
     return routes
 
 

@@ -1,12 +1,13 @@
 """Checks of hyperparameters."""
 
 from collections.abc import Sequence
-from math import inf, prod
+from math import inf, log, prod
 from typing import Any
 
 import numpy as np
 
 from trackopt.backends.arrays import adapter_for, is_array
+from trackopt.backends.ir.formula import Formula, applied
 
 
 def plain(value: Any) -> Any:
@@ -43,7 +44,17 @@ def holds_scalar_arrays(value: Any) -> bool:
 def is_traced(value: Any) -> bool:
     if type(value) in (tuple, list):
         return any(map(is_traced, value))
-    return type(value) not in (float, int) and is_array(value) and adapter_for(value).is_traced(value)
+    return type(value) not in (float, int, Formula) and is_array(value) and adapter_for(value).is_traced(value)
+
+
+def is_number(value: object) -> bool:
+    """Whether a field holds one plain number. Unlike `isinstance`, it lets a trace serve every value."""
+    return type(value) in (float, int, Formula)
+
+
+def log_of(field: float) -> float:
+    """As `math.log`, but it lets a trace serve every value."""
+    return applied(log, field)  # type: ignore[return-value]
 
 
 def is_known_nonzero(value: Any) -> bool:

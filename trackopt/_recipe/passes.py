@@ -3,8 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
+from trackopt.backends.arrays import Array
+
 Scope = Any  # named values: a step's numbers `k`, or a parameter's slots `s`
-Each = list[Any]  # an argument of a pass over all tensors
+Grads = Array | tuple[Array, Array]  # a pass's `g`, which is a pair until a `Gradient` pass has made one estimate of it
+Factors = Mapping[str, tuple[Array, Array]]  # by name, the two factors of each sum
+Each = list[Array]  # an argument of a pass over all tensors
 Function = Callable[..., Any]
 Over = Literal["tensor", "all"]
 
@@ -78,9 +82,13 @@ class Assign(NamedTuple):
 
 
 class Skip(NamedTuple):
-    """Abandons the step if `k.skip` is true. Only the numbers that its own rule carries are kept."""
+    """Abandons the step if `k.skip` is true. Only the numbers that its own rule carries are kept.
 
-    function: None = None
+    Attributes:
+        function: Gives the error that is raised if `k.gives_up` is true. Under a tracer nothing can be raised.
+    """
+
+    function: Function
 
 
 Pass = Numbers | Sums | Update | Gradient | Whole | Assign | Skip
@@ -89,23 +97,23 @@ Pass = Numbers | Sums | Update | Gradient | Whole | Assign | Skip
 class _Named:
     """A SimpleNamespace that torch.compile can follow. That of torch 2.8 cannot read `vars`."""
 
-    _values: dict[str, Any]
+    _values: dict[str, Array]
 
-    def __init__(self, values: dict[str, Any]) -> None:
+    def __init__(self, values: dict[str, Array]) -> None:
         object.__setattr__(self, "_values", values)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Array:
         if name == "_values" or name not in self._values:
             raise AttributeError(f"{name!r} is not set")
         return self._values[name]
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: Array) -> None:
         self._values[name] = value
 
 
-def scope(values: Mapping[str, Any]) -> Scope:
+def scope(values: Mapping[str, Array]) -> Scope:
     return _Named(dict(values))
 
 
-def values_of(named: Scope) -> dict[str, Any]:
+def values_of(named: Scope) -> dict[str, Array]:
     return named._values

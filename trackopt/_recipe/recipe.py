@@ -1,17 +1,22 @@
 """All that the engine knows of a rule, and how a wrapper builds on it."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from trackopt._recipe.passes import Gradient, Pass, Skip
+from trackopt._recipe.source import TracedFields
+from trackopt.backends.arrays import Array
 
 Shape = tuple[int, ...]
 # A pass and its level: 0 for the rule's own, 1 for those of the rule that it wraps, and so on. A pass sees the
 # numbers and slots of its level alone.
 Passes = tuple[tuple[int, Pass], ...]
-Match = Callable[[Any, str], list[np.ndarray]]
+Stage = Literal["step", "begin", "restart", "point", "at_anchor", "rest", "forget"]
+# One of a step's numbers. It may also be a vector with an entry for each tensor, or an array that is being traced.
+Number = float | Array
+Match = Callable[[object, str], list[np.ndarray]]
 NESTED = "rule."  # stands before a name once for each level
 DUE, EXTRA_STEPS = "due", "extra_steps"  # the numbers that `Averaged` carries
 
@@ -36,13 +41,19 @@ class Slot(NamedTuple):
 
 
 class Source(NamedTuple):
-    """The hyperparameters behind a recipe. Recipes of one form differ in `numbers` alone, and share traces."""
+    """The hyperparameters behind a recipe. Recipes of one form differ in their floats alone, and share traces.
+
+    Attributes:
+        is_traced: Whether an array library is tracing a hyperparameter other than `lr`.
+        remake: Gives the recipe of the rule's copy for a trace.
+        kept: What the engine has derived from the recipe.
+    """
 
     form: Hashable
-    numbers: Sequence[float]
-    is_traced: bool  # whether an array library is tracing a hyperparameter other than lr
-    remake: Callable[..., "Recipe"]  # with other numbers, and a function that sees each field that is read
-    traces: dict[Hashable, Any]  # the engine's, for these numbers
+    floats: Sequence[float]
+    is_traced: bool
+    remake: Callable[[TracedFields], "Recipe"]
+    kept: dict[str, Any]
 
 
 class Recipe(NamedTuple):
@@ -56,10 +67,10 @@ class Recipe(NamedTuple):
     restart: Passes
     point: Passes
     at_anchor: Passes
-    learning_rate: Callable[[Any, int], Any]
-    gradient: Callable[[Any, Any], Any]
+    learning_rate: Callable[[Number, int], Number]
+    gradient: Callable[[Array, Array], Array]
     initial_arrays: Callable[[list[Shape], Match], Mapping[str, list[np.ndarray]]] | None
-    why_unfit: Callable[[Any], str | None] | None
+    why_unfit: Callable[[Array], str | None] | None
     has_shaped_slots: bool
     lockstep: bool
     accumulates_rounding: bool
@@ -73,17 +84,17 @@ class Recipe(NamedTuple):
     forget: Passes = ()  # the stage that starts the averages of the weights anew
     averages: tuple[str, ...] = ()  # for each `Averaged`, the prefix of its level
     # From the carried numbers, the share of the way by which the last step took the point towards the weights
-    point_share: Callable[[Mapping[str, Any]], Any] | None = None
+    point_share: Callable[[Mapping[str, float]], float] | None = None
     shared: tuple[str, ...] = ()  # the carried numbers that are one for all the labels under their rule
     l1: float = 0.0  # the penalty that Proximal applies
     is_compact: bool = False
-    source: Any = None  # a Source, on the outermost recipe
+    source: Source = None  # type: ignore[assignment]  # only the outermost recipe has one
 
     @property
     def numbers_of_averages(self) -> list[str]:
         return [prefix + name for prefix in self.averages for name in (DUE, EXTRA_STEPS)]
 
-    def averaging_in(self, stage: str) -> Passes:
+    def averaging_in(self, stage: Stage) -> Passes:
         """The passes that take the weights into their averages, if this stage does that."""
         return self.point if self.averages and stage in ("step", "rest") else ()
 
@@ -138,15 +149,23 @@ def level_of(name: str) -> int:
     return name.count(".")
 
 
+def without_level(name: str) -> str:
+    """A slot or a number as the rule that has it names it."""
+    return name.rpartition(".")[2]
+
+
 def stand_ins(slots: Mapping[str, Slot]) -> dict[str, str]:
     return {name: NESTED * level_of(name) + slot.stand_in for name, slot in slots.items() if slot.stand_in}
 
 
-def _prefixed(named: Mapping[str, Any]) -> dict[str, Any]:
+T = TypeVar("T")
+
+
+def _prefixed(named: Mapping[str, T]) -> dict[str, T]:
     return {NESTED + name: value for name, value in named.items()}
 
 
-def _inner(named: Mapping[str, Any]) -> dict[str, Any]:
+def _inner(named: Mapping[str, T]) -> dict[str, T]:
     return {name.removeprefix(NESTED): value for name, value in named.items() if name.startswith(NESTED)}
 
 
@@ -156,7 +175,7 @@ class Route(NamedTuple):
     recipe: Recipe
     # For each level, the labels that lead to it. Routes with the same ones there share that rule, and its sums over
     # all parameters.
-    pools: tuple[Any, ...]
+    pools: tuple[Hashable, ...]
 
 
 class Routes(NamedTuple):
@@ -164,5 +183,6 @@ class Routes(NamedTuple):
 
     name: str
     by_label: Mapping[str, Route]  # frozen labels have none
-    label: Callable[[str, Any], str] | None  # from a path and its parameter
+    label: Callable[[str, Array], str] | None  # from a path and its parameter
     any: Recipe  # they all take their gradients in the same way
+    replays: list[Any]  # what the functional API keeps of the rule's last steps

@@ -1,30 +1,33 @@
-"""Takes a rule's hyperparameters apart into a form and numbers, and puts them together with other numbers."""
+"""Takes a rule's hyperparameters apart into a form and floats, and puts them together as a trace's inputs."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import Field, fields
+from enum import Enum
 from functools import lru_cache
 from math import isfinite
-from typing import Any
+from typing import Any, TypeVar
 
 CACHED = "_routes"  # the attribute in which a rule keeps its recipes
-OPAQUE: Any = object()  # stands for a field that is no plain value, such as a dict, which may change or be anything
+MUTABLE = object()  # in a form, stands for a value that may change or be anything, such as a dict or a function
 _LONGEST = 32  # a longer tuple is data, such as a covariance
+_FIELDS = "_traced_fields"
 
 
 class Settings:
     """A frozen dataclass of hyperparameters, which may hold others."""
 
 
-class Given(dict[str, Any]):
+class Given(dict[str, object]):
     """Some fields as the user gave them. A trace may depend on their names alone."""
 
 
-@lru_cache(maxsize=256)
-def fields_of(kind: Any) -> tuple[Field[Any], ...]:
-    return fields(kind)
+S = TypeVar("S", bound=Settings)
 
 
-def _attributes(settings: Any) -> dict[str, Any]:
+fields_of: Callable[[type], tuple[Field[object], ...]] = lru_cache(maxsize=256)(fields)
+
+
+def _attributes(settings: Settings) -> dict[str, object]:
     found = vars(settings).copy()
     found.pop(CACHED, None)
     if hasattr(settings, "__slots__"):
@@ -32,57 +35,97 @@ def _attributes(settings: Any) -> dict[str, Any]:
     return found
 
 
-def _made(kind: type, attributes: dict[str, Any]) -> Any:
-    made: Any = object.__new__(kind)
+def _instance(kind: type[S], attributes: dict[str, object]) -> S:
+    made = object.__new__(kind)
     for name, value in attributes.items():
         object.__setattr__(made, name, value)
     return made
 
 
-def copy_of(settings: Any) -> Any:
-    return _made(type(settings), _attributes(settings))
+def copy_of(settings: S, **changes: object) -> S:
+    """A copy that is not checked again."""
+    return _instance(type(settings), _attributes(settings) | changes)
 
 
-def form_of(value: Any, numbers: list[float]) -> Any:
-    """All of `value` but its opaque parts and its finite floats, which are appended to `numbers`."""
+def form_of(value: Any, floats: list[float]) -> object:
+    """All of `value` that cannot change, but for its finite floats, which are appended to `floats`."""
     kind = type(value)
     if kind is float and isfinite(value):
-        numbers.append(value)
+        floats.append(value)
         return kind
     if kind is bool or kind is int or kind is str or kind is float or value is None:
         return kind, value
     if kind is tuple and len(value) <= _LONGEST:
-        return tuple([form_of(item, numbers) for item in value])
+        return tuple([form_of(item, floats) for item in value])
     if issubclass(kind, Settings):
         attributes = _attributes(value)
-        return kind, *attributes, *[form_of(item, numbers) for item in attributes.values()]
-    return (kind, *value) if kind is Given else OPAQUE
+        return kind, *attributes, *[form_of(item, floats) for item in attributes.values()]
+    if kind is Given:
+        return kind, *value
+    return (kind, value) if issubclass(kind, Enum) else MUTABLE
 
 
-def is_opaque(form: Any) -> bool:
-    return form is OPAQUE or (type(form) is tuple and any(map(is_opaque, form)))
+def can_change(form: object) -> bool:
+    return form is MUTABLE or (type(form) is tuple and any(map(can_change, form)))
 
 
-def watched(value: Any, numbers: Iterator[Any], on_read: Callable[[Any], None]) -> Any:
-    """A copy of `value` with these numbers, in the order of `form_of`. It reports each attribute that is read."""
-    kind: Any = type(value)
-    if kind is float and isfinite(value):
-        return next(numbers)
-    if kind in (bool, int, str, float, Given) or value is None:
+class TracedFields:
+    """Makes the copy of a rule that a trace runs on. Its fields are inputs, which a pass declares by reading them.
+
+    Attributes:
+        floats_read: The positions, in the order of `form_of`, of the floats in the fields that have been read.
+        has_read_mutable: Whether one of those fields can change.
+    """
+
+    def __init__(self, float_at: Callable[[int], object]) -> None:
+        self._float_at, self._n_floats = float_at, 0
+        self.floats_read: set[int] = set()
+        self.has_read_mutable = False
+
+    def copy_of(self, settings: S) -> S:
+        static: dict[str, object] = {}
+        inputs: dict[str, tuple[object, range, bool]] = {}
+        for name, value in _attributes(settings).items():
+            first, parts = self._n_floats, list(_parts(value))
+            is_mutable = any(form_of(part, []) is MUTABLE for part in parts)
+            value = self._replaced(value)
+            if is_mutable or any(type(part) is float for part in parts):
+                inputs[name] = value, range(first, self._n_floats), is_mutable
+            else:
+                static[name] = value
+        return _instance(_subclass_with_inputs(type(settings), tuple(inputs)), {**static, _FIELDS: (self, inputs)})
+
+    def _replaced(self, value: Any) -> object:
+        if type(value) is float and isfinite(value):
+            self._n_floats += 1
+            return self._float_at(self._n_floats - 1)
+        if type(value) is tuple and len(value) <= _LONGEST:
+            return tuple([self._replaced(item) for item in value])
+        return self.copy_of(value) if isinstance(value, Settings) else value
+
+
+def _parts(value: object) -> Iterator[object]:
+    if type(value) is tuple and len(value) <= _LONGEST:
+        for item in value:
+            yield from _parts(item)
+    else:
+        yield value
+
+
+class _Input:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, settings: Settings, kind: type) -> object:
+        traced, inputs = vars(settings)[_FIELDS]
+        value, positions, is_mutable = inputs[self.name]
+        traced.floats_read.update(positions)
+        traced.has_read_mutable |= is_mutable
         return value
-    if kind is tuple and len(value) <= _LONGEST:
-        return tuple([watched(item, numbers, on_read) for item in value])
-    if issubclass(kind, Settings):
-        attributes = {name: watched(item, numbers, on_read) for name, item in _attributes(value).items()}
-        return _made(_reporting(kind), {**attributes, "_on_read": on_read})
-    return OPAQUE
 
 
-@lru_cache(maxsize=256)
-def _reporting(kind: Any) -> type:
-    def __getattribute__(self: Any, name: str) -> Any:
-        value = kind.__getattribute__(self, name)
-        object.__getattribute__(self, "__dict__").get("_on_read", id)(value)
-        return value
+def _with_inputs(kind: type, names: tuple[str, ...]) -> Any:
+    return type(kind)(kind.__name__, (kind,), {name: _Input(name) for name in names})
 
-    return type(kind)(kind.__name__, (kind,), {"__getattribute__": __getattribute__})
+
+_subclass_with_inputs: Callable[[type, tuple[str, ...]], Any] = lru_cache(maxsize=256)(_with_inputs)

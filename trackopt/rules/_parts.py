@@ -1,11 +1,9 @@
 """Maths that several rules share."""
 
-from math import log
-from typing import Any
-
 from trackopt._protocol.rule import Rule
-from trackopt._recipe.checks import is_known_nonzero, is_traced, require, require_betas
+from trackopt._recipe.checks import is_known_nonzero, is_traced, log_of, require, require_betas
 from trackopt._recipe.passes import Scope
+from trackopt._recipe.recipe import Number
 from trackopt.backends.arrays import Array, Namespace
 
 _TINY = 1e-30  # stands for a beta of 0, whose logarithm would not be finite
@@ -18,10 +16,10 @@ def bias(xp: Namespace, beta: float, t: Array) -> Array:
     return -xp.expm1(t * log_beta(xp, beta))
 
 
-def log_beta(xp: Namespace, beta: Any) -> Any:
+def log_beta(xp: Namespace, beta: Number) -> Number:
     if type(beta) is not float and is_traced(beta):
         return xp.log(xp.maximum(beta, _TINY))
-    return log(beta or _TINY)
+    return log_of(beta or _TINY)
 
 
 def rectification(xp: Namespace, beta: float, t: Array, threshold: float) -> tuple[Array, Array]:

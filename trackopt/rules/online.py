@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trackopt._protocol.rule import LearningRate, Rule, given_arrays
-from trackopt._recipe.checks import require
+from trackopt._recipe.checks import is_number, require
 from trackopt._recipe.passes import Each, Pass, Scope, Update, Whole
 from trackopt._recipe.recipe import Slot
 from trackopt._state.tree import Tree
@@ -48,7 +48,7 @@ class Bayes(Rule):
 
     @property
     def is_isotropic(self) -> bool:
-        return isinstance(self.variance, (int, float)) or getattr(given_arrays(self).get("variance"), "ndim", 1) == 0
+        return is_number(self.variance) or getattr(given_arrays(self).get("variance"), "ndim", 1) == 0
 
     @property
     def is_full(self) -> bool:

@@ -3,10 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from operator import itemgetter
 from typing import Any
-
-import numpy as np
 
 from trackopt._protocol.rule import Branch, Rule, given_arrays, layers, require_rule, routes_of
 from trackopt._recipe.checks import is_traced, require, require_count
@@ -142,7 +141,9 @@ class Guarded(Wrapper):
             guard.append(Gradient(self.clipped))
         carried = {"last_norm": 0.0, "skipped": 0.0, "skipped_in_a_row": 0.0}
         return inner._replace(
-            carried={**carried, **inner.carried}, shared=(*carried, *inner.shared), step=inner.around([*guard, Skip()])
+            carried={**carried, **inner.carried},
+            shared=(*carried, *inner.shared),
+            step=inner.around([*guard, Skip(self.out_of_patience)]),
         )
 
     def sums(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> Mapping[str, tuple[Any, Any]]:
@@ -158,15 +159,17 @@ class Guarded(Wrapper):
         is_bad = ~xp.isfinite(k.gg + getattr(k, "hh", 0.0))
         if hasattr(k, "overflow"):
             is_bad = is_bad | (xp.isnan(k.overflow) & (self.max_norm is None or self.max_norm > _SAFE_NORM))
-        k.skipped_in_a_row = xp.where(is_bad, k.skipped_in_a_row + 1, 0.0)[()]
-        k.skip = is_bad & (k.skipped_in_a_row <= self.patience)
-        k.skipped = xp.where(k.skip, k.skipped + 1, k.skipped)[()]
-        if xp is np and np.any(is_bad & ~k.skip):
-            raise RuntimeError(
-                f"the gradient is too large or not finite, and patience={self.patience} steps in a row were skipped"
-            )
+        k.skipped_in_a_row = xp.where(is_bad, k.skipped_in_a_row + 1, 0.0)
+        k.gives_up = k.skipped_in_a_row > self.patience
+        k.skip = is_bad & ~k.gives_up
+        k.skipped = xp.where(k.skip, k.skipped + 1, k.skipped)
         if self.max_norm is not None:
             k.shrink = 1 / xp.maximum(k.last_norm / self.max_norm, 1.0)
+
+    def out_of_patience(self) -> RuntimeError:
+        return RuntimeError(
+            f"the gradient is too large or not finite, and patience={self.patience} steps in a row were skipped"
+        )
 
     def clipped(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
         return k.shrink * g
@@ -423,6 +426,11 @@ class Routed(Composite):
             for inner, branch in (rule._branches() if rule else {"": Branch(None, ())}).items()
         }
 
+    @cached_property
+    def _names(self) -> dict[Hashable, str]:
+        """Each label as its key in `rules` spells it: True and 1 are one key, but not one string."""
+        return {label: str(label) for label in self.rules}
+
     def _given_label(self, label: str) -> Hashable:
         return next((key for key in self.rules if str(key) == label), label)
 
@@ -430,8 +438,8 @@ class Routed(Composite):
         label = self.by(path, x)
         if label not in self.rules:
             raise ValueError(f"by gave {path!r} the label {label!r}, which is not among {list(self.rules)}")
-        rule, own_key = self.rules[label], next(key for key in self.rules if key == label)
-        return _joined(own_key, rule._label(path, x) if rule else "")
+        rule, name = self.rules[label], self._names[label]
+        return _joined(name, rule._label(path, x)) if isinstance(rule, Composite) else name
 
 
 def _joined(label: Hashable, inner: str) -> str:

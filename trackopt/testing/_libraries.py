@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from trackopt._engine.fused import why_no_kernel
+from trackopt._engine.backends import why_no_kernel
 from trackopt._protocol.rule import Rule
 from trackopt.backends.arrays import Adapter, Array, adapter_for
 

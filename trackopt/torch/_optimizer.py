@@ -27,7 +27,7 @@ from trackopt.torch._modes import query_point, running_statistics, two_gradients
 from trackopt.torch._modes.closure_passes import Closure, Closures
 from trackopt.torch._modes.in_backward import Block, InBackward
 from trackopt.torch._state import exchange, loading, saving
-from trackopt.torch._update import update
+from trackopt.torch._update import Update
 
 SWITCHES = ("compact", "foreach", "fused", "capturable", "differentiable")
 
@@ -195,7 +195,7 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
             self._before_stepping()
         self._groups.followed(self.param_groups)
-        update(self._groups, self.state, stepped=self._in_backward.stepped)
+        Update(self._groups, self.state, stepped=self._in_backward.stepped).take()
         return loss
 
     _step_observed = torch.optim.Optimizer.profile_hook_step(_step)

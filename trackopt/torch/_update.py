@@ -1,10 +1,9 @@
 """Turns the parameter groups and their gradients into the jobs of one step."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 from operator import attrgetter
 from types import NoneType
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,207 +11,216 @@ from torch import Tensor
 
 from trackopt._engine import engine
 from trackopt._engine.commit import Write, commit
-from trackopt._engine.engine import Job, Run
-from trackopt._engine.repeat import repeat_of
-from trackopt._recipe.passes import Skip
+from trackopt._engine.engine import Job
+from trackopt._engine.programs import schedule_of
+from trackopt._engine.run import Run
 from trackopt._recipe.recipe import level_of
+from trackopt.backends.arrays import Array
 from trackopt.backends.arrays.torch import TORCH
 from trackopt.torch._groups.group import Group, States
-from trackopt.torch._groups.registry import Groups
+from trackopt.torch._groups.registry import Groups, LastStep
 
 Getter = Callable[[Tensor], Tensor | None]
 _GRAD = (attrgetter("grad"),)
 
 
-def update(
-    groups: Groups,
-    states: States,
-    getters: Sequence[Getter] = _GRAD,
-    also: Callable[[dict[Group, Run]], list[Write]] | None = None,
-    stepped: Collection[Tensor] = (),
-) -> None:
-    """Step the followed groups.
+class Update:
+    """One step of the followed groups.
 
     Args:
         getters: Each gives one of a parameter's gradients.
         also: Gives more writes for the same commit.
         stepped: The parameters that have already taken this step, in the backward pass.
     """
-    if groups.repeat is not None and not stepped and _repeated(groups, states):
-        return
-    jobs: dict[Group, Job] = {}
-    groups.repeat, resting = None, []
-    for group in groups.all:
-        if _has_gradient(group.params, getters) or _has_gradient(group.others, getters):
-            jobs[group] = _job(groups, group, states, getters)
-        elif group.members:
-            resting.append(group)
-    if not (jobs or stepped):
-        return
-    if resting:
-        jobs |= _drawn_in(groups, resting, jobs, states, getters)
-    _check_lockstep(jobs)
 
-    def record(runs: list[Run]) -> list[Write]:
-        by_group, writes, tables = dict(zip(jobs, runs, strict=True)), list[Write](), {}
-        for group, run, reports in zip(jobs, runs, _reports(runs), strict=True):
-            tables[group] = group.counts.table_after(run, group.counts.table, reports)
+    def __init__(
+        self,
+        groups: Groups,
+        states: States,
+        getters: Sequence[Getter] = _GRAD,
+        also: Callable[[Sequence[Run]], list[Write]] | None = None,
+        stepped: Collection[Tensor] = (),
+    ) -> None:
+        self.groups, self.states, self.getters, self.also, self.stepped = groups, states, getters, also, stepped
+        self.stepping: list[Group] = []  # the group of each run
+
+    def take(self) -> None:
+        last = self.groups.last_step
+        if last is None or self.stepped or not self._run_again(last):
+            self._take_from_scratch()
+
+    def _run_again(self, last: LastStep) -> bool:
+        """Step with the last step's `Bound`, if the same groups have gradients and their state is as it was."""
+        if self.groups.all != last.groups:
+            return False
+        for group in last.resting:
+            if self._has_gradient(group.members):
+                return False
+        runs = []
+        for group in last.stepping:
+            if not self._has_gradient(group.params) or (group.others and self._has_gradient(group.others)):
+                return False
+            run = group.run_as_before(self.states, *self._gradients(group))
+            if run is None:
+                return False
+            runs.append(run)
+        self.stepping = last.stepping
+        if last.has_lockstep:
+            _check_lockstep(self.stepping, runs)
+        if not last.bound.fits(runs):
+            return False
+        last.bound.run(runs, self._record)
+        return True
+
+    def _take_from_scratch(self) -> None:
+        groups, jobs, resting = self.groups, {}, []
+        groups.last_step = None
+        for group in groups.all:
+            if self._has_gradient(group.members):
+                jobs[group] = self._job(group)
+            elif group.members:
+                resting.append(group)
+        if not (jobs or self.stepped):
+            return
+        joining = self._jobs_without_gradients(resting, jobs) if resting else {}
+        self.stepping, all_jobs = [*jobs, *joining], [*jobs.values(), *joining.values()]
+        _check_lockstep(self.stepping, all_jobs)
+        if not all_jobs:
+            commit(self._record([]))
+            return
+        bound = engine.step(all_jobs, True, self._record).bound
+        if bound is not None and not joining and not any(group.needs_views for group in jobs):
+            has_lockstep = any(group.recipe.lockstep for group in jobs)
+            groups.last_step = LastStep(bound, groups.all.copy(), self.stepping, resting, has_lockstep)
+
+    def _record(self, runs: Sequence[Run]) -> list[Write]:
+        """The writes that keep the counts, the carried numbers and the averages up with these runs."""
+        writes: list[Write] = []
+        tables: dict[Group, np.ndarray] = {}
+        reports, is_taken = None, bool(self.stepped)
+        for job, run in enumerate(runs):
+            group = self.stepping[job]
+            if run.guards and reports is None:
+                reports = _common_reports(runs)
+            tables[group] = group.counts.table_after(run, group.counts.table, reports[job] if reports else {})
+            is_taken = is_taken or not run.skipped
             if group.needs_views:  # the engine sees only the views
                 writes.append(partial(TORCH.mark_written, [group.params[row] for row in run.rows]))
-        if stepped or not all(run.skipped for run in runs):
-            writes += _for_averages(groups, states, getters, by_group, stepped, tables)
-        writes += [group.counts.writer(table) for group, table in tables.items()]
-        return writes + also(by_group) if also else writes
+        if is_taken and self.groups.averages.follow_steps(self.groups.all):
+            writes += self._for_averages(dict(zip(self.stepping, runs, strict=True)), tables)
+        for group, table in tables.items():
+            writes.append(group.counts.writer(table))
+        return writes + self.also(runs) if self.also else writes
 
-    if not jobs:
-        commit(record([]))
-        return
-    runs = engine.step(list(jobs.values()), True, record)
-    if not (resting or also or any(group.needs_views for group in jobs)) and (repeat := repeat_of(runs)):
-        groups.repeat = repeat, groups.all.copy()
+    def _for_averages(self, runs: dict[Group, Run], tables: dict[Group, np.ndarray]) -> list[Write]:
+        """Average what this step does not move: parameters without a gradient, and running statistics.
 
-
-def _for_averages(
-    groups: Groups,
-    states: States,
-    getters: Sequence[Getter],
-    runs: dict[Group, Run],
-    stepped: Collection[Tensor],
-    tables: dict[Group, np.ndarray],
-) -> list[Write]:
-    """Average what this step does not move: parameters without a gradient, and running statistics.
-
-    It brings `tables`, the counts and carried numbers after the step, up to date.
-    """
-    writes: list[Write] = []
-    averaged = {}
-    for group in groups.all:
-        run = runs.get(group)
-        if not (group.members and group.recipe.point_share) or (run and run.skipped):
-            continue
-        job = run.job if run else None
-        if run is None and group.recipe.rest and not all(param in stepped for param in group.members):
-            job = _resting_job(groups, group, states, getters)
-        if job is not None and group.recipe.rest:
-            idle = job.idle if run else range(len(group.params))
-            if resting := [row for row in idle if group.params[row] not in stepped]:
-                rest, own = group.prepared("rest", job, resting)
-                tables[group] = group.counts.table_after(rest, tables.get(group, group.counts.table))
+        It brings `tables`, the counts and carried numbers after the step, up to date.
+        """
+        writes: list[Write] = []
+        averaged = {}
+        for group in self.groups.all:
+            run = runs.get(group)
+            if not (group.members and group.recipe.point_share) or (run and run.skipped):
+                continue
+            job = self._job_at_rest(group, run) if group.recipe.rest else None
+            if job is not None and (rows := [row for row in job.idle if group.params[row] not in self.stepped]):
+                rest, own = group.prepared("rest", job, rows)
+                tables[group] = group.counts.table_after(rest, tables.get(group, group.counts.table), {})
                 writes += own
-        if group in tables or (stepped and group.is_aligned):
-            averaged[group] = tables.get(group, group.counts.table)
-    return writes + groups.averages.after_step(groups.all, states, averaged)
+            if group in tables or (self.stepped and group.is_aligned):
+                averaged[group] = tables.get(group, group.counts.table)
+        return writes + self.groups.averages.after_step(self.groups.all, self.states, averaged)
 
+    def _job_at_rest(self, group: Group, run: Run | None) -> Job | None:
+        """A job whose idle rows are those of the group that have no gradient, if there may be any."""
+        if run is not None:
+            return group.job_on(run.given, run.idle) if run.idle else None
+        job = None if all(param in self.stepped for param in group.members) else self._job_if_stateful(group)
+        return job and job._replace(idle=range(len(group.params)))
 
-def _resting_job(groups: Groups, group: Group, states: States, getters: Sequence[Getter]) -> Job | None:
-    """The job of a group without any gradient, if one of its parameters has state."""
-    if not group.params:
-        groups.align(group, states)
-    return _job(groups, group, states, getters) if group.params else None
+    def _job_if_stateful(self, group: Group) -> Job | None:
+        """The job of a group without any gradient, if one of its parameters has state."""
+        if not group.params:
+            self.groups.align(group, self.states)
+        return self._job(group) if group.params else None
 
+    def _jobs_without_gradients(self, resting: list[Group], jobs: dict[Group, Job]) -> dict[Group, Job]:
+        """Those of the resting groups that share their count, or a guard's reports, with a group that steps."""
+        templates, pools = {group.template for group in jobs}, {group.route.pools[0] for group in jobs}
+        joining = {}
+        for group in resting:
+            is_guarded = group.route.pools[0] in pools and schedule_of(group.recipe).can_skip
+            if is_guarded or (group.recipe.lockstep and group.template in templates):
+                job = self._job_if_stateful(group)
+                if job is not None:
+                    joining[group] = job if group.template in templates else job._replace(idle=range(len(group.params)))
+        return joining
 
-def _repeated(groups: Groups, states: States) -> bool:
-    """Take the step as a repeat of the last one, if the groups are as they were."""
-    (repeat, last), jobs, writes = groups.repeat, [], []  # type: ignore[misc]
-    if groups.all != last:
+    def _has_gradient(self, params: Collection[Tensor]) -> bool:
+        for param in params:
+            for get in self.getters:
+                if get(param) is not None:
+                    return True
         return False
-    for group in last:
-        params = group.params
-        if group.members:
-            entries: list[Any] = list(map(states.get, params))
-            if not (group.is_aligned and group.counts.are_viewed_by(entries)):
-                return False
-            if group.others and _has_gradient(group.others, _GRAD):
-                return False
-            counts = group.counts
-            arrays, steps = params.copy(), counts.steps.tolist()
-            for key in group.slot_keys.values():
-                for entry in entries:  # a comprehension would cost a small step a few per cent
-                    arrays.append(entry.get(key))
-            for key in group.companions.values():
-                arrays += [entry[key] for entry in entries if key in entry]
-            arrays.extend(map(_GRAD[0], params))
-            if steps[0] == 0 or steps.count(steps[0]) < len(steps):
-                return False
-            jobs.append((group.recipe, arrays, steps[0], group.lr()))
-            writes.append(partial(counts.steps.fill, steps[0] + 1))
-    return repeat.step(jobs, writes)  # type: ignore[arg-type]
+
+    def _job(self, group: Group) -> Job:
+        job = None
+        if not (group.others and self._has_gradient(group.others)):
+            job = group.job_as_before(self.states, *self._gradients(group))
+        if job is None:
+            self.groups.align(group, self.states, {param for param in group.members if self._has_gradient([param])})
+            gradients, idle = self._gradients(group)
+            job = group.job_on(group.leaves_in(self.states, gradients), idle)
+        if group.recipe.begin or group.has_differences:
+            group.begin(self.states, job.idle)
+        return job
+
+    def _gradients(self, group: Group) -> tuple[list[list[Array]], Collection[int]]:
+        """The columns of gradients, and the rows to leave alone. Those get their parameter, to fit the plan."""
+        columns = [list(map(self.getters[0], group.params))]
+        if len(self.getters) == 1 and NoneType not in map(type, columns[0]):
+            return columns, ()
+        columns += [list(map(get, group.params)) for get in self.getters[1:]]
+        idle, lockstep = set(), group.recipe.lockstep
+        for row in {row for column in columns for row, gradient in enumerate(column) if gradient is None}:
+            param = group.params[row]
+            if columns[0][row] is None and columns[-1][row] is None and not (lockstep and param.requires_grad):
+                idle.add(row)
+            for column in columns:
+                if column[row] is None:
+                    column[row] = param.detach() if row in idle else torch.zeros_like(param)
+        return columns, idle
 
 
-def _reports(runs: list[Run]) -> list[dict[str, float]]:
+def _common_reports(runs: Sequence[Run]) -> list[dict[int, float]]:
     """A guard reports the same to all its parameters, also to those that have joined it late."""
-    keyed = [{name: (name, run.job.route.pools[level_of(name)]) for name in run.reports} for run in runs]
-    largest: dict[Any, float] = {}
-    for run, keys in zip(runs, keyed, strict=True):
-        for name, key in keys.items():
-            largest[key] = max(np.max(run.reports[name]), largest.get(key, 0))
-    return [{name: largest[key] for name, key in keys.items()} for keys in keyed]
+    largest: dict[Hashable, float] = {}
+    keys_by_run = []
+    for run in runs:
+        keys = {}
+        for ref, value in run.reports().items():
+            key = keys[ref.position] = ref.name, run.route.pools[level_of(ref.name)]
+            largest[key] = max(value if type(value) is float else np.max(value), largest.get(key, 0))
+        keys_by_run.append(keys)
+    return [{position: largest[key] for position, key in keys.items()} for keys in keys_by_run]
 
 
-def _has_gradient(params: list[Tensor], getters: Sequence[Getter]) -> bool:
-    for param in params:
-        for get in getters:
-            if get(param) is not None:
-                return True
-    return False
-
-
-def _job(groups: Groups, group: Group, states: States, getters: Sequence[Getter]) -> Job:
-    job = None
-    if not (group.others and _has_gradient(group.others, getters)):
-        gradients, idle = _gradients(group, getters)
-        job = group.job(states, gradients, idle)
-    if job is None:
-        groups.align(group, states, {param for param in group.members if _has_gradient([param], getters)})
-        gradients, idle = _gradients(group, getters)
-        job = group.job_on(group.leaves_in(states, gradients), idle)
-    if group.recipe.begin or group.has_differences:
-        group.begin(states, idle)
-    return job
-
-
-def _gradients(group: Group, getters: Sequence[Getter]) -> tuple[list[list[Any]], Collection[int]]:
-    """The columns of gradients, and the rows to leave alone. Such a row has its parameter, so that the plan fits."""
-    columns = [list(map(getters[0], group.params))]
-    if len(getters) == 1 and NoneType not in map(type, columns[0]):
-        return columns, ()
-    columns += [list(map(get, group.params)) for get in getters[1:]]
-    idle, lockstep = set(), group.recipe.lockstep
-    for row in {row for column in columns for row, gradient in enumerate(column) if gradient is None}:
-        param = group.params[row]
-        if columns[0][row] is None and columns[-1][row] is None and not (lockstep and param.requires_grad):
-            idle.add(row)
-        for column in columns:
-            if column[row] is None:
-                column[row] = param.detach() if row in idle else torch.zeros_like(param)
-    return columns, idle
-
-
-def _drawn_in(
-    groups: Groups, resting: list[Group], jobs: dict[Group, Job], states: States, getters: Sequence[Getter]
-) -> dict[Group, Job]:
-    """The jobs of groups without a gradient that share their count, or a guard's reports, with one that has any."""
-    templates, pools = {group.template for group in jobs}, {group.route.pools[0] for group in jobs}
-    drawn = {}
-    for group in resting:
-        is_guarded = group.route.pools[0] in pools and any(type(step) is Skip for _, step in group.recipe.step)
-        if is_guarded or (group.recipe.lockstep and group.template in templates):
-            job = _resting_job(groups, group, states, getters)
-            if job is not None:
-                drawn[group] = job if group.template in templates else job._replace(idle=range(len(group.params)))
-    return drawn
-
-
-def _check_lockstep(jobs: dict[Group, Job]) -> None:
-    firsts: dict[Any, tuple[Group, int]] = {}
-    for group, job in jobs.items():
-        if group.recipe.lockstep:
-            steps, rows = group.counts.steps, [row for row in range(len(group.params)) if row not in job.idle]
-            for row in rows[:1] if type(job.count) is int else rows:
-                first, first_row = firsts.setdefault(group.template, (group, row))
-                if steps[row] != first.counts.steps[first_row]:
-                    raise RuntimeError(
-                        f"{group.template.name} has one step count for all parameters, but {first.label(first_row)} "
-                        f"has taken {first.counts.steps[first_row]:.0f} and {group.label(row)} {steps[row]:.0f}; "
-                        "none can be unfrozen after the first step"
-                    )
+def _check_lockstep(groups: Sequence[Group], jobs: Sequence[Job | Run]) -> None:
+    firsts: dict[Hashable, tuple[Group, int]] = {}
+    for group, job in zip(groups, jobs, strict=True):
+        if not group.recipe.lockstep:
+            continue
+        steps = group.counts.steps
+        for row in range(len(group.params)):
+            if row in job.idle:
+                continue
+            first, first_row = firsts.setdefault(group.template, (group, row))
+            if steps[row] != first.counts.steps[first_row]:
+                raise RuntimeError(
+                    f"{group.template.name} has one step count for all parameters, but {first.label(first_row)} "
+                    f"has taken {first.counts.steps[first_row]:.0f} and {group.label(row)} {steps[row]:.0f}; "
+                    "none can be unfrozen after the first step"
+                )
+            if type(job.count) is int:  # the group's other rows have the same
+                break

@@ -8,10 +8,12 @@ from itertools import cycle
 from math import prod
 from typing import Any, NamedTuple
 
-from trackopt._engine.traces import rehearsal
+from trackopt._engine.analysis import trace_all_segments
+from trackopt._engine.programs import schedule_of
+from trackopt._engine.traces import Untraced
 from trackopt._functional import Paired
 from trackopt._protocol.rule import Rule, routes_of
-from trackopt._recipe.passes import Pass, Sums, Update, Whole
+from trackopt._recipe.passes import Pass, Sums, Update
 from trackopt._recipe.recipe import Recipe
 from trackopt._state.codecs import EXPONENT, LEAST_COMPACT, PARAMS, Codec, arithmetic_dtype, codec_for
 from trackopt._state.leaves import ANCHOR_GRADS, GRADIENTS, GRADS
@@ -121,8 +123,8 @@ def traffic(rule: Rule | None, dtype: str) -> Traffic:
     if rule is None:
         return (((PARAMS, "m", "v", GRADS), (PARAMS, "m", "v")),)
     recipe, codec = _recipe_and_codec(rule, dtype)
-    traces = rehearsal(recipe, codec=codec)
-    if isinstance(traces, str) or any(isinstance(step, Whole) for _, step in recipe.step):
+    traces = trace_all_segments(recipe, codec=codec)
+    if isinstance(traces, Untraced) or schedule_of(recipe).has_whole_pass:
         kept = (PARAMS, *[name for name, slot in recipe.slots.items() if slot.shape is None], *codec.companions)
         passes = [((*kept, *GRADIENTS[: 1 + bool(recipe.second_gradient)]), kept)]
     else:

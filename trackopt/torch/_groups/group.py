@@ -10,15 +10,16 @@ from torch import Tensor
 
 from trackopt._engine import engine
 from trackopt._engine.commit import Write
-from trackopt._engine.engine import Job, Run
-from trackopt._engine.fused import PlanCache, cache_if_large
+from trackopt._engine.engine import Cache, Job, cache_if_large
+from trackopt._engine.run import Run
 from trackopt._engine.sparse import sparse_rows
 from trackopt._recipe.checks import checked_lr, plain
-from trackopt._recipe.recipe import Recipe
+from trackopt._recipe.recipe import Recipe, Stage
 from trackopt._state import migrations
 from trackopt._state.codecs import EXPONENT, PARAMS, RESIDUAL
 from trackopt._state.leaves import GRADIENTS, Columns, Leaves
 from trackopt._state.tree import label
+from trackopt.backends.arrays import Array
 from trackopt.backends.arrays.torch import TORCH
 from trackopt.torch import _views
 from trackopt.torch._groups.template import Template
@@ -45,13 +46,13 @@ class Group:
 
     def __init__(self, template: Template, options: Options, number: int) -> None:
         self.template, self.options, self.number = template, options, number
-        self.settings: tuple[Any, ...] | None = None
+        self.settings: tuple[object, ...] | None = None
         self.listed: list[Tensor] = []
         self.members: dict[Tensor, str] = {}
         self.params: list[Tensor] = []
         self.others: list[Tensor] = []
-        self.cache, self.is_aligned = PlanCache(), False
-        self.sparse_traits: list[Any] = []
+        self.cache, self.is_aligned = Cache(), False
+        self.sparse_traits: list[object] = []
 
     def lr(self) -> float:
         """It is checked only for a step, since a schedule may leave it out of range at its end."""
@@ -143,7 +144,7 @@ class Group:
     def label(self, row: int) -> str:
         return label(PARAMS, self.paths[row])
 
-    def leaves(self, entries: Sequence[Any], gradients: Sequence[list[Tensor]] = (), rows: slice = _ALL) -> Leaves:
+    def leaves(self, entries: Sequence[Array], gradients: Sequence[list[Tensor]] = (), rows: slice = _ALL) -> Leaves:
         """The arrays of some rows, whose entries and gradients these are."""
         params = self.params[rows]
         columns: Columns = {PARAMS: params}
@@ -160,8 +161,26 @@ class Group:
     def leaves_in(self, states: States, gradients: Sequence[list[Tensor]] = ()) -> Leaves:
         return self.leaves([states[param] for param in self.params], gradients)
 
-    def job(self, states: States, gradients: Sequence[list[Tensor]], idle: Collection[int]) -> Job | None:
-        """The job for the last step's kernels, if nothing has changed since."""
+    def run_as_before(self, states: States, gradients: Sequence[list[Tensor]], idle: Collection[int]) -> Run | None:
+        """A run for the last step's `Bound`, which checks the arrays. None if the state needs any attention first."""
+        entries: list[Array] = list(map(states.get, self.params))
+        if not (self.is_aligned and self.counts.are_viewed_by(entries)) or self.has_differences:
+            return None
+        count, carried = self.counts.of(idle)
+        if self.recipe.begin and self._rows_to_begin(idle):
+            return None
+        arrays = self.params.copy()
+        for key in self.slot_keys.values():
+            for entry in entries:  # a comprehension would cost a small step a few per cent
+                arrays.append(entry.get(key))
+        for key in self.companions.values():
+            arrays += [entry[key] for entry in entries if key in entry]
+        for column in gradients:
+            arrays += column
+        return Run(self.route, arrays, count, self.lr(), carried, idle)
+
+    def job_as_before(self, states: States, gradients: Sequence[list[Tensor]], idle: Collection[int]) -> Job | None:
+        """The job for this group's last kernels, if its state has not changed since."""
         entries = list(map(states.get, self.params))
         if not (self.is_aligned and self.counts.are_viewed_by(entries)):
             return None
@@ -169,8 +188,7 @@ class Group:
             leaves = self.leaves(entries, gradients)
         except (AttributeError, KeyError):  # state is missing
             return None
-        fused = self.cache.known(leaves, True)
-        return self.job_on(leaves, idle, fused) if fused or self._is_sparse_as_before(leaves) else None
+        return self.job_on(leaves, idle) if self.cache.fits(leaves, True) or self._is_sparse_as_before(leaves) else None
 
     def _is_sparse_as_before(self, leaves: Leaves) -> bool:
         """The plan of a sparse step is for the gathered rows, so it cannot tell whether the state still fits."""
@@ -180,24 +198,23 @@ class Group:
         last, self.sparse_traits = self.sparse_traits, [torch.is_tensor(a) and TORCH.traits(a) for a in arrays]
         return last == self.sparse_traits
 
-    def job_on(self, leaves: Leaves, idle: Collection[int], fused: Any = None) -> Job:
+    def job_on(self, leaves: Leaves, idle: Collection[int]) -> Job:
         count, carried = self.counts.of(idle)
-        return Job(self.route, leaves, count, self.lr(), carried, self.cache, idle, fused)
+        return Job(self.route, leaves, count, self.lr(), carried, self.cache, idle)
 
     def job_for_one(self, states: States, row: int, gradient: Tensor | None = None) -> Job:
         """A job for one parameter, for a stage that needs no `lr`."""
         leaves = self.leaves([states[self.params[row]]], [] if gradient is None else [[gradient]], slice(row, row + 1))
         columns = {name: [a.detach()] for name, (a,) in leaves.columns.items() if a is not None}
         count, *carried = self.counts.table[:, row].tolist()
-        numbers = dict(zip(self.counts.names, carried, strict=True))
-        return Job(self.route, leaves._replace(columns=columns), int(count), 0.0, numbers, cache_if_large(leaves))
+        return Job(self.route, leaves._replace(columns=columns), int(count), 0.0, carried, cache_if_large(leaves))
 
-    def prepared(self, stage: str, job: Job, rows: Collection[int]) -> tuple[Run, list[Write]]:
+    def prepared(self, stage: Stage, job: Job, rows: Collection[int]) -> tuple[Run, list[Write]]:
         """A stage that reads no gradient, in place on some rows of a job: its run, and the writes that complete it."""
         idle = set(range(len(self.params))).difference(rows)
         count, carried = self.counts.of(idle)
-        (run,), writes, _ = engine.prepared([job._replace(count=count, carried=carried, idle=idle)], True, stage)
-        return run, writes
+        prepared = engine.prepare([job._replace(count=count, carried=carried, idle=idle)], True, stage)
+        return prepared.runs[0], prepared.writes
 
     def least_point_share(self, table: np.ndarray) -> float:
         """Over the parameters, the least share by which the last step has moved the point to evaluate."""
@@ -211,7 +228,12 @@ class Group:
         for param in self.params if self.has_differences else ():
             entry_state.settle_difference(states[param], param)
         self.has_differences = False
-        if self.recipe.begin and not self.counts.steps.all() and not self.options.get("refreshed"):
-            for row, count in enumerate(self.counts.steps):
-                if count == 0 and row not in idle:
-                    engine.step([self.job_for_one(states, row)], True, stage="begin")
+        if self.recipe.begin:
+            for row in self._rows_to_begin(idle):
+                engine.step([self.job_for_one(states, row)], True, stage="begin")
+
+    def _rows_to_begin(self, idle: Collection[int]) -> list[int]:
+        counts = self.counts.steps.tolist()
+        if 0 not in counts or self.options.get("refreshed"):
+            return []
+        return [row for row, count in enumerate(counts) if count == 0 and row not in idle]

@@ -3,13 +3,13 @@
 from collections.abc import Collection
 from math import prod
 from types import NoneType, SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from trackopt._engine.repeat import Repeat
+from trackopt._engine.bound import Bound
 from trackopt._protocol.rule import Rule, layers, require_rule
 from trackopt._recipe.recipe import EXTRA_STEPS
 from trackopt._state.keys import SCALAR
@@ -35,6 +35,16 @@ class _Unnamed:
     __eq__ = __hash__ = __contains__ = __getattr__ = __getitem__ = __str__ = __len__ = _refuse
 
 
+class LastStep(NamedTuple):
+    """What takes the next step, if the `groups` are the same, and the same ones among them have gradients."""
+
+    bound: Bound
+    groups: list[Group]
+    stepping: list[Group]
+    resting: list[Group]
+    has_lockstep: bool
+
+
 class Groups:
     """Kept beside `param_groups`, which stay plain data: a group names its rule by its place in `rules`."""
 
@@ -43,7 +53,7 @@ class Groups:
         self.rules: list[Rule] = []
         self.templates: list[dict[str, Template]] = []  # for each rule, by label
         self.all: list[Group] = []
-        self.repeat: tuple[Repeat, list[Group]] | None = None  # of the last step, and the groups that it had
+        self.last_step: LastStep | None = None
         self._may_hold_stale_state = False
         self._taken: set[int] = set()
         self._given: dict[Tensor, Any] = {}
@@ -101,7 +111,7 @@ class Groups:
                 if states[param].get("step", 1) == 0:
                     del states[param]
             self._may_hold_stale_state = False
-        self.repeat = None
+        self.last_step = None
         unfrozen = set() if is_new else set(group.others)
         new = unfrozen.intersection(group.align(states, given, wanted))
         if new and group.recipe.averages:

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trackopt._engine import traces
+from trackopt._engine import analysis
+from trackopt._engine.programs import schedule_of
 from trackopt._protocol.rule import Rule, layers, recipe_of
 from trackopt._recipe.checks import require
-from trackopt._recipe.passes import Gradient, Whole
+from trackopt._recipe.passes import Gradient
 from trackopt._recipe.recipe import Recipe, Route
-from trackopt._recipe.source import OPAQUE, copy_of
+from trackopt._recipe.source import copy_of
 from trackopt.rules.wrappers import Compact
 from trackopt.torch._groups.group_options import builder, options_of
 from trackopt.torch._state.torch_names import state_keys
@@ -70,7 +71,7 @@ class Template:
             type(layer).learning_rate is not Rule.learning_rate for layer in layers(self.rule)
         ):
             raise TypeError("in torch, lr is a number or a tensor; for a function use lr_scheduler.LambdaLR")
-        traces.begin_run(recipe)
+        analysis.begin_run(recipe)
         self.reads_own_lr = self._reads_own_lr()
         watched = [key for key in self.defaults if key != "lr" or self.reads_own_lr]
         watched += [*self._amendable, "compact"]
@@ -100,14 +101,9 @@ class Template:
 
     def _reads_own_lr(self) -> bool:
         """Whether the rule may read `self.lr` and not only `k.lr`, so that a new value needs a new recipe."""
-        source, reads = recipe_of(_with_lr(self.build(self.defaults), OPAQUE)).source, traces.Reads()
-        try:
-            recipe = source.remake(source.numbers, reads)._replace(source=source._replace(form=object()))
-            rehearsed = [traces.rehearsal(recipe, stage) for stage in ("step", "begin", "restart", "point")]
-        except Exception:
+        if schedule_of(self.recipe).has_whole_pass:  # no trace shows what that reads
             return True
-        is_unseen = str in map(type, rehearsed) or any(isinstance(step, Whole) for _, step in recipe.step)
-        return reads.saw_opaque or is_unseen
+        return analysis.reads_mutable_fields(recipe_of(_with_lr(self.build(self.defaults), object())))
 
 
 def _amended(rule: Any, amendments: Mapping[str, Any]) -> Rule:

@@ -10,8 +10,9 @@ from importlib import import_module
 from traceback import walk_stack
 from typing import Any
 
-from trackopt._engine import traces
-from trackopt._recipe.passes import Sums, Whole
+from trackopt._engine.analysis import why_not_elementwise
+from trackopt._engine.programs import schedule_of
+from trackopt._engine.schedule import Reduce
 from trackopt.torch import _views
 from trackopt.torch._groups.group import Group
 from trackopt.torch._state.saving import ROUTE_KEY
@@ -66,13 +67,13 @@ def is_called_by_distributed_checkpoint() -> bool:
 
 def _needs(group: Group, cuts_tensors: bool) -> Iterator[str]:
     recipe = group.recipe
-    for _, step in recipe.step:
-        if isinstance(step, Sums | Whole) and (step.over == "all" or cuts_tensors):
-            scope = "global" if step.over == "all" else "per-tensor"
-            yield f"{scope} sums" if isinstance(step, Sums) else "a pass over whole tensors"
+    for operation in schedule_of(recipe).beyond_elements:
+        if operation.over == "all" or cuts_tensors:
+            scope = "global" if operation.over == "all" else "per-tensor"
+            yield f"{scope} sums" if isinstance(operation, Reduce) else "a pass over whole tensors"
     if recipe.second_gradient:
         yield "an anchor"
     if recipe.point:
         yield "a query point"
-    if cuts_tensors and isinstance(traces.rehearsal(recipe), str):
+    if cuts_tensors and why_not_elementwise(recipe):
         yield "maths that is not elementwise"

@@ -8,8 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from trackopt._engine.commit import Write, commit
-from trackopt._engine.engine import Job
-from trackopt._engine.fused import cache_if_large
+from trackopt._engine.engine import Job, cache_if_large
 from trackopt.torch import _model
 from trackopt.torch._groups.group import Group, States
 from trackopt.torch._modes import running_statistics
@@ -46,6 +45,13 @@ class Averages:
             self._searched_for = [group.listed for group in groups]
         return self._statistics
 
+    def follow_steps(self, groups: Sequence[Group]) -> bool:
+        """Whether `after_step` has anything to do."""
+        for group in groups:
+            if group.recipe.point_share:
+                return True
+        return self.is_optimizer_loaded
+
     def after_step(self, groups: Sequence[Group], states: States, tables: Mapping[Group, np.ndarray]) -> list[Write]:
         """The writes that end a step. `tables` has the new counts and carried numbers of the groups that took it."""
         writes: list[Write] = [partial(setattr, self, "is_optimizer_loaded", False)]
@@ -66,8 +72,8 @@ class Averages:
             rows = [row for row, param in enumerate(group.params) if param in self.loaded_params]
             if rows and group.recipe.forget:
                 leaves = group.leaves_in(states)
-                run, own = group.prepared("forget", Job(group.route, leaves, 0, 0.0, {}, cache_if_large(leaves)), rows)
-                writes += [*own, group.counts.writer(group.counts.table_after(run, group.counts.table))]
+                run, own = group.prepared("forget", Job(group.route, leaves, 0, 0.0, [], cache_if_large(leaves)), rows)
+                writes += [*own, group.counts.writer(group.counts.table_after(run, group.counts.table, {}))]
         for statistic in self._statistics:
             if (statistic.layer, statistic.name) in self.loaded_buffers:
                 writes.append(partial(statistic.drop, states))

@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import islice
@@ -17,9 +17,10 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 from trackopt._engine import engine
 from trackopt._engine.commit import Write
-from trackopt._engine.engine import Run
-from trackopt._engine.fused import PlanCache
-from trackopt._recipe.passes import Sums, Whole
+from trackopt._engine.engine import Cache
+from trackopt._engine.programs import schedule_of
+from trackopt._engine.run import Run
+from trackopt._engine.schedule import Reduce
 from trackopt.backends.arrays.torch import TORCH
 from trackopt.torch._groups.group import Group
 from trackopt.torch._groups.registry import Groups
@@ -31,9 +32,9 @@ def _obstacles(group: Group) -> Iterator[str]:
     recipe, distributed = group.recipe, torch.distributed
     if recipe.second_gradient:
         yield f"{recipe.name} needs two gradients"
-    for _, step in recipe.step:
-        if isinstance(step, Sums | Whole) and step.over == "all":
-            yield f"{recipe.name} needs {'global sums' if isinstance(step, Sums) else 'all tensors at once'}"
+    for operation in schedule_of(recipe).beyond_elements:
+        if operation.over == "all":
+            yield f"{recipe.name} needs {'global sums' if isinstance(operation, Reduce) else 'all tensors at once'}"
     if recipe.lockstep:
         yield f"{recipe.name} steps all parameters together"
     is_one_of_several = distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
@@ -106,7 +107,7 @@ class InBackward:
         self.scalers_seen: int | None = None
         self.is_open = False
         self.stepped: set[Tensor] = set()
-        self.caches: dict[Tensor, PlanCache] = {}
+        self.caches: dict[Tensor, Cache] = {}
 
     def refuse_grad_scaler(self) -> None:
         # Each instance holds its type, so the slow search is needed only when that count has changed.
@@ -143,7 +144,7 @@ class Block:
         groups = [group for group in self.groups.aligned(self.optimizer.param_groups, states) if group.members]
         for group in groups:
             self._require_possible(group)
-        kept.caches = {param: kept.caches.get(param) or PlanCache() for group in groups for param in group.params}
+        kept.caches = {param: kept.caches.get(param) or Cache() for group in groups for param in group.params}
         self.stepped: set[Tensor] = set()
         with ExitStack() as hooks:
             hooks.callback(_restore, self.stepped)
@@ -205,9 +206,9 @@ class Block:
             self._require_possible(group)
         row, counts = group.row_of[param], group.counts
 
-        def record(runs: list[Run]) -> list[Write]:
+        def record(runs: Sequence[Run]) -> list[Write]:
             return [
-                partial(np.copyto, counts.table[:, row], [runs[0].count(), *runs[0].carried().values()]),
+                partial(np.copyto, counts.table[:, row], [runs[0].new_count(), *runs[0].new_carried()]),
                 partial(TORCH.mark_written, [param]),
                 partial(self.stepped.add, param),
                 partial(setattr, param, "grad", None),

@@ -66,7 +66,7 @@ def _restored(group: Group, states: States, row: int) -> list[tuple[Tensor, Tens
     now, query = _views.local(param), _views.local(states[param][QUERY].to(param.device, param.dtype))
     entry_state.settle_difference(states[param], query)
     job = group.job_for_one(states, row)
-    (run,) = engine.step([job._replace(leaves=job.leaves.with_columns({PARAMS: [query]}))], False, stage="point")
+    (run,) = engine.step([job._replace(leaves=job.leaves.with_columns({PARAMS: [query]}))], False, stage="point").runs
     (expected,) = run.columns[PARAMS]
     if now.is_meta or torch.equal(now, expected) or torch.equal(now, query):
         return [(now, query)]

@@ -1,25 +1,25 @@
 """`step(closure)` and `refresh(closure)` for the rules that take their gradients themselves."""
 
-from contextlib import nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from trackopt._engine import engine
 from trackopt._engine.commit import Write, commit
-from trackopt._engine.engine import Run
+from trackopt._engine.run import Run
 from trackopt.backends.arrays.torch import TORCH
 from trackopt.torch import _views
 from trackopt.torch._groups.group import Group, States
 from trackopt.torch._groups.registry import Groups
 from trackopt.torch._modes import closure_passes
 from trackopt.torch._modes.closure_passes import Closure, Closures
-from trackopt.torch._update import update
+from trackopt.torch._update import Update
 
 
-def step(closures: Closures, groups: Groups, states: States, closure: Closure | None) -> Any:
+def step(closures: Closures, groups: Groups, states: States, closure: Closure | None) -> object:
     closure, params, guard = _prepared(closures, groups.all, states, closure, "step")
     for group in groups.all:
         if not group.options.get("refreshed", True):
@@ -33,9 +33,9 @@ def step(closures: Closures, groups: Groups, states: States, closure: Closure | 
     }
     undo: list[Write] = []
 
-    def conclude(runs: dict[Group, Run]) -> list[Write]:
+    def conclude(runs: Sequence[Run]) -> list[Write]:
         """A parameter that stood still has its previous point where it is."""
-        is_taken = not all(run.skipped for run in runs.values())
+        is_taken = not all(run.skipped for run in runs)
         still = [
             param
             for group in groups.all
@@ -48,14 +48,14 @@ def step(closures: Closures, groups: Groups, states: States, closure: Closure | 
     try:
         loss, *both = closures.paired(closure, params, anchors, guard, undo)
         g, h = (dict(zip(params, column, strict=True)) for column in both)
-        update(groups, states, (g.get, h.get), conclude)
+        Update(groups, states, (g.get, h.get), conclude).take()
     except BaseException:
         commit(undo)
         raise
     return loss
 
 
-def refresh(closures: Closures, groups: Groups, states: States, closure: Closure | None) -> Any:
+def refresh(closures: Closures, groups: Groups, states: States, closure: Closure | None) -> object:
     closure, params, guard = _prepared(closures, groups.all, states, closure, "refresh")
     undo: list[Write] = []
     try:
@@ -64,7 +64,7 @@ def refresh(closures: Closures, groups: Groups, states: States, closure: Closure
             if group.recipe.restart:
                 for row, param in enumerate(group.params):
                     job = group.job_for_one(states, row, torch.zeros_like(param) if param.grad is None else param.grad)
-                    (run,) = engine.step([job], False, stage="restart")
+                    (run,) = engine.step([job], False, stage="restart").runs
                     writes += [
                         partial(TORCH.write, job.leaves.columns[name][0], a) for name, (a,) in run.columns.items()
                     ]
@@ -78,7 +78,7 @@ def refresh(closures: Closures, groups: Groups, states: States, closure: Closure
 
 def _prepared(
     closures: Closures, groups: list[Group], states: States, closure: Closure | None, method: str
-) -> tuple[Closure, list[Tensor], Any]:
+) -> tuple[Closure, list[Tensor], AbstractContextManager[object]]:
     """The closure, all parameters, and the context that guards a pass against half precision."""
     name = next(group for group in groups if not group.template.is_frozen).template.name
     if closure is None:

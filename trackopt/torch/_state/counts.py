@@ -1,20 +1,20 @@
 """The step counts and carried numbers of a group's parameters."""
 
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import starmap
 from operator import call
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from trackopt._engine.commit import Write
-from trackopt._engine.engine import Run
-from trackopt._recipe.recipe import Recipe
+from trackopt._engine.run import Run
+from trackopt._recipe.recipe import Number, Recipe
 from trackopt._state.keys import SCALAR
+from trackopt.backends.arrays import Array
 
 _data_ptr = Tensor.data_ptr
 
@@ -30,7 +30,7 @@ class Counts:
     until a user replaces one. Those in shared memory stay there, and are read anew for each step.
     """
 
-    def __init__(self, recipe: Recipe, entries: Sequence[dict[str, Any]]) -> None:
+    def __init__(self, recipe: Recipe, entries: Sequence[dict[str, Array]]) -> None:
         firsts = first_values(recipe)
         self.names = list(recipe.carried)
         self.table = np.array([[float(entry.get(key, first)) for entry in entries] for key, first in firsts.items()])
@@ -45,7 +45,7 @@ class Counts:
                 else:
                     entry[key] = views[place]
 
-    def are_viewed_by(self, entries: Sequence[Any]) -> bool:
+    def are_viewed_by(self, entries: Sequence[Array]) -> bool:
         try:
             for key, addresses in self.addresses.items():
                 for entry, address in zip(entries, addresses, strict=True):
@@ -55,7 +55,7 @@ class Counts:
             return False
         return True
 
-    def of(self, idle: Collection[int]) -> tuple[Any, dict[str, Any]]:
+    def of(self, idle: Collection[int]) -> tuple[Number, list[Number]]:
         """The count and the carried numbers: scalars if all rows but the idle ones agree, and else vectors."""
         firsts = []
         for values in self.table.tolist():
@@ -63,25 +63,34 @@ class Counts:
                 values = [value for row, value in enumerate(values) if row not in idle] or values
             if values.count(values[0]) < len(values) and not np.isnan(values).all():
                 steps, *carried = self.table.copy()
-                return steps, dict(zip(self.names, carried, strict=True))
+                return steps, carried
             firsts.append(values[0])
-        return int(firsts[0]), dict(zip(self.names, firsts[1:], strict=True)) if self.names else {}
+        return int(firsts[0]), firsts[1:]
 
-    def table_after(self, run: Run, before: np.ndarray, reports: Mapping[str, float] | None = None) -> np.ndarray:
-        """A copy of a table with a run's numbers in it. What a guard `reports` goes to the idle parameters too."""
-        table, idle, reports = before.copy(), list(run.job.idle), reports or {}
-        count = run.count() if run.stage == "step" else run.job.count
-        for row, (name, value) in enumerate({"": count, **run.carried(), **reports}.items()):
-            if run.stage == "rest" and name not in run.recipe.numbers_of_averages:
-                continue  # the table may already have this step's reports
-            table[row] = value
-            if idle and name not in reports:
-                table[row, idle] = before[row, idle]
+    def table_after(self, run: Run, before: np.ndarray, reports: dict[int, float]) -> np.ndarray:
+        """A copy of a table with a run's numbers in it.
+
+        Args:
+            reports: The numbers of a guard, by their position among the carried ones. Idle parameters get them too.
+        """
+        table, stage = before.copy(), run.programs.stage
+        if stage == "step":
+            table[0] = run.new_count()
+        if self.names:
+            for position, number in enumerate(run.new_carried()):
+                # For the stage "rest", the table may already have this step's reports.
+                if stage != "rest" or self.names[position] in run.recipe.numbers_of_averages:
+                    table[1 + position] = number
+        if run.idle:
+            idle = list(run.idle)
+            table[:, idle] = before[:, idle]
+        for position, number in reports.items():
+            table[1 + position] = number
         return table
 
     def writer(self, table: np.ndarray) -> Write:
         if not self.shared:
-            return partial(np.copyto, self.table, table)
+            return partial(self.table.__setitem__, ..., table)
         # A count is added to, since other processes may have stepped meanwhile. The iterator makes that happen once.
         changes = [
             (Tensor.fill_, number, table[at]) if at[0] else (Tensor.add_, number, int(table[at] - self.table[at]))

@@ -1,0 +1,68 @@
+"""Writes a program on a step's numbers as a Python function on floats, which are quicker than NumPy's scalars."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+
+from trackopt.backends.ir.trace import LIBM, LIBM_BINARY, Program
+
+Numbers = dict[str, float]
+_EXPRESSIONS = {
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "divide": "{0} / {1}",
+    "negative": "-{0}",
+    "abs": "abs({0})",
+    "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+    "greater": "{0} > {1}",
+    "greater_equal": "{0} >= {1}",
+    "equal": "{0} == {1}",
+    "not_equal": "{0} != {1}",
+    "logical_and": "{0} and {1}",
+    "logical_or": "{0} or {1}",
+    "logical_xor": "{0} is not {1}",
+    "where": "{1} if {0} else {2}",
+    **{name: name + "({0})" for name in ("sqrt", *LIBM)},
+    **{name: name + "({0}, {1})" for name in LIBM_BINARY},
+    "floor": "copysign(floor({0}), {0})",  # Python's gives an int, which has no sign at 0
+    "ceil": "copysign(ceil({0}), {0})",
+}
+_FUNCTIONS = {name: getattr(math, name) for name in ("sqrt", *LIBM, *LIBM_BINARY)}
+
+
+@lru_cache(maxsize=1024)
+def compile_numbers(
+    program: Program, names: tuple[str, ...], flags: frozenset[str]
+) -> Callable[..., Callable[[Numbers], Numbers]]:
+    """A function that takes the program's constants, and gives a function from numbers to those and the new ones.
+
+    That function raises `ArithmeticError` or `ValueError` where NumPy would give inf or NaN.
+
+    Args:
+        names: The numbers that the program's first scalars are. Its other scalars are the constants.
+        flags: The results that are booleans.
+    """
+    constants = [f"c{position}" for position in range(len(names), program.n_scalars)]
+    lines: list[str] = []
+    values: list[str] = []  # the variable that holds each node
+    for index, (op, *operands) in enumerate(program.nodes):
+        if op == "scalar" and operands[0] >= len(names):
+            values.append(f"c{operands[0]}")
+            continue
+        if op == "scalar":
+            lines.append(f"v{index} = k[{names[operands[0]]!r}]")
+        else:
+            lines.append(f"v{index} = " + _EXPRESSIONS[op].format(*[values[operand] for operand in operands]))
+        values.append(f"v{index}")
+    lines.append("k = k.copy()")
+    for name, node in program.stores:
+        lines.append(f"k[{name!r}] = {values[node]} != 0" if name in flags else f"k[{name!r}] = {values[node]}")
+    body = "".join(f"        {line}\n" for line in lines)
+    source = (
+        f"def with_constants({', '.join(constants)}):\n    def derive(k):\n{body}        return k\n    return derive"
+    )
+    namespace = dict(_FUNCTIONS)
+    exec(compile(source, "<the numbers of a step>", "exec"), namespace)
+    return namespace["with_constants"]

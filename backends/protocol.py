@@ -1,0 +1,66 @@
+"""What the engine asks of a compiler, which turns traced programs into kernels for some kind of array."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from trackopt.backends.arrays import Adapter, Array
+from trackopt.backends.arrays.layout import Layout
+from trackopt.backends.ir.signature import Signature
+
+# The values of a program's "scalar" nodes. It is one list if the tensors share them, and otherwise a float64 matrix
+# with a row for each tensor.
+Scalars = list[float] | np.ndarray
+Sums = Sequence[float]  # the first tensor's, in the order of `program.sums`, then the second tensor's, and so on
+# A function that runs a kernel, and one that then gives its sums, or None if the program has none.
+# The first is the only one that may write. It must not fail, and after an interrupt it is called a second time,
+# when it must do only what is still left to do.
+Launch = tuple[Callable[[], object], Callable[[], Sums] | None]
+
+
+class Task(NamedTuple):
+    """One program, to be run on each element of some tensors that lie on one device.
+
+    A tensor is a parameter with its state and gradients. Its operands are the arrays that `program.loads` names, and
+    then those that `program.stores` names. In a step in place, an array may be both loaded and stored.
+
+    Attributes:
+        signature: The program, and the dtypes of the operands.
+        adapter: The arrays' library.
+        places: For each tensor, the position of each operand in the `arrays` that `Kernel.bind` gets.
+        layouts: For each tensor, the shape, strides and dtype of each operand. They are the same on every step.
+        is_dense: Whether the operands of each tensor fill blocks of memory in one order. If not, there is one tensor.
+    """
+
+    signature: Signature
+    adapter: Adapter
+    places: Sequence[Sequence[int]]
+    layouts: Sequence[Sequence[Layout]]
+    is_dense: bool
+
+
+class Kernel(Protocol):
+    """A compiled task. It is kept from step to step and shared between threads, so it must keep no array."""
+
+    def bind(self, arrays: list[Array], addresses: bytes, scalars: Scalars, idle: Sequence[int], /) -> Launch:
+        """Do all of one step's work that can fail, and write nothing.
+
+        Args:
+            arrays: All arrays of this step. `Task.places` says which are the operands.
+            addresses: The address of each, as a 64-bit integer, for a kernel that works on raw memory.
+            scalars: The step's numbers.
+            idle: The tensors to leave alone, by their position in the task. Their sums are 0.
+        """
+
+
+class Compiler(Protocol):
+    """Makes kernels. `rule.backend(params)` reports its `name`."""
+
+    name: str
+
+    def why_unsupported(self, adapter: Adapter, arrays: Sequence[Array], /) -> str | None:
+        """Why it cannot serve these arrays, which lie on one device. None if it can."""
+
+    def compile(self, task: Task, /) -> Kernel:
+        """It is called once for each program, until the arrays' layouts change."""

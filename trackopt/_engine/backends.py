@@ -1,0 +1,51 @@
+"""The back ends, and which of them serves each parameter."""
+
+from trackopt._engine.kernels import Kernels
+from trackopt._engine.reference import REFERENCE
+from trackopt._engine.run import Backend, Binding
+from trackopt._state.codecs import PARAMS
+from trackopt._state.leaves import Leaves
+from trackopt.backends.arrays import Adapter, Array
+from trackopt.backends.cpu.kernels import Llvm
+from trackopt.backends.cuda import Cuda
+
+# The first that supports a device's arrays gets them. The reference supports all, so it stays last.
+BACKENDS: list[Backend] = [Kernels(Llvm()), Kernels(Cuda()), REFERENCE]
+
+
+def backend_for(adapter: Adapter, arrays: list[Array]) -> Backend:
+    """For arrays on one device."""
+    return next(backend for backend in BACKENDS if backend.why_unsupported(adapter, arrays) is None)
+
+
+def why_no_kernel(adapter: Adapter, arrays: list[Array]) -> str | None:
+    """Why the reference has to serve these arrays, which lie on one device."""
+    if backend_for(adapter, arrays) is not REFERENCE:
+        return None
+    reasons = [backend.why_unsupported(adapter, arrays) for backend in BACKENDS]
+    return "; ".join(dict.fromkeys(filter(None, reasons)))
+
+
+def rows_by_device(adapter: Adapter, params: list[Array]) -> list[list[int]]:
+    rows: dict[str, list[int]] = {}
+    for row, x in enumerate(params):
+        rows.setdefault(str(adapter.device(x)), []).append(row)
+    return list(rows.values())
+
+
+def bind_leaves(leaves: Leaves, inplace: bool) -> Binding | None:
+    """A binding for checked arrays. There is none if the reference has to serve any of them, which then serves all."""
+    if leaves.adapter.why_traced(leaves.arrays(), inplace):
+        return None
+    chosen = []
+    for rows in rows_by_device(leaves.adapter, leaves.columns[PARAMS]):
+        arrays = [column[row] for column in leaves.columns.values() for row in rows if column[row] is not None]
+        chosen.append((backend_for(leaves.adapter, arrays), rows))
+    return None if any(backend is REFERENCE for backend, _ in chosen) else Binding(leaves, inplace, chosen)
+
+
+def addresses_if_bound(binding: Binding | None, leaves: Leaves, arrays: list[Array], inplace: bool) -> bytes | None:
+    """The addresses of the leaves' arrays, if they would pass the same checks as those of an earlier binding."""
+    if binding is None or binding.inplace != inplace or binding.plan.columns != [*leaves.columns]:
+        return None
+    return None if leaves.adapter.why_traced(arrays, inplace) else binding.read_addresses(arrays)

@@ -1,0 +1,196 @@
+"""The back end that runs traced programs as the kernels of a `Compiler`."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from operator import call
+from typing import NamedTuple
+
+import numpy as np
+
+from trackopt._engine.plan import Plan, picker
+from trackopt._engine.run import NamedSums, Run
+from trackopt._engine.schedule import Map, Reduce
+from trackopt._engine.traces import Trace, Untraced
+from trackopt._state.codecs import PARAMS, arithmetic_dtype
+from trackopt._state.leaves import Columns
+from trackopt.backends.arrays import Adapter, Array
+from trackopt.backends.arrays.layout import Layout
+from trackopt.backends.cpu.reader import reader_of
+from trackopt.backends.ir.signature import Signature
+from trackopt.backends.ir.trace import Program
+from trackopt.backends.protocol import Compiler, Kernel, Launch, Sums, Task
+
+
+class Kernels:
+    def __init__(self, compiler: Compiler) -> None:
+        self.compiler, self.name = compiler, compiler.name
+
+    def why_unsupported(self, adapter: Adapter, arrays: list[Array]) -> str | None:
+        return self.compiler.why_unsupported(adapter, arrays)
+
+    def compile(self, plan: Plan, rows: list[int], trace: Trace, in_place: bool, is_last: bool) -> "_Calls":
+        return _Calls(self.compiler, plan, rows, trace.programs, in_place, is_last)
+
+
+class _Call(NamedTuple):
+    """One kernel, which of the trace's programs it runs, and on which rows."""
+
+    kernel: Kernel
+    variant: int
+    rows: list[int]
+
+
+class _NewColumn(NamedTuple):
+    """The rows of a column that the kernels fill, or None for all, and where their arrays are among the new ones."""
+
+    name: str
+    rows: list[int] | None
+    arrays: slice
+
+
+def is_dense(program: Program, layouts: list[Layout]) -> bool:
+    """Whether walking through each array's memory visits the same indices in one order, which for blocks is C's."""
+    orders = [layout.order() for layout in layouts]
+    if program.is_blocked:
+        return all(order is not None and list(order) == sorted(order) for order in orders)
+    return orders[0] is not None and orders.count(orders[0]) == len(orders)
+
+
+class _Calls:
+    """One operation on some rows, as few kernel calls as their dtypes, devices and layouts allow.
+
+    Results that are not written in place go into new arrays, which follow the step's own in its list of arrays.
+    """
+
+    def __init__(
+        self,
+        compiler: Compiler,
+        plan: Plan,
+        rows: list[int],
+        programs: tuple[Program, ...],
+        in_place: bool,
+        is_last: bool,
+    ) -> None:
+        self.plan, self.n_rows, self.sum_names = plan, len(plan.paths), programs[0].sum_names
+        variants = {row: plan.storage.codecs.index(plan.codecs[row]) for row in rows}
+        rows_storing: dict[str, list[int]] = {}
+        for row in rows:
+            for name, _ in programs[variants[row]].stores:
+                rows_storing.setdefault(name, []).append(row)
+        self.layouts = plan.layouts.copy()
+        self.new_columns: list[_NewColumn] = []
+        self.likes: list[int] = []  # for each new array, the place of the one whose shape and device it has
+        self.stored_at: dict[tuple[str, int], int] = {}
+        for name, own in rows_storing.items():
+            if in_place:
+                self.stored_at |= {(name, row): plan.places[row][name] for row in own}
+            else:
+                self._add_column(name, own, is_last)
+        self.overwritten = list(self.stored_at.values()) if in_place else []
+        self.pick_overwritten = picker(self.overwritten)
+        self.makers: list[Callable[[], Array]] = []
+        self.calls = self._compiled(compiler, programs, variants)
+        self.is_one_call = [len(each.rows) for each in self.calls] == [self.n_rows]
+
+    def _add_column(self, name: str, rows: list[int], is_last: bool) -> None:
+        arrays = slice(len(self.likes), len(self.likes) + len(rows))
+        self.new_columns.append(_NewColumn(name, None if len(rows) == self.n_rows else rows, arrays))
+        for row in rows:
+            self.likes.append(self.plan.places[row][name if is_last else PARAMS])
+            like = self.plan.layouts[self.likes[-1]].contiguous()
+            self.stored_at[name, row] = len(self.layouts)
+            self.layouts.append(like if is_last else like._replace(dtype=arithmetic_dtype(like.dtype)).contiguous())
+
+    def _compiled(self, compiler: Compiler, programs: tuple[Program, ...], variants: dict[int, int]) -> list[_Call]:
+        groups: dict[tuple[Signature, int, object, int | None], dict[int, list[int]]] = {}
+        for row, variant in variants.items():
+            program, reads = programs[variant], self.plan.places[row]
+            params = self.layouts[reads[PARAMS]]
+            if params.size and (program.stores or program.sums):
+                loads = [reads[name] for name in program.loads]
+                stores = [self.stored_at[name, row] for name, _ in program.stores]
+                signature = Signature(program, params.dtype, self._dtypes(loads), self._dtypes(stores))
+                alone = None if is_dense(program, [self.layouts[place] for place in loads + stores]) else row
+                groups.setdefault((signature, variant, self.plan.devices[row], alone), {})[row] = loads + stores
+        calls = []
+        for (signature, variant, _, alone), places in groups.items():
+            layouts = [[self.layouts[place] for place in own] for own in places.values()]
+            task = Task(signature, self.plan.adapter, list(places.values()), layouts, is_dense=alone is None)
+            calls.append(_Call(compiler.compile(task), variant, list(places)))
+        return calls
+
+    def _dtypes(self, places: list[int]) -> tuple[str, ...]:
+        return tuple([self.layouts[place].dtype for place in places])
+
+    def map(self, run: Run, operation: Map, trace: Trace | Untraced, columns: Columns) -> None:
+        arrays, addresses = run.arrays, run.addresses
+        if self.likes:
+            new = [*map(call, self.makers)] if self.makers else self._first_new_arrays(arrays)
+            arrays, addresses = arrays + new, addresses + self.read_new_addresses(new)  # type: ignore[operator]
+            for name, rows, own in self.new_columns:
+                if rows is None:
+                    columns[name] = new[own]
+                else:  # the other rows keep their arrays, or get them from another back end
+                    old = run.leaves.columns
+                    column = columns.setdefault(name, list(old.get(name, old[PARAMS])))
+                    for row, array in zip(rows, new[own], strict=True):
+                        column[row] = array
+        elif self.overwritten:
+            written = self._overwritten_but(run.idle, arrays) if run.idle else self.pick_overwritten(arrays)
+            run.launches.append(partial(run.adapter.mark_written, written))
+        for each in self.calls:
+            run.launches.append(_launch(each, run, trace, arrays, addresses)[0])
+
+    def _first_new_arrays(self, arrays: list[Array]) -> list[Array]:
+        adapter, new_layouts = self.plan.adapter, self.layouts[len(self.plan.layouts) :]
+        makers = [adapter.maker(arrays[like], new.dtype) for like, new in zip(self.likes, new_layouts, strict=True)]
+        new = list(map(call, makers))
+        self.read_new_addresses = reader_of(adapter, new)
+        self.makers = makers  # last, since another thread may be looking
+        return new
+
+    def _overwritten_but(self, idle: Collection[int], arrays: list[Array]) -> list[Array]:
+        return [arrays[place] for place in self.overwritten if self.plan.cells[place][1] not in idle]
+
+    def reduce(self, run: Run, operation: Reduce, trace: Trace | Untraced) -> Callable[[], NamedSums]:
+        waits = []
+        for each in self.calls:
+            start, wait = _launch(each, run, trace, run.arrays, run.addresses)
+            start()
+            waits.append(wait)
+        return partial(self._sums, waits)
+
+    def _sums(self, waits: list[Callable[[], Sums] | None]) -> NamedSums:
+        if self.is_one_call and waits[0] is not None:
+            return self.sum_names, waits[0]()
+        sums = np.zeros((self.n_rows, len(self.sum_names)))
+        for each, wait in zip(self.calls, waits, strict=True):
+            if wait is not None:
+                sums[each.rows] = np.reshape(wait(), (len(each.rows), -1))
+        return self.sum_names, sums.reshape(-1).tolist()
+
+
+def _launch(each: _Call, run: Run, trace: Trace | Untraced, arrays: list[Array], addresses: bytes) -> Launch:
+    assert type(trace) is Trace
+    kernel, variant, rows = each
+    idle: Sequence[int] = ()
+    if run.idle:
+        idle = [position for position, row in enumerate(rows) if row in run.idle]
+        if len(idle) == len(rows):
+            return _nothing, None
+    frames, scalars = run.frames, []
+    for frame, name in trace.named[variant]:
+        scalars.append(frames[frame][name])
+    scalars += trace.constants[variant]
+    return kernel.bind(arrays, addresses, _by_tensor(scalars, rows) if run.is_per_tensor else scalars, idle)
+
+
+def _nothing() -> None:
+    pass
+
+
+def _by_tensor(scalars: list[Array], rows: list[int]) -> np.ndarray:
+    matrix, picked = np.empty((len(rows), len(scalars))), np.array(rows)
+    for column, value in enumerate(scalars):
+        matrix[:, column] = value[picked] if getattr(value, "ndim", 0) else value
+    return matrix

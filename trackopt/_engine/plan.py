@@ -1,0 +1,63 @@
+"""What stays the same about a job's arrays from step to step.
+
+A plan holds layouts, and never an array or an address. Addresses are read on every step, so none can be stale, and new
+gradient arrays cost no new plan.
+"""
+
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+
+from trackopt._engine.traces import Storage, storage_of
+from trackopt._state.codecs import EXACT, PARAMS, codec_of, is_companion
+from trackopt._state.leaves import GRADIENTS, Columns, Leaves
+from trackopt.backends.arrays import Array
+
+
+class Plan:
+    """It holds for all arrays with the same types, dtypes, shapes, strides and devices as those of these leaves.
+
+    A step's arrays are one list, in the order of `Leaves.arrays`: first those that it writes, then the gradients.
+
+    Attributes:
+        cells: The column and the row of each array.
+        places: For each row, the position of each column's array.
+        repeating: The positions of the written arrays in which two indices may name one address.
+    """
+
+    def __init__(self, leaves: Leaves) -> None:
+        self.adapter, self.paths = leaves.adapter, leaves.paths
+        self.columns, self.cells, arrays = list(leaves.columns), leaves.cells(), leaves.arrays()
+        self.layouts = list(map(self.adapter.layout, arrays))
+        self.places: list[dict[str, int]] = [{} for _ in self.paths]
+        for place, (column, row) in enumerate(self.cells):
+            self.places[row][column] = place
+        self.n_written = sum(column not in GRADIENTS for column, _ in self.cells)
+        self.extents = [layout.extent() for layout in self.layouts]
+        self.repeating = [place for place in range(self.n_written) if self.layouts[place].repeats_elements()]
+        self.devices = [str(self.adapter.device(x)) for x in leaves.columns[PARAMS]]
+        self.codecs = [codec_of({name: self.layouts[at].dtype for name, at in row.items()}) for row in self.places]
+        self.storage = storage_of(_without_companions(leaves), tuple(dict.fromkeys(self.codecs)))
+
+    def leaves(self, arrays: list[Array]) -> Leaves:
+        columns: Columns = {name: [None] * len(self.paths) for name in self.columns}
+        for (name, row), array in zip(self.cells, arrays, strict=True):
+            columns[name][row] = array
+        return Leaves(self.adapter, self.paths, columns)
+
+
+def _without_companions(leaves: Leaves) -> tuple[str, ...]:
+    return tuple([name for name in leaves.columns if not is_companion(name)])
+
+
+def exact_storage(leaves: Leaves) -> Storage:
+    """For a trace that need only show whether the passes are elementwise."""
+    return storage_of(_without_companions(leaves), (EXACT,))
+
+
+def picker(keys: Sequence[object]) -> Callable[..., Sequence[Array]]:
+    """As `itemgetter`, but it gives a sequence for any number of keys."""
+    if len(keys) > 1:
+        return itemgetter(*keys)
+    if keys:
+        return lambda source, key=keys[0]: (source[key],)
+    return lambda source: ()

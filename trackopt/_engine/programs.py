@@ -1,0 +1,81 @@
+"""What the engine keeps of a recipe: each stage's schedule, and the programs of its operations as they are needed."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+
+from trackopt._engine import sharing
+from trackopt._engine.numbers import Frame, is_flag
+from trackopt._engine.schedule import Scalars, Schedule, Segment, frames_read, lower
+from trackopt._engine.traces import Storage, Trace, Untraced, trace_scalars, trace_segment
+from trackopt._recipe.recipe import Recipe, Stage
+from trackopt.backends.ir.host import compile_numbers
+
+Derive = Callable[[Frame], Frame]
+
+
+class Programs:
+    """Those of one stage of one recipe. The recipe holds this, so it is passed in, and neither keeps the other alive.
+
+    A program depends on which numbers its frames have, and on which of those are flags. While every `Scalars` of a
+    step has run compiled, that is the same on every step, and the two public dicts need no look at the frames.
+
+    Attributes:
+        compiled_scalars: By an operation's number, its function, or None if it must run as it is written.
+        compiled_segments: By an operation's number and its storage, its trace.
+    """
+
+    def __init__(self, recipe: Recipe, stage: Stage) -> None:
+        self.stage, self.schedule = stage, lower(recipe, stage)
+        self.compiled_scalars: dict[int, Derive | None] = {}
+        self.compiled_segments: dict[tuple[int, Storage], Trace | Untraced] = {}
+        self._found: dict[Hashable, sharing.Found] = {}
+
+    def scalars_trace(self, recipe: Recipe, operation: Scalars, frames: Sequence[Frame]) -> sharing.Found:
+        key = operation, _kinds(operation, frames)
+        return sharing.find(recipe, key, partial(trace_scalars, operation, frames))
+
+    def compile_scalars(self, recipe: Recipe, operation: Scalars, frames: Sequence[Frame]) -> Derive | None:
+        trace, lasts = self.scalars_trace(recipe, operation, frames)
+        derive = None
+        if lasts and isinstance(trace, Trace):
+            names = tuple([name for _, name in trace.named[0]])
+            derive = compile_numbers(trace.programs[0], names, trace.flags)(*trace.constants[0])
+        self.compiled_scalars[operation.number] = derive
+        return derive
+
+    def segment_trace(
+        self, recipe: Recipe, segment: Segment, frames: Sequence[Frame], storage: Storage, is_compiled: bool = False
+    ) -> Trace | Untraced:
+        """`is_compiled` says that the frames have come from compiled operations alone."""
+        key, make = (segment, storage, _kinds(segment, frames)), partial(trace_segment, segment, frames, storage)
+        found = self._found.get(key)
+        if found is None:
+            found = self._found[key] = sharing.find(recipe, key, make)
+            trace = found.trace
+        else:
+            trace = found.trace if found.lasts else sharing.attempt(make, recipe)
+        if isinstance(trace, Untraced) and trace.is_impure and self.stage == "step":
+            raise TypeError(trace.reason)
+        if is_compiled and found.lasts:
+            self.compiled_segments[segment.number, storage] = trace
+        return trace
+
+
+def _kinds(operation: Scalars | Segment, frames: Sequence[Frame]) -> Hashable:
+    """Each number that an operation can see, and whether it is a flag."""
+    kinds = []
+    for index in frames_read(operation):
+        kinds.append(frozenset([(name, type(n) is not float and is_flag(n)) for name, n in frames[index].items()]))
+    return tuple(kinds)
+
+
+def programs_of(recipe: Recipe, stage: Stage = "step") -> Programs:
+    kept = recipe.source.kept
+    if stage not in kept:
+        kept[stage] = Programs(recipe, stage)
+    return kept[stage]
+
+
+def schedule_of(recipe: Recipe) -> Schedule:
+    """That of a step."""
+    return programs_of(recipe).schedule

@@ -1,0 +1,140 @@
+"""Turns trees and a state into a job for each label, and the finished runs back into those."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+from trackopt._engine.engine import Cache, Job
+from trackopt._engine.run import Run
+from trackopt._recipe.checks import checked_lr
+from trackopt._recipe.recipe import Number, Route, Routes
+from trackopt._state import keys
+from trackopt._state import state as states
+from trackopt._state import tree as trees
+from trackopt._state.codecs import PARAMS
+from trackopt._state.keys import State
+from trackopt._state.leaves import Leaves, complex_rows, require_fit, view_as_real
+from trackopt._state.tree import Tree
+
+
+class Label(NamedTuple):
+    """Where one label's job finds its numbers, among the state's counts and carried numbers.
+
+    Attributes:
+        size: The values in its parameters, on which a default `lr` may depend.
+    """
+
+    route: Route
+    count_at: int
+    carried_at: list[int]
+    size: int
+
+
+class Jobs(NamedTuple):
+    """A job for each label that has parameters to step.
+
+    Attributes:
+        state: It is a new one if the given state was stored otherwise than the rule asks.
+        numbers: The state's counts and carried numbers, by key.
+    """
+
+    jobs: list[Job]
+    labels: list[Label]
+    state: State
+    numbers: dict[str, Number]
+
+    def numbers_after(self, runs: Sequence[Run]) -> dict[str, Number]:
+        numbers = list(self.numbers.values())
+        advance(numbers, self.labels, runs)
+        return dict(zip(self.numbers, numbers, strict=True))
+
+
+def by_label(routes: Routes, leaves: Leaves) -> dict[str, Leaves]:
+    """The parameters of each label that has any and is not frozen, as real arrays."""
+    params = leaves.columns[PARAMS]
+    rows_of: dict[str, list[int]] = {label: [] for label in routes.by_label}
+    for row, label in enumerate(labels_of(routes, leaves.paths, params)):
+        if label in rows_of:
+            rows_of[label].append(row)
+    parts = {}
+    for label, rows in rows_of.items():
+        paths, column = [leaves.paths[row] for row in rows], [params[row] for row in rows]
+        recipe = routes.by_label[label].recipe
+        if recipe.why_unfit:
+            for path, x in zip(paths, column, strict=True):
+                require_fit(recipe, path, x)
+        view_as_real(leaves.adapter, column, complex_rows(leaves.adapter, column))
+        if rows:
+            parts[label] = Leaves(leaves.adapter, paths, {PARAMS: column})
+    return parts
+
+
+def labels_of(routes: Routes, paths: Sequence[str], params: Sequence[Tree]) -> list[str]:
+    if routes.label is None:
+        return [""] * len(paths)
+    return [routes.label(path[1:], x) for path, x in zip(paths, params, strict=True)]
+
+
+@lru_cache(maxsize=64)
+def caches_of(*likely_the_same_model: object) -> dict[str, Cache]:
+    """By label. They serve the new rule that each step brings, if a loop makes one with `dataclasses.replace`."""
+    return {}
+
+
+def jobs_of(
+    routes: Routes, state: State, leaves: Leaves, gradients: Mapping[str, Tree], inplace: bool | None = None
+) -> Jobs:
+    """They run kernels only if `inplace` is given."""
+    adapter, parts = leaves.adapter, by_label(routes, leaves)
+    state, numbers = states.read(routes, state, parts)
+    _add_gradients(leaves, list(parts.values()), gradients)
+    sizes = [sum([prod(getattr(x, "shape", ())) for x in part.columns[PARAMS]]) for part in parts.values()]
+    caches = None
+    if inplace is not None and not adapter.is_compiling():
+        caches = caches_of(adapter, inplace, routes.name, routes.any.is_compact, sum(sizes), *leaves.paths)
+    jobs, labels, positions = [], [], {key: position for position, key in enumerate(numbers)}
+    for (name, part), size in zip(parts.items(), sizes, strict=True):
+        route = routes.by_label[name]
+        count_key, carried_keys = keys.count_key(name), [keys.carried_key(route, own) for own in route.recipe.carried]
+        labels.append(Label(route, positions[count_key], [positions[key] for key in carried_keys], size))
+        count, carried = numbers[count_key], [numbers[key] for key in carried_keys]
+        lr = checked_lr(route.recipe.learning_rate(count, size)) if gradients else 0.0
+        jobs.append(Job(route, part, count, lr, carried, None if caches is None else caches.setdefault(name, Cache())))
+    return Jobs(jobs, labels, state, numbers)
+
+
+def _add_gradients(leaves: Leaves, parts: list[Leaves], gradients: Mapping[str, Tree]) -> None:
+    adapter, paths = leaves.adapter, [path for part in parts for path in part.paths]
+    complex_paths = [leaves.paths[row] for row in complex_rows(adapter, leaves.columns[PARAMS])]
+    for name, tree in gradients.items():
+        found = trees.flatten(tree, name)
+        found |= {path: adapter.as_real(g) for path in complex_paths if adapter.is_complex(g := found.get(path))}
+        column, start = adapter.plain(trees.pick(found, name, paths, leaves.paths)) if parts else [], 0
+        for part in parts:
+            part.columns[name], start = column[start : start + len(part.paths)], start + len(part.paths)
+
+
+def advance(numbers: list[Number], labels: Sequence[Label], runs: Sequence[Run]) -> None:
+    """Bring the state's numbers up to date with a step. The first is the largest count."""
+    for job, run in enumerate(runs):
+        _, count_at, carried_at, _ = labels[job]
+        count = numbers[count_at] = run.new_count()
+        if count_at:  # in a form that a tracer can follow
+            numbers[0] = numbers[0] + (count - numbers[0]) * (count > numbers[0])
+        if carried_at:
+            for position, number in enumerate(run.new_carried()):
+                numbers[carried_at[position]] = number
+
+
+def new_slots(runs: Sequence[Run]) -> State:
+    return {key: a for run in runs for key, a in keys.slot_entries(run.leaves.paths, run.columns).items()}
+
+
+def new_params(like: Tree, leaves: Leaves, runs: Sequence[Run]) -> Tree:
+    arrays = dict(zip(leaves.paths, leaves.columns[PARAMS], strict=True))
+    new = {path: x for run in runs for path, x in zip(run.leaves.paths, run.columns[PARAMS], strict=True)}
+    for row in complex_rows(leaves.adapter, leaves.columns[PARAMS]):
+        if leaves.paths[row] in new:
+            new[leaves.paths[row]] = leaves.adapter.as_complex(new[leaves.paths[row]])
+    return trees.rebuild(like, arrays | new)
