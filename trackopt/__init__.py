@@ -10,6 +10,7 @@ from trackopt._linear.model import LinearModel
 from trackopt._minimize.estimate import Constants, estimate_constants
 from trackopt._minimize.minimize import minimize
 from trackopt._protocol.rule import Rule
+from trackopt._protocol.wrapper import Wrapper
 from trackopt._recipe.passes import Gradient, Numbers, Sums, Update, Whole
 from trackopt._recipe.recipe import Slot
 from trackopt._runs.result import Result
@@ -77,6 +78,7 @@ __all__ = [
     "Tracked",
     "Update",
     "Whole",
+    "Wrapper",
     "clip_by_global_norm",
     "convert",
     "estimate_constants",

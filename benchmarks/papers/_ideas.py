@@ -4,9 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import trackopt
-from trackopt._recipe.passes import Assign, Update
-from trackopt._recipe.recipe import Recipe, own
-from trackopt.rules.wrappers import Wrapper
 
 
 @dataclass(frozen=True)
@@ -21,22 +18,25 @@ class TrackingSOAP(trackopt.SOAP):
 
 
 @dataclass(frozen=True)
-class Transported(Wrapper):
+class Transported(trackopt.Wrapper):
     """Takes the gradient `lead` steps ahead, as IGT does."""
 
     rule: trackopt.Rule
     lead: float = 3.0
 
-    def wrap(self, inner: Recipe) -> Recipe:
-        return inner._replace(
-            slots={"move": trackopt.Slot(), **inner.slots},
-            scratch=("held", *inner.scratch),
-            step=inner.around([Assign(self.hold)], own(Update(self.update))),
-            point=own(Update(lambda xp, k, x, g, s: x - self.lead * s.move)),
-        )
+    own_slots = ("move",)
+    scratch = ("held",)
 
-    def hold(self, xp: Any, k: Any, x: Any, g: Any, s: Any) -> None:
+    @property
+    def before(self) -> list[trackopt.Update]:
+        return [trackopt.Update(self.hold)]
+
+    def hold(self, xp: Any, k: Any, x: Any, g: Any, s: Any) -> Any:
         s.held = x
+        return x
+
+    def point(self, xp: Any, k: Any, x: Any, s: Any) -> Any:
+        return x - self.lead * s.move
 
     def update(self, xp: Any, k: Any, x: Any, g: Any, s: Any) -> Any:
         last, s.move = s.move, x - s.held

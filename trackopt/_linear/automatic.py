@@ -15,10 +15,10 @@ from trackopt._linear.losses import LOSSES, Softmax
 from trackopt._linear.model import LinearModel
 from trackopt._linear.native import NativeWalk, walk_for
 from trackopt._linear.objective import Objective, Point, Units
-from trackopt._linear.walk import Penalised
 from trackopt._runs.draws import by_importance
 from trackopt._runs.result import Result
 from trackopt.backends.arrays import NUMPY, to_float64
+from trackopt.rules._amendments import Penalised
 from trackopt.rules.two_gradients import SAGA, SVRG
 
 EPOCHS_A_ROUND = 2

@@ -9,11 +9,12 @@ import numpy as np
 from trackopt._linear.model import LinearModel
 from trackopt._linear.native import walk_for
 from trackopt._linear.objective import Objective, Point, Units, target_units
-from trackopt._linear.walk import Penalised, Walk
+from trackopt._linear.walk import Walk
 from trackopt._protocol.rule import Rule, routes_of
 from trackopt._runs.draws import Batches
 from trackopt._runs.result import Result, verdict
 from trackopt._state.keys import State
+from trackopt.rules._amendments import Penalised
 
 Seed = int | np.random.Generator | None
 

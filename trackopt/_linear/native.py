@@ -10,7 +10,7 @@ from trackopt._linear.data import is_sparse
 from trackopt._linear.design import Design, Weights, with_values
 from trackopt._linear.epoch import GRADIENTS, PARAMS, RIDGE, SHARE, VISITED, Epoch
 from trackopt._linear.stages import Stages
-from trackopt._linear.walk import PENALTIES, Penalised, Walk
+from trackopt._linear.walk import Walk
 from trackopt._protocol.rule import Rule, layers, routes_of
 from trackopt._recipe.checks import checked_lr
 from trackopt._recipe.source import can_change
@@ -18,6 +18,7 @@ from trackopt._runs.draws import Draws
 from trackopt._state.keys import SCALAR, State
 from trackopt.backends.arrays import NUMPY
 from trackopt.backends.ir.trace import Tracer, Untraceable
+from trackopt.rules._amendments import PENALTIES, Penalised
 from trackopt.rules.two_gradients import SAGA, SVRG
 
 _VISITS_A_CALL = 10**7  # of a weight. Ctrl-C is seen between calls.

@@ -1,39 +1,15 @@
 """Takes a rule through draws from a linear model, a batch at a time, in any library."""
 
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 from trackopt._functional import Paired
 from trackopt._linear.design import Design, Weights
 from trackopt._protocol.rule import Rule, routes_of
-from trackopt._recipe.passes import Gradient, Scope, Update
-from trackopt._recipe.recipe import Recipe, Slot, own
 from trackopt._runs.draws import Draws
 from trackopt._state.keys import State
-from trackopt.backends.arrays import Array, Namespace
-from trackopt.rules.wrappers import Wrapper, thresholded
-
-PENALTIES = ("l1", "l2")
-
-
-@dataclass(frozen=True)
-class Penalised(Wrapper):
-    """Applies penalties that differ from weight to weight, and keeps them out of a table of gradients."""
-
-    rule: Rule
-
-    def wrap(self, inner: Recipe) -> Recipe:
-        step = inner.around([], own(Update(self.shrunk))) if inner.is_descent else inner.around([Gradient(self.ridge)])
-        return inner._replace(slots={**dict.fromkeys(PENALTIES, Slot()), **inner.slots}, step=step)
-
-    def shrunk(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> Array:
-        return thresholded(xp, x, k.lr * s.l1) / (1 + k.lr * s.l2)
-
-    def ridge(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
-        return g + s.l2 * x
+from trackopt.backends.arrays import Array
 
 
 class Walk:
@@ -65,7 +41,7 @@ class Walk:
             for first, last in pairwise(draws.starts.tolist()):
                 batch, key = design.rows(draws.samples[first:last]), int(draws.samples[first])
                 weights, residuals = draws.weights[first:last] * batch.weights, batch.residuals(x)
-                grads: Any = gradient(residuals, x)
+                grads: Weights | Paired = gradient(residuals, x)
                 if routes_of(rule).any.n_batches:
                     grads = Paired(grads, gradient(self.last_residuals.get(key, 0 * residuals), x))
                     self.last_residuals[key] = residuals

@@ -1,14 +1,39 @@
 """The protocol that every optimizer is written in, and how it becomes a recipe."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
 from trackopt import _functional
 from trackopt._recipe.checks import checked_lr, holds_scalar_arrays, is_traced, plain
-from trackopt._recipe.passes import Assign, Gradient, Numbers, Pass, Scope, Sums, Update, Whole, scope
-from trackopt._recipe.recipe import Recipe, Route, Routes, Slot, Source, own
+from trackopt._recipe.passes import (
+    Assign,
+    Factors,
+    Gradient,
+    Grads,
+    Numbers,
+    Pass,
+    Scope,
+    Skip,
+    Sums,
+    Update,
+    Whole,
+    scope,
+)
+from trackopt._recipe.recipe import (
+    InitialArrays,
+    Number,
+    Passes,
+    Recipe,
+    Route,
+    Routes,
+    SecondGradient,
+    Slot,
+    Source,
+    WhyUnfit,
+    own,
+)
 from trackopt._recipe.source import CACHED, Given, Settings, copy_of, fields_of, form_of
 from trackopt._state.codecs import PARAMS, RESIDUAL
 from trackopt._state.keys import State
@@ -17,10 +42,11 @@ from trackopt._state.migrations import DIFFERENCE
 from trackopt._state.tree import Tree
 from trackopt.backends.arrays import Array, Namespace
 
-LearningRate = float | Callable[[Any], Any]
+LearningRate = float | Callable[[Number], Number]
 _RESERVED = (PARAMS, RESIDUAL, DIFFERENCE, *GRADIENTS, "format", "step", "scalar", "rule", "query")
-_HOLDING: dict[Any, Slot] = {holds: Slot(holds=holds) for holds in ("exact", "mean", "square")}
+_HOLDING = {"exact": Slot(), "mean": Slot(holds="mean"), "square": Slot(holds="square")}
 _GIVEN = "_given_arrays"
+AT_ANCHOR = own(Update(lambda xp, k, x, g, s: s.anchor))
 
 
 class Branch(NamedTuple):
@@ -128,7 +154,7 @@ class Rule(Settings):
         return any(getattr(step, "over", None) == "all" for step in self.passes)
 
     @property
-    def second_gradient(self) -> Literal["previous", "snapshot", "table"] | None:
+    def second_gradient(self) -> SecondGradient | None:
         """Where `h` comes from, if `g` is a pair `(g, h)`.
 
         With "previous" and "snapshot" it is taken at the slot "anchor", which the rule sets on every step or
@@ -182,14 +208,14 @@ class Rule(Settings):
     def scalars(self, xp: Namespace, k: Scope) -> None:
         """Derive numbers, in float64, from `k.t` (1 on the first step), `k.lr` and the carried ones."""
 
-    def sums(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> Mapping[str, tuple[Any, Any]]:
+    def sums(self, xp: Namespace, k: Scope, x: Array, g: Grads, s: Scope) -> Factors:
         """Name the inner products that the step needs, as `{"gg": (g, g)}`. Assignments to `s` are dropped."""
         return {}
 
     def settle(self, xp: Namespace, k: Scope) -> None:
         """Derive numbers from the sums, which `k` now has by name."""
 
-    def update(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> Array:
+    def update(self, xp: Namespace, k: Scope, x: Array, g: Grads, s: Scope) -> Array:
         """Assign the new slots, and return the new `x`."""
         raise TypeError(f"{type(self).__name__} must define update, or passes of its own")
 
@@ -218,7 +244,7 @@ class Rule(Settings):
         """Define it if `lr` may be None: the learning rate for `size` values."""
         raise TypeError(f"{type(self).__name__} needs an lr")
 
-    def learning_rate(self, count: Any, size: int) -> Any:
+    def learning_rate(self, count: Number, size: int) -> Number:
         """`k.lr`, after `count` steps on `size` values."""
         lr = self.lr  # type: ignore[attr-defined]
         return self.default_lr(size) if lr is None else lr(count) if callable(lr) else lr
@@ -241,6 +267,10 @@ class Rule(Settings):
         """Whether the rule needs full gradients."""
         return bool(routes_of(self).any.restart)
 
+    def children(self) -> tuple["Rule", ...]:
+        """The rules that this one runs: a wrapper's `rule`, or the rules of `Routed`."""
+        return ()
+
     def is_on(self, name: str) -> bool:
         """Whether a numeric field is not 0, or is an array that may not stay so. Branch on this, not on the field."""
         return name in given_arrays(self) or bool(getattr(self, name))
@@ -259,10 +289,12 @@ class Rule(Settings):
                 self.__dict__[_GIVEN] = Given({**given_arrays(self), field.name: given})
         self.check()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != CACHED}
 
     # Wrappers override these
+
+    _only_routes: ClassVar[bool] = False
 
     def _name(self) -> str:
         """Such as "SARAH(Adam)". Saved state is recognised by it, so a field `rule` shows in any rule's name."""
@@ -285,28 +317,24 @@ class Rule(Settings):
         return label if inner is None else inner._given_label(label)
 
     def _recipe(self) -> Recipe:
-        kind, second, passes = type(self), self.second_gradient, self.passes
-        declared = self.slots if isinstance(self.slots, Mapping) else dict.fromkeys(self.slots, "exact")
-        slots: Any = {name: _HOLDING.get(slot) if type(slot) is str else slot for name, slot in declared.items()}
-        _check_definition(self, slots, passes)
-        begin, restart, point, point_share = self.begin, self.restart, self.point, self.point_share
+        second, passes, hooks = self.second_gradient, self.passes, hooks_of(self)
+        slots = checked_slots(self, self.slots, self.carried, passes)
         has_anchor = second in ("previous", "snapshot")
         return Recipe(
-            name=kind.__name__,
+            name=type(self).__name__,
             slots=slots,
             scratch=tuple(self.scratch),
             carried=self.carried,
             step=own(*passes),
-            begin=() if kind.begin is Rule.begin else own(Assign(lambda xp, k, x, g, s: begin(xp, x, s))),
-            restart=() if kind.restart is Rule.restart else own(Assign(lambda xp, k, x, g, s: restart(xp, x, g, s))),
-            point=() if kind.point is Rule.point else own(Update(lambda xp, k, x, g, s: point(xp, k, x, s))),
-            point_share=None if kind.point_share is Rule.point_share else lambda k: point_share(scope(k)),
-            forget=() if kind.forget is Rule.forget else own(Numbers(self.forget)),
-            at_anchor=own(Update(lambda xp, k, x, g, s: s.anchor)) if has_anchor else (),
+            begin=hooks.begin,
+            restart=hooks.restart,
+            point=hooks.point,
+            point_share=hooks.point_share,
+            forget=hooks.forget,
+            at_anchor=AT_ANCHOR if has_anchor else (),
             learning_rate=self.learning_rate,
-            gradient=self.gradient,
-            initial_arrays=None if kind.initial_arrays is Rule.initial_arrays else self.initial_arrays,
-            why_unfit=None if kind.why_unfit is Rule.why_unfit else self.why_unfit,
+            initial_arrays=hooks.initial_arrays,
+            why_unfit=hooks.why_unfit,
             has_shaped_slots=any([slot.shape for slot in slots.values()]),  # noqa: C419
             lockstep=self.lockstep,
             accumulates_rounding=self.accumulates_rounding,
@@ -319,6 +347,31 @@ class Rule(Settings):
         )
 
 
+class Hooks(NamedTuple):
+    """The optional hooks that a rule defines, as its recipe holds them."""
+
+    begin: Passes
+    restart: Passes
+    point: Passes
+    forget: Passes
+    point_share: Callable[[Mapping[str, float]], float] | None
+    initial_arrays: InitialArrays | None
+    why_unfit: WhyUnfit | None
+
+
+def hooks_of(rule: Rule) -> Hooks:
+    kind = type(rule)
+    return Hooks(
+        begin=() if kind.begin is Rule.begin else own(Assign(lambda xp, k, x, g, s: rule.begin(xp, x, s))),
+        restart=() if kind.restart is Rule.restart else own(Assign(lambda xp, k, x, g, s: rule.restart(xp, x, g, s))),
+        point=() if kind.point is Rule.point else own(Update(lambda xp, k, x, g, s: rule.point(xp, k, x, s))),
+        forget=() if kind.forget is Rule.forget else own(Numbers(rule.forget)),
+        point_share=None if kind.point_share is Rule.point_share else lambda k: rule.point_share(scope(k)),
+        initial_arrays=None if kind.initial_arrays is Rule.initial_arrays else rule.initial_arrays,
+        why_unfit=None if kind.why_unfit is Rule.why_unfit else rule.why_unfit,
+    )
+
+
 def require_rule(name: str, rule: object) -> None:
     if not isinstance(rule, Rule):
         raise TypeError(f"{name} must be a rule such as trackopt.Adam(), not {rule!r}")
@@ -326,32 +379,46 @@ def require_rule(name: str, rule: object) -> None:
         raise TypeError(f"{type(rule).__name__} must be a @dataclass(frozen=True), or its kernel could hold old values")
 
 
-def _check_definition(rule: Rule, slots: Mapping[str, Slot], passes: Sequence[Pass]) -> None:
+def checked_slots(
+    rule: Rule, declared: Sequence[str] | Mapping[str, Slot | str], carried: Iterable[str], passes: Sequence[Pass]
+) -> dict[str, Slot]:
+    """Refuse a rule that is defined wrongly, and give a `Slot` for each that it has declared."""
     kind, name = type(rule), type(rule).__name__
     require_rule("rule", rule)
-    are_slots = all([type(slot) is Slot and slot.holds in _HOLDING for slot in slots.values()])  # noqa: C419
-    if isinstance(rule.slots, str) or isinstance(rule.scratch, str) or not are_slots:
-        raise TypeError(
-            f'{name}.slots must be a tuple of names, such as ("m",), '
-            'or a dict of "mean", "square", "exact" or trackopt.Slot'
-        )
+    slots = {}
+    for slot, form in (declared if isinstance(declared, Mapping) else dict.fromkeys(declared, "exact")).items():
+        found = _HOLDING.get(form) if isinstance(form, str) else form
+        if type(found) is not Slot or found.holds not in _HOLDING or isinstance(declared, str):
+            raise TypeError(
+                f'{name}.slots must be a tuple of names, such as ("m",), '
+                'or a dict of "mean", "square", "exact" or trackopt.Slot'
+            )
+        slots[slot] = found
+    if isinstance(rule.scratch, str):
+        raise TypeError(f'{name}.scratch must be a tuple of names, such as ("u",)')
     for slot in (*slots, *rule.scratch):
         if slot in _RESERVED or not slot.isidentifier():
             raise ValueError(f"{name} cannot have a slot named {slot!r}")
-    if not all(map(str.isidentifier, rule.carried)):
-        raise ValueError(f"the carried numbers of {name} need names that are identifiers, not {list(rule.carried)}")
-    if kind.sums is not Rule.sums and kind.sums_over is Rule.sums_over and kind.passes is Rule.passes:
+    if not all(map(str.isidentifier, carried)):
+        raise ValueError(f"the carried numbers of {name} need names that are identifiers, not {list(carried)}")
+    has_unused_sums = kind.sums is not Rule.sums and Sums not in map(type, passes)
+    if has_unused_sums and kind.sums_over is Rule.sums_over and kind.passes is Rule.passes:
         raise TypeError(f'{name} defines sums, so it must set sums_over to "all" or "tensor"')
     for step in passes:
-        if type(step) not in (Numbers, Sums, Update, Gradient, Whole):
-            raise TypeError(f"{name}.passes has {step!r}, which is no Numbers, Sums, Update, Gradient or Whole")
-        if type(step) is Whole and step.when and step.over == "all":
-            raise ValueError(f'a pass of {name} has `when`, so it must run over "tensor"')
-        if getattr(step, "over", "all") not in ("all", "tensor"):
-            raise ValueError(f'a pass of {name} must run over "all" or "tensor", not {step.over!r}')  # type: ignore[union-attr]
+        _check_pass(name, step)
+    return slots
 
 
-def given_arrays(rule: Rule) -> Mapping[str, Any]:
+def _check_pass(name: str, step: Pass) -> None:
+    if type(step) not in (Numbers, Sums, Update, Gradient, Whole, Skip):
+        raise TypeError(f"{name}.passes has {step!r}, which is no Numbers, Sums, Update, Gradient or Whole")
+    if isinstance(step, Whole) and step.when and step.over == "all":
+        raise ValueError(f'a pass of {name} has `when`, so it must run over "tensor"')
+    if isinstance(step, (Sums, Whole)) and step.over not in ("all", "tensor"):
+        raise ValueError(f'a pass of {name} must run over "all" or "tensor", not {step.over!r}')
+
+
+def given_arrays(rule: Rule) -> Mapping[str, object]:
     """The numeric fields that were given as torch's or JAX's arrays, which may change or be traced, in that form."""
     return rule.__dict__.get(_GIVEN, {})
 
@@ -378,9 +445,8 @@ def routes_of(rule: Rule) -> Routes:
 
 
 def layers(rule: Rule) -> Iterator[Rule]:
-    """The rule and all that it wraps or routes to."""
-    for branch in rule._branches().values():
-        layer = branch.rule
-        while layer is not None:
-            yield layer
-            layer = layer._wrapped()
+    """The rule and all that it wraps or routes to, from the outside in. `Routed` itself is left out."""
+    if not rule._only_routes:
+        yield rule
+    for child in rule.children():
+        yield from layers(child)

@@ -17,6 +17,9 @@ Stage = Literal["step", "begin", "restart", "point", "at_anchor", "rest", "forge
 # One of a step's numbers. It may also be a vector with an entry for each tensor, or an array that is being traced.
 Number = float | Array
 Match = Callable[[object, str], list[np.ndarray]]
+InitialArrays = Callable[[list[Shape], Match], Mapping[str, list[np.ndarray]]]
+WhyUnfit = Callable[[Array], str | None]
+SecondGradient = Literal["previous", "snapshot", "table"]
 NESTED = "rule."  # stands before a name once for each level
 DUE, EXTRA_STEPS = "due", "extra_steps"  # the numbers that `Averaged` carries
 
@@ -68,13 +71,12 @@ class Recipe(NamedTuple):
     point: Passes
     at_anchor: Passes
     learning_rate: Callable[[Number, int], Number]
-    gradient: Callable[[Array, Array], Array]
-    initial_arrays: Callable[[list[Shape], Match], Mapping[str, list[np.ndarray]]] | None
-    why_unfit: Callable[[Array], str | None] | None
+    initial_arrays: InitialArrays | None
+    why_unfit: WhyUnfit | None
     has_shaped_slots: bool
     lockstep: bool
     accumulates_rounding: bool
-    second_gradient: str | None
+    second_gradient: SecondGradient | None
     anchor: str | None  # the slot at which the second gradient is taken
     n_batches: str | None  # the carried number that counts the caller's table
     is_descent: bool  # whether a step is -lr times an estimate of the gradient

@@ -3,11 +3,11 @@
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from math import inf, prod
-from typing import Any, Literal
+from typing import Literal
 
 from trackopt._protocol.rule import LearningRate
 from trackopt._recipe.checks import is_known_nonzero, require, require_count, require_one_of
-from trackopt._recipe.passes import Numbers, Pass, Scope, Sums, Update, Whole
+from trackopt._recipe.passes import Factors, Numbers, Pass, Scope, Sums, Update, Whole
 from trackopt._recipe.recipe import Shape, Slot
 from trackopt.backends.arrays import Array, Namespace, adapter_for
 from trackopt.rules._linalg import eigenbasis, improved_basis, matrix_shape, orthogonalised
@@ -156,7 +156,7 @@ class SOAP(OnMatrices, Moments):
     scratch = ("r",)
 
     @property
-    def slots(self) -> dict[str, Any]:
+    def slots(self) -> dict[str, Slot | str]:
         left, right = (Slot(partial(self.side_shape, axis)) for axis in (0, 1))
         return {**MOMENTS, "L": left, "QL": left, "R": right, "QR": right}
 
@@ -296,7 +296,7 @@ class Adafactor(OnMatrices):
     def direction(self, xp: Namespace, x: Array, g: Array, s: Scope) -> Array:
         return self.gradient(x, g) / xp.maximum(s.row_root * s.col_root, s.floor)
 
-    def sums(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> dict[str, tuple[Any, Any]]:
+    def sums(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Factors:
         u = self.direction(xp, x, g, s)
         return {"xx": (x, x), "uu": (u, u), "size": (1.0, 1.0)}
 

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 import numpy as np
 
 from trackopt._protocol.rule import LearningRate, Rule, given_arrays
 from trackopt._recipe.checks import is_number, require
-from trackopt._recipe.passes import Each, Pass, Scope, Update, Whole
+from trackopt._recipe.passes import Each, Factors, Pass, Scope, Update, Whole
 from trackopt._recipe.recipe import Slot
 from trackopt._state.tree import Tree
 from trackopt.backends.arrays import Array, Namespace
@@ -41,7 +40,7 @@ class Bayes(Rule):
     smoothness: float
     strong_convexity: float = 0.0
     variance: Tree = None
-    covariance: Any = None
+    covariance: Array = None
 
     sums_over = "all"
     scratch = ("rotated",)
@@ -93,7 +92,7 @@ class Bayes(Rule):
         k.first = k.t == 1
         k.prior_scale = 1 - (self.smoothness + self.strong_convexity) / 2 * k.last_lr
 
-    def sums(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Mapping[str, tuple[Any, Any]]:
+    def sums(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Factors:
         delta = k.last_lr * s.m
         return {"moved": (delta, delta)}
 
@@ -254,7 +253,7 @@ class AutoBayes(Rule):
         s.m = s.m + k.last_K * r
         return r
 
-    def sums(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Mapping[str, tuple[Any, Any]]:
+    def sums(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Factors:
         r = self.observe(k, g, s)
         return {"rr": (self.scaled(xp, k, r, s), r), "mm": (self.scaled(xp, k, s.m, s), s.m)}
 

@@ -1,16 +1,16 @@
 """Adaptive gradient tracking (Jiang et al., "Adaptive Gradient Tracking in Stochastic Optimization")."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 from trackopt._protocol.rule import LearningRate, Rule
+from trackopt._protocol.wrapper import Wrapper
 from trackopt._recipe.checks import require, require_one_of
-from trackopt._recipe.passes import Assign, Numbers, Scope, Update
-from trackopt._recipe.recipe import Recipe, Slot, own
+from trackopt._recipe.passes import Numbers, Pass, Scope, Update
+from trackopt._recipe.recipe import Recipe, Slot
 from trackopt.backends.arrays import Array, Namespace
 from trackopt.rules._parts import MOMENTS, Moments, bias, rectification
-from trackopt.rules.wrappers import Wrapper
 
 Start = Literal["zero", "first"]
 
@@ -58,7 +58,7 @@ class AdaTrack(Moments):
     beta_counts = (2, 3)
 
     @property
-    def slots(self) -> dict[str, Any]:
+    def slots(self) -> Mapping[str, Slot | str]:
         if len(self.betas) == 2 and self.start == "zero":
             return MOMENTS
         return {**MOMENTS, "e": Slot(stand_in="m", holds="mean")}  # Adam's m is the best guess at e
@@ -164,35 +164,47 @@ class Tracked(Wrapper):
     beta: float | None = 0.9
     start: Start = "zero"
 
+    scratch = ("y",)
+    _comes_after_guards = True
+
     def check(self) -> None:
         require_one_of("start", self.start, get_args(Start))
         if self.beta is not None:
             require("beta", self.beta, 0, 1)
-        super().check()
 
     @property
-    def keeps_rows(self) -> bool:  # type: ignore[override]
+    def keeps_rows(self) -> bool:
         return self.start == "zero"
 
-    def wrap(self, inner: Recipe) -> Recipe:
+    @property
+    def own_slots(self) -> dict[str, str]:
+        return {} if self.beta is None and self.start == "zero" else {"e": "mean"}
+
+    @property
+    def before(self) -> Sequence[Pass]:
+        return [Numbers(self.scalars), Update(self.track)]
+
+    @property
+    def after(self) -> Sequence[Pass]:
+        return [Update(self.update)]
+
+    def _adjusted(self, recipe: Recipe, inner: Recipe) -> Recipe:
         if inner.estimated_at() is None:
             raise ValueError(f"Tracked cannot wrap {inner.name}, which has no Gradient pass for its estimate")
-        slots = {} if self.beta is None and self.start == "zero" else {"e": Slot(holds="mean")}
-        tracking = Numbers(self.scalars), Assign(partial(self.track, inner.gradient))
-        step = inner.around(tracking, own(Update(self.update)), behind_guards=True)
-        return inner._replace(slots={**slots, **inner.slots}, scratch=("y", *inner.scratch), step=step)
+        return recipe
 
     def scalars(self, xp: Namespace, k: Scope) -> None:
         k.first = k.t == 1
         k.y_step = k.lr if self.beta is None else k.lr / bias(xp, self.beta, k.t)
 
-    def track(self, gradient: Any, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> None:
-        s.y = gradient(x, g)
+    def track(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
+        s.y = self.gradient(x, g)
         if self.beta is not None:
             s.y, s.e = _track(xp, k, s.y, s.e, self.beta, self.start)
         elif self.start == "first":
             s.e = xp.where(k.first, s.y, s.e)
             s.y = s.y - s.e
+        return x
 
     def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
         return x - k.y_step * s.y

@@ -1,62 +1,55 @@
 """Variance reduction from two gradients of one batch: `g` at the parameters and `h` at an anchor."""
 
-from abc import abstractmethod
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
-from trackopt._protocol.rule import LearningRate, Rule
+from trackopt._protocol.rule import AT_ANCHOR, LearningRate, Rule
+from trackopt._protocol.wrapper import Wrapper
 from trackopt._recipe.checks import require
-from trackopt._recipe.passes import Assign, Gradient, Numbers, Pass, Scope, Sums, Update
-from trackopt._recipe.recipe import Recipe, Slot, own
+from trackopt._recipe.passes import Factors, Gradient, Numbers, Pass, Scope, Sums, Update
+from trackopt._recipe.recipe import Recipe, SecondGradient
 from trackopt.backends.arrays import Array, Namespace
 from trackopt.rules._parts import MOMENTS, Moments
 from trackopt.rules.baselines import SGD
-from trackopt.rules.wrappers import Wrapper
 
 Pair = tuple[Array, Array]
 
 
 @dataclass(frozen=True)
-class Estimator(Wrapper):
+class Estimator(Wrapper, ABC):
     """Estimates the full gradient, and gives the estimate to `rule`, or to SGD with `lr`."""
 
     lr: LearningRate | None = None
     rule: Rule | None = None
 
     keeps_descent = True
-    own_slots: ClassVar[tuple[str, ...]]
-    h_from: ClassVar[Literal["previous", "snapshot", "table"]]
+    h_from: ClassVar[SecondGradient]
 
     @property
-    def inner(self) -> Rule:
+    def _inner(self) -> Rule:
         return _DESCENT if self.rule is None else self.rule
 
     def check(self) -> None:
         if (self.lr is None) == (self.rule is None):
             raise ValueError(f"{type(self).__name__} needs either lr or a rule, which has an lr of its own")
-        super().check()
 
-    def wrap(self, inner: Recipe) -> Recipe:
+    @property
+    def before(self) -> Sequence[Pass]:
+        return [Numbers(self.scalars), Gradient(self.estimate)]
+
+    def _adjusted(self, recipe: Recipe, inner: Recipe) -> Recipe:
         if inner.second_gradient or inner.restart:
             raise ValueError(f"{type(self).__name__} cannot wrap {inner.name}: it hands on one gradient")
-        recipe = inner._replace(
-            slots={**dict.fromkeys(self.own_slots, Slot()), **inner.slots},
-            step=inner.around([Numbers(self.scalars), Gradient(self.estimate)]),
+        recipe = recipe._replace(
             learning_rate=inner.learning_rate if self.rule else self.learning_rate,
             second_gradient=self.h_from,
             accumulates_rounding=self.h_from == "previous",
         )
         if self.h_from == "table":
-            carried, shared = {"n_batches": 1.0, **inner.carried}, ("n_batches", *inner.shared)
-            return recipe._replace(carried=carried, shared=shared, n_batches="n_batches")
-        restart = Assign(lambda xp, k, x, g, s: self.restart(xp, x, g, s))
-        return recipe._replace(
-            begin=(*inner.begin, *own(Assign(lambda xp, k, x, g, s: self.begin(xp, x, s)))),
-            restart=() if type(self).restart is Rule.restart else own(restart),
-            at_anchor=own(Update(lambda xp, k, x, g, s: s.anchor)),
-            anchor="anchor",
-        )
+            return recipe._replace(shared=("n_batches", *inner.shared), n_batches="n_batches")
+        return recipe._replace(at_anchor=AT_ANCHOR, anchor="anchor")
 
     def begin(self, xp: Namespace, x: Array, s: Scope) -> None:
         s.anchor = x
@@ -127,7 +120,7 @@ class SPIDER(Rule):
     def estimate(self, xp: Namespace, k: Scope, x: Array, pair: Pair, s: Scope) -> Array:
         return _recursion(x, *pair, s)
 
-    def sums(self, xp: Namespace, k: Scope, x: Array, v: Array, s: Scope) -> Mapping[str, tuple[Any, Any]]:
+    def sums(self, xp: Namespace, k: Scope, x: Array, v: Array, s: Scope) -> Factors:
         return {"vv": (v, v)}
 
     def settle(self, xp: Namespace, k: Scope) -> None:
@@ -195,7 +188,7 @@ class STORM(Rule):
     def begin(self, xp: Namespace, x: Array, s: Scope) -> None:
         s.anchor = x
 
-    def sums(self, xp: Namespace, k: Scope, x: Array, g: Pair, s: Scope) -> Mapping[str, tuple[Any, Any]]:
+    def sums(self, xp: Namespace, k: Scope, x: Array, g: Pair, s: Scope) -> Factors:
         return {"gg": (g[0], g[0])}
 
     def settle(self, xp: Namespace, k: Scope) -> None:
@@ -237,7 +230,9 @@ class TableEstimator(Estimator):
     """Keeps the mean of the caller's table, which holds each batch's last gradient and starts at 0."""
 
     own_slots = ("mean",)
+    own_carried = {"n_batches": 1.0}  # noqa: RUF012
     h_from = "table"
+    begin = Rule.begin  # it has no anchor
 
 
 @dataclass(frozen=True)
@@ -326,7 +321,7 @@ class MARS(Moments):
         if self.exact:
             s.anchor = x
 
-    def corrected(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> Array:
+    def corrected(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
         if self.exact:
             (g, h), s.anchor = g, x
         else:
@@ -334,7 +329,7 @@ class MARS(Moments):
         b1 = self.betas[0]
         return g + self.gamma * b1 / (1 - b1) * (g - h)
 
-    def sums(self, xp: Namespace, k: Scope, x: Array, c: Array, s: Scope) -> Mapping[str, tuple[Any, Any]]:
+    def sums(self, xp: Namespace, k: Scope, x: Array, c: Array, s: Scope) -> Factors:
         return {"cc": (c, c)}
 
     def settle(self, xp: Namespace, k: Scope) -> None:

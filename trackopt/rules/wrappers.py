@@ -1,103 +1,21 @@
 """Rules that are made of other rules."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from operator import itemgetter
 from typing import Any
 
-from trackopt._protocol.rule import Branch, Rule, given_arrays, layers, require_rule, routes_of
+from trackopt._protocol.rule import Branch, Rule, given_arrays, layers, require_rule
+from trackopt._protocol.wrapper import Composite, Wrapper
 from trackopt._recipe.checks import is_traced, require, require_count
-from trackopt._recipe.passes import Assign, Gradient, Numbers, Pass, Scope, Skip, Sums, Update, scope
+from trackopt._recipe.passes import Assign, Factors, Gradient, Grads, Numbers, Pass, Scope, Skip, Sums, Update
 from trackopt._recipe.recipe import DUE, EXTRA_STEPS, Recipe, Slot, own
-from trackopt._recipe.source import copy_of
 from trackopt.backends.arrays import Array, Namespace
 from trackopt.rules.adam import Adam
 from trackopt.rules.decentralised import Decentralised
 
 _HEADROOM = 32.0  # so that a rule can add up a thousand squares of a gradient that a guard lets through
 _SAFE_NORM = 5e17  # with that headroom, float32 holds the square of a gradient of this length
-
-
-class Composite(Rule):
-    """It has no `lr` and no hooks of its own to ask: what it needs and stores is read from its recipes."""
-
-    @property
-    def slots(self) -> tuple[str, ...]:
-        return tuple({name: 0 for route in routes_of(self).by_label.values() for name in route.recipe.slots})
-
-    @property
-    def carried(self) -> Mapping[str, float]:
-        return {n: first for route in routes_of(self).by_label.values() for n, first in route.recipe.carried.items()}
-
-    @property
-    def second_gradient(self) -> Any:
-        return routes_of(self).any.second_gradient
-
-    @property
-    def lockstep(self) -> bool:
-        return any(route.recipe.lockstep for route in routes_of(self).by_label.values())
-
-    @property
-    def is_descent(self) -> bool:
-        return all(route.recipe.is_descent for route in routes_of(self).by_label.values())
-
-    @property
-    def steps_rows(self) -> bool:
-        return all(route.recipe.steps_rows for route in routes_of(self).by_label.values())
-
-    @property
-    def takes_dense_step(self) -> bool:
-        return all(route.recipe.takes_dense_step for route in routes_of(self).by_label.values())
-
-    @property
-    def accumulates_rounding(self) -> bool:
-        return any(route.recipe.accumulates_rounding for route in routes_of(self).by_label.values())
-
-
-class Wrapper(Composite, ABC):
-    """Maps the recipe of its field `rule` to a new one. That rule's slots and numbers get the prefix "rule."."""
-
-    # Whether it leaves true the inner rule's `is_descent`, and what that rule does with a sparse gradient
-    keeps_descent = keeps_rows = False
-
-    @abstractmethod
-    def wrap(self, inner: Recipe) -> Recipe:
-        """Extend the inner rule's recipe, which is one level down."""
-
-    @property
-    def inner(self) -> Rule:
-        return self.rule  # type: ignore[attr-defined]
-
-    def check(self) -> None:
-        require_rule("rule", self.inner)
-        routes_of(self)  # so that `wrap` refuses now what makes no sense
-
-    def _wrapped(self) -> Rule | None:
-        return self.rule  # type: ignore[attr-defined]
-
-    def _recipe(self) -> Recipe:
-        recipe = self.wrap(self.inner._recipe().nested())
-        return recipe._replace(
-            name=self._name(),
-            is_descent=recipe.is_descent and self.keeps_descent,
-            steps_rows=recipe.steps_rows and self.keeps_rows,
-            takes_dense_step=recipe.takes_dense_step and self.keeps_rows,
-        )
-
-    def _branches(self) -> dict[str, Branch]:
-        branches = {}
-        for label, (inner, pools) in self.inner._branches().items():
-            rule = self
-            if inner is not self.inner:
-                rule = copy_of(self)
-                object.__setattr__(rule, "rule", inner)
-            branches[label] = Branch(inner and rule, ("", *pools))
-        return branches
-
-    def _label(self, path: str, x: Array) -> str:
-        return self.inner._label(path, x)
 
 
 @dataclass(frozen=True)
@@ -120,33 +38,30 @@ class Guarded(Wrapper):
     max_norm: float | None = None
     patience: int = 100
 
+    own_carried = {"last_norm": 0.0, "skipped": 0.0, "skipped_in_a_row": 0.0}  # noqa: RUF012
     keeps_descent = keeps_rows = True
 
     def check(self) -> None:
         if self.max_norm is not None:
             require("max_norm", self.max_norm, bounds="(]")
         require_count("patience", self.patience, least=0)
-        super().check()
         for layer in layers(self.rule):
             if isinstance(layer, Decentralised):
                 raise ValueError(
                     f"Guarded cannot wrap {type(layer).__name__}: neighbours would wait for a skipped step"
                 )
 
-    def wrap(self, inner: Recipe) -> Recipe:
-        guard: list[Pass] = [Sums(self.sums, "all"), Numbers(self.settle)]
-        if self.max_norm is not None:
-            if inner.estimated_at() is None:
-                raise ValueError(f"Guarded cannot clip for {inner.name}, which has no Gradient pass for its estimate")
-            guard.append(Gradient(self.clipped))
-        carried = {"last_norm": 0.0, "skipped": 0.0, "skipped_in_a_row": 0.0}
-        return inner._replace(
-            carried={**carried, **inner.carried},
-            shared=(*carried, *inner.shared),
-            step=inner.around([*guard, Skip(self.out_of_patience)]),
-        )
+    @property
+    def before(self) -> Sequence[Pass]:
+        clipping = [] if self.max_norm is None else [Gradient(self.clipped)]
+        return [Sums(self.sums, "all"), Numbers(self.settle), *clipping, Skip(self.out_of_patience)]
 
-    def sums(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> Mapping[str, tuple[Any, Any]]:
+    def _adjusted(self, recipe: Recipe, inner: Recipe) -> Recipe:
+        if self.max_norm is not None and inner.estimated_at() is None:
+            raise ValueError(f"Guarded cannot clip for {inner.name}, which has no Gradient pass for its estimate")
+        return recipe._replace(shared=(*self.own_carried, *inner.shared))
+
+    def sums(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Factors:
         g, h = g if type(g) is tuple else (g, None)
         sums = {"gg": (g, g)} if h is None else {"gg": (g, g), "hh": (h, h)}
         if self.max_norm is None or is_traced(self.max_norm) or self.max_norm > _SAFE_NORM:
@@ -194,31 +109,31 @@ class Averaged(Wrapper):
     power: float = 8
     decay: float | None = None
 
+    own_slots = {"average": Slot(is_average=True)}  # noqa: RUF012
+    own_carried = {DUE: 0.0, EXTRA_STEPS: 0.0}  # noqa: RUF012
+
     def check(self) -> None:
         require("power", self.power)
         if self.decay is not None:
             require("decay", self.decay, 0, 1, "[]")
-        super().check()
 
-    def wrap(self, inner: Recipe) -> Recipe:
-        return inner._replace(
-            slots={"average": Slot(is_average=True), **inner.slots},
-            carried={DUE: 0.0, EXTRA_STEPS: 0.0, **inner.carried},
-            step=(*inner.step, *own(Numbers(self.scalars))),
-            rest=(*inner.rest, *own(Numbers(self.scalars), Numbers(self.count_rest))),
-            begin=(*inner.begin, *own(Assign(self.start))),
-            forget=(*inner.forget, *own(Assign(self.start), Numbers(self.forget))),
-            point=(*inner.point, *own(Update(self.take_in))),
-            averages=("", *inner.averages),
-            point_share=itemgetter(DUE),
-        )
+    @property
+    def after(self) -> Sequence[Pass]:
+        return [Numbers(self.scalars)]
 
-    def start(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> None:
+    def _adjusted(self, recipe: Recipe, inner: Recipe) -> Recipe:
+        at_rest = own(Numbers(self.scalars), Numbers(self.count_rest))
+        return recipe._replace(rest=(*inner.rest, *at_rest), averages=("", *inner.averages))
+
+    def begin(self, xp: Namespace, x: Array, s: Scope) -> None:
         s.average = x
 
-    def take_in(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> Array:
+    def point(self, xp: Namespace, k: Scope, x: Array, s: Scope) -> Array:
         s.average = s.average + k.due * (x - s.average)
         return s.average
+
+    def point_share(self, k: Scope) -> float:
+        return k.due
 
     def scalars(self, xp: Namespace, k: Scope) -> None:
         t = k.t + k.extra_steps  # the average's own count, which can be ahead of the rule's or behind it
@@ -253,9 +168,12 @@ class ScheduleFree(Wrapper):
     _: KW_ONLY
     inner_momentum: bool = field(default=False, metadata={"is_group_option": False})
 
+    own_slots = {"z": Slot(is_average=True)}  # noqa: RUF012
+    own_carried = {"top": 0.0, "weights": 0.0}  # noqa: RUF012
+    scratch = ("y",)
+
     def check(self) -> None:
         require("beta", self.beta, 0, 1, "(]")
-        super().check()
         with_momentum = [layer for layer in layers(self.rule) if layer.has_momentum]
         if with_momentum and not self.inner_momentum:
             raise ValueError(
@@ -264,32 +182,32 @@ class ScheduleFree(Wrapper):
                 "or pass inner_momentum=True to keep both"
             )
 
-    def wrap(self, inner: Recipe) -> Recipe:
+    @property
+    def before(self) -> Sequence[Pass]:
+        return [Numbers(self.scalars), Update(self.hold)]
+
+    @property
+    def after(self) -> Sequence[Pass]:
+        return [Update(self.update)]
+
+    def _adjusted(self, recipe: Recipe, inner: Recipe) -> Recipe:
         if inner.point:
             raise ValueError(f"ScheduleFree cannot wrap {inner.name}, whose parameters are not the point to evaluate")
         if isinstance(self.rule, Adam) and "betas" not in given_arrays(self.rule) and self.rule.betas[0] == 0:
-            inner = inner._replace(  # m is then g, and need not be stored
-                slots={name: slot for name, slot in inner.slots.items() if name != "rule.m"},
-                scratch=("rule.m", *inner.scratch),
-                step=((1, Assign(lambda xp, k, x, g, s: setattr(s, "m", 0.0))), *inner.step),
+            return recipe._replace(  # m is then g, and need not be stored
+                slots={name: slot for name, slot in recipe.slots.items() if name != "rule.m"},
+                scratch=(*recipe.scratch, "rule.m"),
+                step=((1, Assign(lambda xp, k, x, g, s: setattr(s, "m", 0.0))), *recipe.step),
             )
-        return inner._replace(
-            slots={"z": Slot(is_average=True), **inner.slots},
-            scratch=("y", *inner.scratch),
-            carried={"top": 0.0, "weights": 0.0, **inner.carried},
-            step=inner.around([Numbers(self.scalars), Assign(self.hold)], own(Update(self.update))),
-            begin=(*inner.begin, *own(Assign(self.start))),
-            forget=own(Assign(self.start), Numbers(self.forget)),
-            point=own(Update(self.average)),
-            point_share=lambda numbers: self.point_share(scope(numbers)),
-        )
+        return recipe
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         """A pickled optimizer of release 0.2, which took any momentum, must open and go on."""
         vars(self).update({"inner_momentum": True} | state)
 
-    def average(self, xp: Namespace, k: Scope, y: Array, g: Any, s: Scope) -> Array:
+    def point(self, xp: Namespace, k: Scope, x: Array, s: Scope) -> Array:
         """The paper's `x`. A weight that is exactly 0 has been masked, while its `z` has run on."""
+        y = x
         return xp.where(y == 0, y, y + (1 - 1 / self.beta) * (s.z - y))
 
     def point_share(self, k: Scope) -> float:
@@ -299,7 +217,7 @@ class ScheduleFree(Wrapper):
     def forget(self, xp: Namespace, k: Scope) -> None:
         k.top = k.weights = 0.0
 
-    def start(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> None:
+    def begin(self, xp: Namespace, x: Array, s: Scope) -> None:
         s.z = x
 
     def scalars(self, xp: Namespace, k: Scope) -> None:
@@ -308,10 +226,11 @@ class ScheduleFree(Wrapper):
         k.c = k.top**2 / xp.where(k.weights == 0, 1.0, k.weights)
         k.share = 1 - self.beta * (1 - k.c)
 
-    def hold(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> None:
+    def hold(self, xp: Namespace, k: Scope, x: Array, g: Grads, s: Scope) -> Array:
         s.y = x
+        return x
 
-    def update(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> Array:
+    def update(self, xp: Namespace, k: Scope, x: Array, g: Grads, s: Scope) -> Array:
         move, apart = x - s.y, s.z - s.y
         s.z = s.z + move
         return s.y + (k.c * apart + k.share * move)
@@ -338,17 +257,16 @@ class Proximal(Wrapper):
 
     def check(self) -> None:
         require("l1", self.l1)
-        super().check()
 
-    def wrap(self, inner: Recipe) -> Recipe:
+    def _adjusted(self, recipe: Recipe, inner: Recipe) -> Recipe:
         if not inner.is_descent:
             raise ValueError(
                 f"Proximal cannot wrap {inner.name} with these settings, since its step is not -lr times a gradient: "
                 "use SGD without momentum, SAGA or SVRG, and put other wrappers outside"
             )
-        return inner._replace(step=inner.around([], own(Update(self.update))), l1=self.l1)
+        return recipe._replace(l1=self.l1)
 
-    def update(self, xp: Namespace, k: Scope, x: Array, g: Any, s: Scope) -> Array:
+    def update(self, xp: Namespace, k: Scope, x: Array, g: Grads, s: Scope) -> Array:
         return thresholded(xp, x, k.lr * self.l1)
 
 
@@ -365,17 +283,10 @@ class Compact(Wrapper):
 
     rule: Rule
 
-    def wrap(self, inner: Recipe) -> Recipe:
-        return inner._replace(is_compact=True)
+    keeps_descent = keeps_rows = _is_transparent = True
 
-    def _name(self) -> str:
-        return self.rule._name()
-
-    def _recipe(self) -> Recipe:
-        return self.wrap(self.rule._recipe())  # on the same level, so that slots keep their names
-
-    def _branches(self) -> dict[str, Branch]:
-        return {label: Branch(rule, pools[1:]) for label, (rule, pools) in super()._branches().items()}
+    def _adjusted(self, recipe: Recipe, inner: Recipe) -> Recipe:
+        return recipe._replace(is_compact=True)
 
 
 @dataclass(frozen=True)
@@ -394,6 +305,8 @@ class Routed(Composite):
     rules: Mapping[Any, Rule | None]
     by: Callable[[str, Array], Hashable]
 
+    _only_routes = True
+
     def check(self) -> None:
         if not isinstance(self.rules, Mapping) or not callable(self.by):
             raise TypeError("Routed takes a dict of rules by label, and a function by(path, x) that gives a label")
@@ -411,6 +324,9 @@ class Routed(Composite):
                 "the rules of Routed must all take their gradients in the same way: "
                 "put the estimator outside, as in SVRG(rule=Routed(...))"
             )
+
+    def children(self) -> tuple[Rule, ...]:
+        return tuple([rule for rule in self.rules.values() if rule is not None])
 
     def __hash__(self) -> int:
         return hash((frozenset(self.rules.items()), self.by))
@@ -431,8 +347,12 @@ class Routed(Composite):
         """Each label as its key in `rules` spells it: True and 1 are one key, but not one string."""
         return {label: str(label) for label in self.rules}
 
+    @cached_property
+    def _keys(self) -> dict[str, Hashable]:
+        return {name: label for label, name in self._names.items()}
+
     def _given_label(self, label: str) -> Hashable:
-        return next((key for key in self.rules if str(key) == label), label)
+        return self._keys.get(label, label)
 
     def _label(self, path: str, x: Array) -> str:
         label = self.by(path, x)

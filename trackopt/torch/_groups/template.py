@@ -1,17 +1,16 @@
 """A rule as parameter groups use it: each gives it hyperparameters of its own."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from trackopt._engine import analysis
 from trackopt._engine.programs import schedule_of
 from trackopt._protocol.rule import Rule, layers, recipe_of
-from trackopt._recipe.checks import require
-from trackopt._recipe.passes import Gradient
-from trackopt._recipe.recipe import Recipe, Route
+from trackopt._recipe.recipe import Route
 from trackopt._recipe.source import copy_of
+from trackopt.rules._amendments import Amended
 from trackopt.rules.wrappers import Compact
 from trackopt.torch._groups.group_options import builder, options_of
 from trackopt.torch._state.torch_names import state_keys
@@ -24,41 +23,10 @@ class Frozen(Rule):
     lr: float = 0.0
 
 
-@dataclass(frozen=True)
-class Amended(Rule):
-    """A rule with the options of every torch optimizer, where it has none of its own. Its state stays the same."""
-
-    rule: Rule
-    weight_decay: float = 0.0
-    maximize: bool = False
-
-    def check(self) -> None:
-        require("weight_decay", self.weight_decay)
-
-    def _name(self) -> str:
-        return self.rule._name()
-
-    def _wrapped(self) -> Rule:
-        return self.rule
-
-    def _branches(self) -> Any:
-        return {"": self.rule._branches()[""]._replace(rule=self)}
-
-    def _recipe(self) -> Recipe:
-        inner = self.rule._recipe()
-        if inner.estimated_at() is None:
-            raise ValueError(f"{inner.name} has no weight_decay or maximize, and no Gradient pass to apply them to")
-        step = inner.around([Gradient(lambda xp, k, x, g, s: self.gradient(x, g))])
-        return inner._replace(step=step, gradient=lambda x, g: inner.gradient(x, self.gradient(x, g)))
-
-    def gradient(self, x: Any, g: Any) -> Any:
-        return (-g if self.maximize else g) + self.weight_decay * x
-
-
 class Template:
     """One label of one rule. All groups that have it share its sums."""
 
-    def __init__(self, rule: Rule | None, pools: tuple[Any, ...]) -> None:
+    def __init__(self, rule: Rule | None, pools: tuple[Hashable, ...]) -> None:
         self.is_frozen = rule is None
         self.rule, self.pools = rule or Frozen(), pools or (None,)
         self.name, self.defaults = self.rule._name(), options_of(self.rule)
@@ -76,9 +44,9 @@ class Template:
         watched = [key for key in self.defaults if key != "lr" or self.reads_own_lr]
         watched += [*self._amendable, "compact"]
         self.settings_of = lambda group: tuple(map(group.get, watched))
-        self._recent: deque[tuple[Any, Route]] = deque(maxlen=8)
+        self._recent: deque[tuple[tuple[object, ...], Route]] = deque(maxlen=8)
 
-    def build(self, options: Mapping[str, Any]) -> Rule:
+    def build(self, options: Mapping[str, object]) -> Rule:
         """A new rule with a group's options."""
         rule = self._build(options)
         amendments = {key: options[key] for key in self._amendable if options.get(key)}
@@ -87,7 +55,7 @@ class Template:
         rule = _amended(rule, amendments) if amendments else rule
         return Compact(rule) if options.get("compact") else rule
 
-    def route(self, settings: tuple[Any, ...], options: Mapping[str, Any]) -> Route:
+    def route(self, settings: tuple[object, ...], options: Mapping[str, object]) -> Route:
         """The recipe for a group's options. Groups with the same settings share it."""
         for known, route in self._recent:
             if known == settings:
@@ -113,10 +81,7 @@ def _amended(rule: Any, amendments: Mapping[str, Any]) -> Rule:
     return Amended(rule, **amendments)
 
 
-def _with_lr(rule: Rule, lr: Any) -> Rule:
-    """A new rule of our own, with a learning rate that cannot pass for a stale one."""
-    owner = rule
-    while (inner := owner._wrapped()) is not None:
-        owner = inner
-    object.__setattr__(owner, "lr", lr)
-    return rule
+def _with_lr(rule: Rule, lr: object) -> Rule:
+    """A copy with a learning rate that cannot pass for a stale one."""
+    inner = rule._wrapped()
+    return copy_of(rule, lr=lr) if inner is None else copy_of(rule, rule=_with_lr(inner, lr))
