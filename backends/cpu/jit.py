@@ -5,15 +5,12 @@ import threading
 from collections.abc import Callable
 from functools import cache
 from types import ModuleType
-from typing import TYPE_CHECKING, TypeVar
-
-if TYPE_CHECKING:
-    from llvmlite.binding import ExecutionEngine, FeatureMap
+from typing import Any, TypeVar
 
 Function = TypeVar("Function")
 
 _using_llvm = threading.RLock()  # its global context is not thread-safe
-_engines: dict[str, "ExecutionEngine"] = {}  # by source; each owns its machine code
+_engines: dict[str, Any] = {}  # by source; each owns its machine code
 
 if hasattr(os, "register_at_fork"):  # a fork waits for a compilation, whose locks the child would inherit
     os.register_at_fork(
@@ -31,7 +28,7 @@ def _llvm() -> ModuleType:
 
 
 @cache
-def cpu_features() -> "FeatureMap":
+def cpu_features() -> Any:
     with _using_llvm:
         return _llvm().get_host_cpu_features()
 
@@ -56,7 +53,7 @@ def compile_function(source: str, name: str, prototype: Callable[[int], Function
     return prototype(function_address(source, name))
 
 
-def _engine_for(source: str) -> "ExecutionEngine":
+def _engine_for(source: str) -> Any:
     if source not in _engines:
         llvm = _llvm()
         module = llvm.parse_assembly(source)
