@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import trackopt
-from trackopt.testing import benchmark
+from trackopt.testing import Report, benchmark
 from trackopt.testing._agreement.check import check
 from trackopt.testing._catalogue import Case, catalogue
 from trackopt.testing._libraries import KNOWN, chosen_libraries
@@ -65,23 +65,36 @@ def parser() -> argparse.ArgumentParser:
 
 def main() -> bool:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes three quarters of a GPU
-    arguments = (top := parser()).parse_args()
+    top = parser()
+    arguments = top.parse_args()
     try:
         libraries = chosen_libraries(arguments.library)
         if arguments.command == "check":
             return check(dict([arguments.rule]) if arguments.rule else None, libraries)
-        for name in () if arguments.shapes else arguments.load:
-            load_of(name, arguments.dtype)
+        if not arguments.shapes:
+            for name in arguments.load:  # so that a wrong name is refused before anything is timed
+                load_of(name, arguments.dtype)
     except (AssertionError, ValueError) as error:
         top.error(str(error))
     if arguments.plot and not find_spec("matplotlib"):
         top.error("--plot needs matplotlib, which the plot extra installs")
     if arguments.plot and arguments.plot.suffix.lower() not in (".png", ".jpg", ".svg", ".pdf"):
         top.error("--plot needs a file that ends in .png, .jpg, .svg or .pdf")
-    _, (rule, own_params) = arguments.rule or rule_case("AdaTrack")
-    report = trackopt.testing.Report()
-    for params in [arguments.shapes or own_params] if arguments.shapes or own_params else arguments.load:
-        rows = benchmark(rule, params, dtype=arguments.dtype, libraries=arguments.library)
+    return bench(arguments)
+
+
+def bench(arguments: argparse.Namespace) -> bool:
+    """Print a table for each load, and say whether every row ran."""
+    _, case = arguments.rule or rule_case("AdaTrack")
+    if arguments.shapes:
+        loads = [arguments.shapes]
+    elif case.params:
+        loads = [case.params]
+    else:
+        loads = arguments.load
+    report = Report()
+    for load in loads:
+        rows = benchmark(case.rule, load, dtype=arguments.dtype, libraries=arguments.library)
         print(rows, end="\n\n", flush=True)
         report += rows
     print(LEGEND)

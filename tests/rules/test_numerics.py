@@ -117,7 +117,7 @@ def _one_step(xp, name, edit):
     rule, params = RULES[name]
     setup = Problem(rule, params or {"a": np.ones((3, 2))}, few=True, seed=0)
     params = setup.params(xp.library, "float32")
-    grads = setup.tree(xp.library, "float32", lambda path: edit(np.ones_like(setup.start[path])), 1)
+    grads = setup.tree(xp.library, "float32", lambda path: edit(np.ones_like(setup.start[path])), setup.grad_layouts)
     state = rule.init(
         params, grads if rule.refreshes else None, n_batches=2 if rule.second_gradient == "table" else None
     )

@@ -1,20 +1,24 @@
 """The array libraries and devices of this machine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from trackopt._engine.backends import why_no_kernel
 from trackopt._protocol.rule import Rule
+from trackopt._state.keys import State
+from trackopt._state.tree import Tree
 from trackopt.backends.arrays import Adapter, Array, adapter_for
 
 PATHS = ("step", "step_inplace", "step_reference")
+Step = Callable[[State, Tree, Tree], tuple[State, Tree]]
 
 
 @dataclass(frozen=True)
@@ -41,18 +45,18 @@ class Library:
     def adapter(self) -> Adapter:
         return adapter_for(self.like)
 
-    def array(self, values: Any, dtype: str = "float64") -> Array:
+    def array(self, values: ArrayLike, dtype: str = "float64") -> Array:
         """A new array of this library."""
         return self.adapter.from_numpy(np.asarray(values, np.float64), dtype, self.like)
 
-    def stepper(self, rule: Rule, path: str, donate: bool = False) -> Callable[..., Any]:
+    def stepper(self, rule: Rule, path: str, donate: bool = False) -> Step:
         """The function that steps on a path. With `donate`, "jit" may reuse the memory of state and parameters."""
         if path == "jit":
             return import_module("jax").jit(rule.step, donate_argnums=(0, 1) if donate else ())
         return getattr(rule, path)
 
     def precision(self, dtype: str) -> AbstractContextManager[object]:
-        """What a run in this dtype needs. JAX gets 64 bits for float64 alone, as it does from its users."""
+        """The context for a run in this dtype. JAX's 64-bit mode is on for float64 alone, as its users have it."""
         return import_module("jax").enable_x64(dtype == "float64") if "jit" in self.paths else nullcontext()
 
 
@@ -76,9 +80,8 @@ def _cupy() -> Library:
     import cupy
 
     like = cupy.zeros(1)
-    return Library(
-        "cupy", cupy.__version__, cupy.cuda.runtime.getDeviceProperties(like.device.id)["name"].decode(), like
-    )
+    device = cupy.cuda.runtime.getDeviceProperties(like.device.id)["name"].decode()
+    return Library("cupy", cupy.__version__, device, like)
 
 
 def _jax(platform: str) -> Library:
@@ -86,64 +89,99 @@ def _jax(platform: str) -> Library:
 
     device = jax.devices(platform)[0]
     name, kind = ("jax", "cpu") if platform == "cpu" else ("jax-cuda", device.device_kind)
-    return Library(name, jax.__version__, kind, jax.device_put(np.zeros(1, np.float32), device), ("step", "jit"), False)
+    like = jax.device_put(np.zeros(1, np.float32), device)
+    return Library(name, jax.__version__, kind, like, paths=("step", "jit"), has_kernels=False)
 
 
 def _strict() -> Library:
     import array_api_strict as xp
 
-    return Library("array-api-strict", xp.__version__, "cpu", xp.zeros(1), ("step", "step_inplace"), False)
+    paths = ("step", "step_inplace")
+    return Library("array-api-strict", xp.__version__, "cpu", xp.zeros(1), paths=paths, has_kernels=False)
+
+
+class Known(NamedTuple):
+    """A library that may be installed."""
+
+    load: Callable[[], Library]
+    needs: str  # what a user must install
+
+
+class Missing(NamedTuple):
+    """A known library that does not work here."""
+
+    reason: str  # with the way to get it
 
 
 _CUPY = "a GPU and the cuda13 or cuda12 extra"
-KNOWN: dict[str, tuple[Callable[[], Library], str]] = {
-    "numpy": (_numpy, "`pip install numpy`"),
-    "torch": (partial(_torch, "cpu"), "`pip install torch`"),
-    "cupy": (_cupy, _CUPY),
-    "torch-cuda": (partial(_torch, "cuda"), f"a CUDA build of torch, {_CUPY}"),
-    "jax": (partial(_jax, "cpu"), "`pip install jax`"),
-    "jax-cuda": (partial(_jax, "cuda"), "a GPU and `pip install 'jax[cuda13]'`"),
-    "array-api-strict": (_strict, "`pip install array-api-strict`"),
+KNOWN = {
+    "numpy": Known(_numpy, "`pip install numpy`"),
+    "torch": Known(partial(_torch, "cpu"), "`pip install torch`"),
+    "cupy": Known(_cupy, _CUPY),
+    "torch-cuda": Known(partial(_torch, "cuda"), f"a CUDA build of torch, {_CUPY}"),
+    "jax": Known(partial(_jax, "cpu"), "`pip install jax`"),
+    "jax-cuda": Known(partial(_jax, "cuda"), "a GPU and `pip install 'jax[cuda13]'`"),
+    "array-api-strict": Known(_strict, "`pip install array-api-strict`"),
 }
 
 
 @cache
-def probe(name: str) -> Library | str:
-    """The library, or why it is missing and how to get it."""
-    load, remedy = KNOWN[name]
+def _load(name: str) -> Library | Missing:
+    known = KNOWN[name]
     try:
-        return load()
+        return known.load()
     except Exception as error:  # a broken installation can raise anything
-        return f"{next(iter(str(error).strip().splitlines()), type(error).__name__)}; it needs {remedy}"
+        lines = str(error).strip().splitlines()
+        cause = lines[0] if lines else type(error).__name__
+        return Missing(f"{cause}; it needs {known.needs}")
+
+
+def probe(name: str) -> Library | str:
+    """The library, or the reason for a test to skip it."""
+    found = _load(name)
+    return found.reason if isinstance(found, Missing) else found
+
+
+def require_library(name: str) -> Library:
+    """The library of this name. If it is absent that is a failure, so that no check passes without having run."""
+    if name not in KNOWN:
+        raise AssertionError(f"nothing can be run, since {name!r} is none of {', '.join(KNOWN)}")
+    found = _load(name)
+    if isinstance(found, Missing):
+        raise AssertionError(f"nothing can be run, since {name} is missing: {found.reason}")
+    return found
+
+
+def installed_among(names: Iterable[str]) -> list[Library]:
+    return [found for found in map(_load, names) if isinstance(found, Library)]
 
 
 def installed_libraries() -> list[Library]:
     """Every library and device that works here."""
-    return [found for found in map(probe, KNOWN) if isinstance(found, Library)]
+    return installed_among(KNOWN)
 
 
 def missing_libraries() -> dict[str, str]:
     """For each of the others, why it is missing and how to get it. It does not start JAX, which would fill a GPU."""
-    plugins = [module for module in ("jax_cuda12_plugin", "jax_cuda13_plugin") if find_spec(module)]
-    missing = {name: found for name in KNOWN if "jax" not in name and isinstance(found := probe(name), str)}
-    if not find_spec("jax"):
-        missing["jax"] = f"JAX is not installed; it needs {KNOWN['jax'][1]}"
-    if not (find_spec("jax") and plugins):
-        missing["jax-cuda"] = f"JAX has no CUDA plugin; it needs {KNOWN['jax-cuda'][1]}"
+    has_jax = find_spec("jax") is not None
+    has_cuda_plugin = any(map(find_spec, ("jax_cuda12_plugin", "jax_cuda13_plugin")))
+    missing = {}
+    for name in KNOWN:
+        if "jax" not in name and isinstance(found := _load(name), Missing):
+            missing[name] = found.reason
+    if not has_jax:
+        missing["jax"] = f"JAX is not installed; it needs {KNOWN['jax'].needs}"
+    if not (has_jax and has_cuda_plugin):
+        missing["jax-cuda"] = f"JAX has no CUDA plugin; it needs {KNOWN['jax-cuda'].needs}"
     return missing
 
 
 def chosen_libraries(libraries: Sequence[Library | str] | None) -> list[Library]:
-    """All that are installed, or those asked for. One that is absent is a failure, so that no check passes unrun."""
-    chosen = []
-    for library in installed_libraries() if libraries is None else libraries:
-        found = probe(library) if isinstance(library, str) and library in KNOWN else library
-        if not isinstance(found, Library):
-            cause = (
-                f"{library} is missing: {found}" if library in KNOWN else f"{library!r} is none of {', '.join(KNOWN)}"
-            )
-            raise AssertionError(f"nothing can be run, since {cause}")
-        chosen.append(found)
+    """The libraries that were asked for, or all that are installed."""
+    if libraries is None:
+        chosen = installed_libraries()
+    else:
+        chosen = [library if isinstance(library, Library) else require_library(library) for library in libraries]
     if not chosen:
         raise AssertionError("nothing can be run, since no library was given")
     return chosen

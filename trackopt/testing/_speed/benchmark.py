@@ -1,14 +1,14 @@
 """Times a rule on every installed library, device and path, beside its peers."""
 
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 from tqdm.auto import tqdm
 
 from trackopt._protocol.rule import Rule, layers, require_rule
 from trackopt._recipe.checks import require
+from trackopt._state.tree import Tree
 from trackopt.backends.arrays.layout import ITEMSIZE
 from trackopt.rules.wrappers import Compact
 from trackopt.testing._libraries import Library, chosen_libraries
@@ -16,15 +16,23 @@ from trackopt.testing._speed import contenders
 from trackopt.testing._speed.contenders import Contender
 from trackopt.testing._speed.loads import Load, load_of
 from trackopt.testing._speed.report import Report
-from trackopt.testing._speed.timing import Bench, Timing, Trial, precision
+from trackopt.testing._speed.timing import Bench, Timing, Trial, precision, untimed
 
-LEAST_ROUNDS = 3
 JAX_TENSORS, JAX_SHAPES = 500, 50  # beyond these XLA compiles for minutes
+
+
+class _Candidate(NamedTuple):
+    """What one row of the report will time."""
+
+    library: Library
+    name: str
+    path: str
+    make: Callable[[Load], Contender]
 
 
 def benchmark(
     rule: Rule,
-    params: Any = "flat",
+    params: Tree = "flat",
     *,
     dtype: str | None = None,
     libraries: Sequence[Library | str] | None = None,
@@ -54,46 +62,44 @@ def benchmark(
     usable = [library for library in chosen_libraries(libraries) if load.dtype in library.adapter.dtypes()]
     if not usable:
         raise ValueError(f"none of the libraries has {load.dtype}")
-    rows = [
-        (library, *row)
-        for library in sorted(usable, key=lambda own: own.device != "cpu")
-        for row in _rows(rule, library)
-    ]
-    benches: dict[bool, Bench] = {}
-    for library, name, path, make in (bar := tqdm(rows, unit="row", leave=False, disable=None if progress else True)):
+    usable.sort(key=lambda library: library.device != "cpu")
+    candidates = [candidate for library in usable for candidate in _candidates(rule, library)]
+    is_long_for_xla = len(load.shapes) > JAX_TENSORS or len(set(load.shapes.values())) > JAX_SHAPES
+    benches: dict[bool, Bench] = {}  # only the current device's, by whether it is a GPU
+    bar = tqdm(candidates, unit="row", leave=False, disable=None if progress else True)
+    for candidate in bar:
+        library, name, path = candidate.library, candidate.name, candidate.path
         bar.set_description(f"{library.name}, {name if path == 'peer' else path}")
-        on_gpu = library.device != "cpu"
-        where = name, library.name, library.device, path, load.name, load.dtype
-        is_long = len(load.shapes) > JAX_TENSORS or len(set(load.shapes.values())) > JAX_SHAPES
-        if libraries is None and "jit" in library.paths and is_long:
-            report.append(Timing(*where, skipped="XLA would compile for minutes; name the library to run it"))
+        row, on_gpu = untimed(name, library, path, load), library.device != "cpu"
+        if libraries is None and "jit" in library.paths and is_long_for_xla:
+            report.append(row._replace(skipped="XLA would compile for minutes; name the library to run it"))
             continue
         try:
-            benches = benches if on_gpu in benches else {on_gpu: Bench(load, on_gpu)}
-            with precision(library, load):
-                trial = partial(Trial, benches[on_gpu], library, rule=None if path == "peer" else rule)
-                report.append(_timed(trial(make(load)), seconds).timing(name, path))
+            if on_gpu not in benches:
+                benches = {on_gpu: Bench(load, on_gpu)}
+            report.append(_timed(candidate, benches[on_gpu], rule, seconds))
         except Exception as error:  # one backend's failure must not hide the others
-            report.append(Timing(*where, error=f"{type(error).__name__}: {error}"))
+            report.append(row._replace(error=f"{type(error).__name__}: {error}"))
     return report
 
 
 def title(rule: Rule) -> str:
-    return rule._name() + ", compact" * any(isinstance(layer, Compact) for layer in layers(rule))
+    is_compact = any(isinstance(layer, Compact) for layer in layers(rule))
+    return f"{rule._name()}, compact" if is_compact else rule._name()
 
 
-def _rows(rule: Rule, library: Library) -> list[tuple[str, str, Callable[[Load], Contender]]]:
+def _candidates(rule: Rule, library: Library) -> list[_Candidate]:
     paths = list(library.paths)
     if library.adapter.name == "torch" and not rule.second_gradient and not callable(getattr(rule, "lr", None)):
         paths.insert(0, "optimizer")  # with two gradients, its step is mostly the closure
-    rows: list[Any] = [(title(rule), path, partial(contenders.ours, rule, library, path)) for path in paths]
-    return rows + [(name, "peer", partial(peer, library)) for name, peer in contenders.peers(library).items()]
+    ours = [_Candidate(library, title(rule), path, partial(contenders.ours, rule, library, path)) for path in paths]
+    peers = contenders.peers(library)
+    return ours + [_Candidate(library, name, "peer", partial(peer, library)) for name, peer in peers.items()]
 
 
-def _timed(trial: Trial, seconds: float) -> Trial:
-    end, rounds = time.perf_counter() + seconds, 0
-    while rounds < LEAST_ROUNDS or time.perf_counter() < end:
-        trial.rest()
-        trial.run()
-        rounds += 1
-    return trial
+def _timed(candidate: _Candidate, bench: Bench, rule: Rule, seconds: float) -> Timing:
+    with precision(candidate.library, bench.load):
+        contender = candidate.make(bench.load)
+        trial = Trial(bench, candidate.library, contender, rule=None if candidate.path == "peer" else rule)
+        trial.run_for(seconds)
+        return trial.timing(candidate.name, candidate.path)

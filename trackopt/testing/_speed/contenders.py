@@ -1,24 +1,24 @@
 """Our paths, their peers and the memory's limit, each set up to take one step at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from itertools import cycle
 from math import prod
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from trackopt._engine.analysis import trace_all_segments
 from trackopt._engine.programs import schedule_of
 from trackopt._engine.traces import Untraced
 from trackopt._functional import Paired
 from trackopt._protocol.rule import Rule, routes_of
-from trackopt._recipe.passes import Pass, Sums, Update
+from trackopt._recipe.passes import Pass, Scope, Sums, Update
 from trackopt._recipe.recipe import Recipe
 from trackopt._state.codecs import EXPONENT, LEAST_COMPACT, PARAMS, Codec, arithmetic_dtype, codec_for
 from trackopt._state.leaves import ANCHOR_GRADS, GRADIENTS, GRADS
-from trackopt._state.tree import flatten
-from trackopt.backends.arrays import Array, is_array
+from trackopt._state.tree import Tree, flatten
+from trackopt.backends.arrays import Array, Namespace, is_array
 from trackopt.backends.arrays.layout import BYTES
 from trackopt.testing._libraries import Library
 from trackopt.testing._speed.loads import Load, load_of
@@ -27,9 +27,11 @@ Traffic = tuple[tuple[tuple[str, ...], tuple[str, ...]], ...]  # for each pass, 
 
 
 class Contender(NamedTuple):
+    """An optimizer with parameters and gradients of its own."""
+
     step: Callable[[], object]
     params: Callable[[], list[Array]]
-    state: Callable[[], list[Any]]
+    state: Callable[[], list[Array]]  # a peer's may also hold plain numbers
     prepare: Callable[[], object] = lambda: None  # not timed: it puts other gradient arrays in place
 
     def stored_bytes(self, library: Library) -> int:
@@ -38,7 +40,16 @@ class Contender(NamedTuple):
         return sum(prod(a.shape) * BYTES.get(library.adapter.dtype_name(a), 1) for a in arrays)
 
 
-def _parts(array: Any) -> list[Array]:
+class TorchOptimizer(Protocol):
+    """What is used of `torch.optim.Optimizer`, which cannot be named here without importing torch."""
+
+    @property
+    def state(self) -> Mapping[Array, Mapping[str, Array]]: ...
+
+    def step(self) -> object: ...
+
+
+def _parts(array: Array) -> list[Array]:
     """What a tensor subclass, such as torchao's, really holds."""
     names = array.__tensor_flatten__()[0] if hasattr(array, "__tensor_flatten__") else ()
     return [getattr(array, name) for name in names] or [array]
@@ -46,19 +57,22 @@ def _parts(array: Any) -> list[Array]:
 
 def functional(rule: Rule, library: Library, path: str, load: Load) -> Contender:
     params, first, second = (load.tree(library, seed) for seed in range(3))
-    state = rule.init(
-        params, first if rule.refreshes else None, n_batches=9 if rule.second_gradient == "table" else None
-    )
+    n_batches = 9 if rule.second_gradient == "table" else None
+    state = rule.init(params, first if rule.refreshes else None, n_batches=n_batches)
     gradients = cycle([Paired(first, second), Paired(second, first)] if rule.second_gradient else [first, second])
-    run, method = [state, params], library.stepper(rule, path, donate=True)
+    method = library.stepper(rule, path, donate=True)
 
     def step() -> None:
-        run[:] = method(*run, next(gradients))
+        nonlocal state, params
+        state, params = method(state, params, next(gradients))
 
-    return Contender(step, lambda: list(flatten(run[1], PARAMS).values()), lambda: list(run[0].values()))
+    return Contender(step, params=lambda: list(flatten(params, PARAMS).values()), state=lambda: list(state.values()))
 
 
-def in_torch(make: Callable[[Any], Any], library: Library, load: Load, compiled: bool = False) -> Contender:
+def in_torch(
+    make: Callable[[list[tuple[str, Array]]], TorchOptimizer], library: Library, load: Load, compiled: bool = False
+) -> Contender:
+    """`make` gets the named parameters."""
     import torch
 
     params = list(map(torch.nn.Parameter, load.arrays(library, 0)))
@@ -69,10 +83,11 @@ def in_torch(make: Callable[[Any], Any], library: Library, load: Load, compiled:
         for param, gradient in zip(params, next(gradients), strict=True):
             param.grad = gradient
 
-    def state() -> list[Any]:
+    def state() -> list[Array]:
         return [value for entry in optimizer.state.values() for value in entry.values()]
 
-    return Contender(torch.compile(optimizer.step) if compiled else optimizer.step, lambda: [*params], state, prepare)
+    step = torch.compile(optimizer.step) if compiled else optimizer.step
+    return Contender(step, params=lambda: list(params), state=state, prepare=prepare)
 
 
 def ours(rule: Rule, library: Library, path: str, load: Load) -> Contender:
@@ -83,10 +98,9 @@ def ours(rule: Rule, library: Library, path: str, load: Load) -> Contender:
     return in_torch(partial(Optimizer, rule=rule), library, load)
 
 
-def torch_peer(name: str, library: Library, load: Load, **options: Any) -> Contender:
+def torch_peer(name: str, library: Library, load: Load, *, compiled: bool = False, **options: object) -> Contender:
     import torch
 
-    compiled = options.pop("compiled", False)
     return in_torch(partial(getattr(torch.optim, name), **options), library, load, compiled)
 
 
@@ -95,17 +109,18 @@ def optax_adam(library: Library, load: Load) -> Contender:
     import optax
 
     adam, params = optax.adam(1e-3), load.arrays(library, 0)
-    run, gradients = [adam.init(params), params], cycle([load.arrays(library, 1), load.arrays(library, 2)])
+    state, gradients = adam.init(params), cycle([load.arrays(library, 1), load.arrays(library, 2)])
 
     @partial(jax.jit, donate_argnums=(0, 1))
-    def update(state: Any, params: Any, grads: Any) -> tuple[Any, Any]:
+    def update(state: Tree, params: Tree, grads: Tree) -> tuple[Tree, Tree]:
         updates, state = adam.update(grads, state)
         return state, optax.apply_updates(params, updates)
 
     def step() -> None:
-        run[:] = update(*run, next(gradients))
+        nonlocal state, params
+        state, params = update(state, params, next(gradients))
 
-    return Contender(step, lambda: run[1], lambda: jax.tree.leaves(run[0]))
+    return Contender(step, params=lambda: params, state=lambda: jax.tree.leaves(state))
 
 
 FUSED_ADAM = "torch Adam, fused"
@@ -139,7 +154,7 @@ def _recipe_and_codec(rule: Rule, dtype: str) -> tuple[Recipe, Codec]:
 
 
 def moved_bytes(rule: Rule | None, dtype: str) -> int:
-    """For each value. Peers keep their state in the parameters' dtype."""
+    """The bytes that a step moves for each value. Peers keep their state in the parameters' dtype."""
     dtypes = dict.fromkeys((PARAMS, *GRADIENTS), dtype) | (_recipe_and_codec(rule, dtype)[1].dtypes if rule else {})
     state = arithmetic_dtype(dtype) if rule else dtype
     return sum(BYTES[dtypes.get(name, state)] for own in traffic(rule, dtype) for names in own for name in names)
@@ -154,11 +169,11 @@ class Stream(Rule):
 
     @property
     def slots(self) -> tuple[str, ...]:
-        names = {name: 0 for own in self.traffic for names in own for name in names if name not in (PARAMS, *GRADIENTS)}
-        return tuple(map(self.slot, names))
+        names = [name for reads, writes in self.traffic for name in (*reads, *writes)]
+        return tuple(self.slot(name) for name in dict.fromkeys(names) if name not in (PARAMS, *GRADIENTS))
 
     @property
-    def second_gradient(self) -> Any:
+    def second_gradient(self) -> Literal["table"] | None:
         return "table" if any(ANCHOR_GRADS in reads for reads, _ in self.traffic) else None
 
     @property
@@ -168,20 +183,31 @@ class Stream(Rule):
     @property
     def passes(self) -> list[Pass]:
         return [
-            Update(partial(self.stream, *own)) if own[1] else Sums(partial(self.stream, *own), "all")
-            for own in self.traffic
+            Update(partial(self.write, reads, writes)) if writes else Sums(partial(self.add_up, reads), "all")
+            for reads, writes in self.traffic
         ]
 
     def slot(self, name: str) -> str:
         return "of_" + name.replace(".", "_")
 
-    def stream(self, reads: tuple[str, ...], writes: tuple[str, ...], xp: Any, k: Any, x: Array, g: Any, s: Any) -> Any:
-        given = {PARAMS: x, **dict(zip(GRADIENTS, g if self.second_gradient else [g], strict=False))}
-        total = sum(given[name] if name in given else getattr(s, self.slot(name)) for name in reads) / (len(reads) + 1)
+    def write(
+        self, reads: tuple[str, ...], writes: tuple[str, ...], xp: Namespace, k: Scope, x: Array, g: Array, s: Scope
+    ) -> Array:
+        total = self.total(reads, x, g, s)
         for name in writes:
             if name != PARAMS:
                 setattr(s, self.slot(name), total)
-        return total if writes else {"total": (total, 1.0)}
+        return total
+
+    def add_up(
+        self, reads: tuple[str, ...], xp: Namespace, k: Scope, x: Array, g: Array, s: Scope
+    ) -> dict[str, tuple[Array, float]]:
+        return {"total": (self.total(reads, x, g, s), 1.0)}
+
+    def total(self, reads: tuple[str, ...], x: Array, g: Array, s: Scope) -> Array:
+        """The sum of the arrays that a pass reads, scaled down so that it stays finite."""
+        given = {PARAMS: x, **dict(zip(GRADIENTS, g if self.second_gradient else [g], strict=False))}
+        return sum(given[name] if name in given else getattr(s, self.slot(name)) for name in reads) / (len(reads) + 1)
 
 
 def limit(passes: Traffic, n_bytes: int, library: Library) -> Contender:

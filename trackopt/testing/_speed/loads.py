@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,8 @@ def _resnet34() -> Shapes:
     for wider, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
         for _ in range(blocks):
             shapes += convolution(width, wider, 3) + convolution(wider, wider, 3)
-            shapes += convolution(width, wider, 1) if wider != width else []
+            if wider != width:
+                shapes += convolution(width, wider, 1)
             width = wider
     return [*shapes, (1000, width), (1000,)]
 
@@ -73,26 +74,31 @@ class Load(NamedTuple):
         return rebuild(self.like, dict(zip(self.shapes, self.arrays(library, seed), strict=True)))
 
 
-def load_of(params: Any, dtype: str | None, name: str = "") -> Load:
-    """From a load's name, a list of shapes, or a tree of arrays."""
+def load_of(params: Tree, dtype: str | None, name: str = "") -> Load:
+    """The load for a load's name, a list of shapes, or a tree of arrays. By default its dtype is the first array's."""
     if isinstance(params, str):
-        known = {_simplified(own): own for own in LOADS}
-        if _simplified(params) not in known:
-            raise ValueError(f"there is no load {params!r}; there are {', '.join(map(repr, LOADS))}")
-        return load_of(LOADS[known[_simplified(params)]](), dtype, known[_simplified(params)])
-    params = params if hasattr(params, "__len__") or not hasattr(params, "__iter__") else list(params)
-    if isinstance(params, list) and all(
-        isinstance(s, list | tuple) and all(isinstance(n, int | np.integer) for n in s) for s in params
-    ):
+        for known, make_shapes in LOADS.items():
+            if _simplified(known) == _simplified(params):
+                return load_of(make_shapes(), dtype, known)
+        raise ValueError(f"there is no load {params!r}; there are {', '.join(map(repr, LOADS))}")
+    if hasattr(params, "__iter__") and not hasattr(params, "__len__"):  # such as a model's parameters()
+        params = list(params)
+    if isinstance(params, list) and all(map(_is_shape, params)):
         params = [np.broadcast_to(np.float32(0), shape) for shape in params]
     leaves = flatten(params, "params")
     if not all(map(is_array, leaves.values())) or not any(prod(x.shape) for x in leaves.values()):
         raise ValueError("params must be a load's name, a list of shapes or a tree of arrays, with at least one value")
     shapes = {path: tuple(x.shape) for path, x in leaves.items()}
-    first = next(iter(leaves.values()))
-    own = adapter_for(first).dtype_name(first)
-    dtype = dtype or (own if own in ITEMSIZE else "float32")
-    return Load(name or f"{len(shapes):,} tensor{'s' * (len(shapes) > 1)}", params, shapes, dtype)
+    if not dtype:
+        first = next(iter(leaves.values()))
+        first_dtype = adapter_for(first).dtype_name(first)
+        dtype = first_dtype if first_dtype in ITEMSIZE else "float32"
+    count = "1 tensor" if len(shapes) == 1 else f"{len(shapes):,} tensors"
+    return Load(name or count, params, shapes, dtype)
+
+
+def _is_shape(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(length, int | np.integer) for length in value)
 
 
 def _simplified(name: str) -> str:

@@ -4,24 +4,26 @@ The ratios come from these neighbouring turns, so that a machine whose speed dri
 """
 
 import time
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from importlib import import_module
-from statistics import median
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from trackopt._protocol.rule import Rule
 from trackopt._state.codecs import arithmetic_dtype
 from trackopt.backends.arrays import Array, to_float64
-from trackopt.testing._libraries import Library, probe
+from trackopt.testing._libraries import Library, installed_among, require_library
 from trackopt.testing._speed import contenders
 from trackopt.testing._speed.contenders import Contender
 from trackopt.testing._speed.loads import Load
+from trackopt.testing._speed.turns import Action, CudaDevice, Device, JaxDevice, Stopwatch, nothing, take_turns
 
 SMALL = 2**16  # fewer values stay in the cache and on one thread
+LEAST_ROUNDS = 3
+_SECONDS_TO_SETTLE = 0.015  # for torch's idle threads to stop spinning
 _SAMPLES = 256  # of each tensor, for the check
+_ROUNDING = {"float64": 2.0**-51, "float32": 2.0**-22, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 
 class Timing(NamedTuple):
@@ -39,7 +41,7 @@ class Timing(NamedTuple):
         device_seconds: On a GPU, between events before and after the step's work.
         bytes_per_parameter: Weight and state.
         bandwidth: The bytes that the step must read and write, each second.
-        share_of_limit: The time of an in-place stream of as many arrays, over the step's.
+        share_of_limit: The step's speed, as a fraction of a loop that only moves the same bytes.
         over_fused_adam: The step's time over that of torch's fused Adam on the same device, in float32 at least.
         error: What went wrong, in a row without times.
         skipped: Why a row was not run.
@@ -62,84 +64,60 @@ class Timing(NamedTuple):
     skipped: str | None = None
 
 
-class Runner:
-    """A contender and its clock."""
-
-    def __init__(self, contender: Contender, library: Library) -> None:
-        self.contender, self.library = contender, library
-        self.times: list[tuple[float, float, float | None]] = []
-        self.events: Any = None
-        if library.device != "cpu" and library.adapter.name in ("torch", "cupy"):
-            cuda = import_module(library.adapter.name).cuda
-            self.events = [
-                cuda.Event(**({"enable_timing": True} if library.adapter.name == "torch" else {})) for _ in "ab"
-            ]
-
-    def run(self) -> None:
-        events = self.events
-        if events:
-            events[0].record()
-        start = time.perf_counter()
-        self.contender.step()
-        returned = time.perf_counter()
-        if events:
-            events[1].record()
-        self.wait()
-        self.times.append((time.perf_counter() - start, returned - start, events and self._between(*events)))
-
-    def wait(self) -> None:
-        if self.events:
-            self.events[1].synchronize()
-        elif "jit" in self.library.paths:
-            import_module("jax").block_until_ready([self.contender.params(), self.contender.state()])
-
-    def _between(self, first: Any, second: Any) -> float:
-        is_torch = self.library.adapter.name == "torch"
-        return (
-            first.elapsed_time(second) if is_torch else import_module("cupy").cuda.get_elapsed_time(first, second)
-        ) / 1e3
-
-    def median(self, which: int = 0) -> Any:
-        found = [own[which] for own in self.times]
-        return None if None in found else median(found)  # type: ignore[type-var]
+def _stopwatch(contender: Contender, library: Library) -> Stopwatch:
+    device: Device
+    if library.device != "cpu" and library.adapter.name in ("torch", "cupy"):
+        device = CudaDevice(library.adapter.name)
+    elif "jit" in library.paths:
+        device = JaxDevice(lambda: [contender.params(), contender.state()])
+    else:
+        device = Device()
+    return Stopwatch(contender.step, contender.prepare, device)
 
 
 class Bench:
-    """What the trials on one load and device share."""
+    """What the trials on one load and device share.
+
+    Attributes:
+        fused_adam: torch's, which every trial is compared with. It is None without torch.
+    """
 
     def __init__(self, load: Load, on_gpu: bool) -> None:
         self.load = load
-        candidates = map(probe, ("torch-cuda", "cupy") if on_gpu else ("torch", "numpy"))
-        self.libraries = [library for library in candidates if isinstance(library, Library)]
-        self.yardstick: Runner | None = None
-        self.limit: Runner | None = None
-        self._expected: tuple[Any, Any] = (None, None)
-        self._limit_of: Any = None
+        self.libraries = installed_among(("torch-cuda", "cupy") if on_gpu else ("torch", "numpy"))
+        self.fused_adam: Stopwatch | None = None
+        # Trials of one rule follow each other, so only the last of each of these is kept.
+        self._expected_rule: Rule | None = None
+        self._expected = np.zeros(0)
+        self._limit_key: tuple[contenders.Traffic, int] | None = None
+        self._limit: Stopwatch | None = None
         if self.libraries and self.libraries[0].adapter.name == "torch":
-            # Its half-precision state would lose small updates.
-            library, wide = self.libraries[0], load._replace(dtype=arithmetic_dtype(load.dtype))
-            self.yardstick = Runner(contenders.peers(library)[contenders.FUSED_ADAM](library, wide), library)
+            torch = self.libraries[0]
+            wide = load._replace(dtype=arithmetic_dtype(load.dtype))  # half-precision state would lose small updates
+            self.fused_adam = _stopwatch(contenders.peers(torch)[contenders.FUSED_ADAM](torch, wide), torch)
 
     def expected(self, rule: Rule) -> np.ndarray:
         """A sample of the parameters after one step of the reference on NumPy."""
-        if self._expected[0] is not rule:
-            numpy: Any = probe("numpy")
+        if self._expected_rule is not rule:
+            numpy = require_library("numpy")
             load = self.load if self.load.dtype in numpy.adapter.dtypes() else self.load._replace(dtype="float32")
             reference = contenders.functional(rule, numpy, "step_reference", load)
             reference.step()
-            self._expected = rule, _sample(reference.params(), numpy)
-        return self._expected[1]
+            self._expected_rule, self._expected = rule, _sample(reference.params(), numpy)
+        return self._expected
 
-    def limit_for(self, passes: contenders.Traffic, n_bytes: int) -> Runner | None:
+    def limit_for(self, passes: contenders.Traffic, n_bytes: int) -> Stopwatch | None:
+        """A loop that only moves these bytes. There is none for a load that stays in the cache."""
         library = next((library for library in reversed(self.libraries) if library.has_kernels), None)
-        if self._limit_of != (passes, n_bytes) and library and self.load.values > SMALL:
-            self.limit = None  # first, to free its memory
-            self.limit, self._limit_of = Runner(contenders.limit(passes, n_bytes, library), library), (passes, n_bytes)
-        return self.limit
+        if self._limit_key != (passes, n_bytes) and library and self.load.values > SMALL:
+            self._limit = None  # first, to free its memory
+            self._limit = _stopwatch(contenders.limit(passes, n_bytes, library), library)
+            self._limit_key = passes, n_bytes
+        return self._limit
 
 
 class Trial:
-    """Checks a contender's first step, and then times it a round at a time: `rest`, `run`, and in the end `timing`.
+    """Checks a contender's first step, and then times it in rounds. A round is `rest` and then `run`.
 
     Args:
         rule: What the contender runs, or None for a peer.
@@ -147,54 +125,66 @@ class Trial:
     """
 
     def __init__(
-        self,
-        bench: Bench,
-        library: Library,
-        contender: Contender,
-        rule: Rule | None,
-        pause: Callable[[], object] | None = None,
+        self, bench: Bench, library: Library, contender: Contender, rule: Rule | None, pause: Action | None = None
     ) -> None:
-        self.load, self.own, passes = (
-            bench.load,
-            Runner(contender, library),
-            contenders.traffic(rule, bench.load.dtype),
-        )
+        self.load, self.library, self.contender = bench.load, library, contender
+        self.stopwatch = _stopwatch(contender, library)
+        passes = contenders.traffic(rule, self.load.dtype)
         self.n_bytes = contenders.moved_bytes(rule, self.load.dtype) * self.load.values
-        self.yardstick, self.limit = bench.yardstick, bench.limit_for(passes, self.n_bytes)
-        self.pause = pause or (
-            lambda: time.sleep(0.015) if library.device == "cpu" and self.load.values > SMALL else None
-        )
-        start = _sample(contender.params(), library)
-        contender.prepare()
-        self.own.run()
-        _check(start, _sample(contender.params(), library), rule and bench.expected(rule), self.load.dtype)
-        self.rest()
-        self.own.run()
-        for runner in filter(None, (self.own, self.yardstick, self.limit)):
-            runner.times.clear()
+        self.fused_adam, self.limit = bench.fused_adam, bench.limit_for(passes, self.n_bytes)
+        self.others = [other for other in (self.fused_adam, self.limit) if other]
+        if pause is None:
+            uses_threads = library.device == "cpu" and self.load.values > SMALL
+            pause = partial(time.sleep, _SECONDS_TO_SETTLE) if uses_threads else nothing
+        self.pause = pause
+        self._check_first_step(bench, rule)
+        self.rest()  # one round warms up, and does not count
+        self.run()
+        for stopwatch in (self.stopwatch, *self.others):
+            stopwatch.laps.clear()
 
     def rest(self) -> None:
-        for runner in filter(None, (self.yardstick, self.limit, self.own)):
-            runner.contender.prepare()
-            self.pause()
-            if runner is not self.own:
-                runner.run()
+        """Give fused Adam and the limit their turns, and get ready for the contender's."""
+        take_turns(self.others, self.pause)
+        self.stopwatch.prepare()
+        self.pause()
 
     def run(self) -> None:
-        self.own.run()
+        self.stopwatch.run()
+
+    def run_for(self, seconds: float) -> None:
+        end = time.perf_counter() + seconds
+        while len(self.stopwatch.laps) < LEAST_ROUNDS or time.perf_counter() < end:
+            take_turns([*self.others, self.stopwatch], self.pause)
 
     def timing(self, name: str, path: str) -> Timing:
-        library, seconds = self.own.library, self.own.median()
-        return Timing(
-            *(name, library.name, library.device, path, self.load.name, self.load.dtype),
-            seconds=seconds,
-            host_seconds=None if library.device == "cpu" else self.own.median(1),
-            device_seconds=self.own.median(2),
-            bytes_per_parameter=self.own.contender.stored_bytes(library) / self.load.values,
-            bandwidth=self.n_bytes / seconds,
-            share_of_limit=self.limit.median() / seconds if self.limit else None,
-            over_fused_adam=seconds / self.yardstick.median() if self.yardstick else None,
+        lap = self.stopwatch.median()
+        return untimed(name, self.library, path, self.load)._replace(
+            seconds=lap.seconds,
+            host_seconds=None if self.library.device == "cpu" else lap.host_seconds,
+            device_seconds=lap.device_seconds,
+            bytes_per_parameter=self.contender.stored_bytes(self.library) / self.load.values,
+            bandwidth=self.n_bytes / lap.seconds,
+            share_of_limit=self.limit.median().seconds / lap.seconds if self.limit else None,
+            over_fused_adam=lap.seconds / self.fused_adam.median().seconds if self.fused_adam else None,
         )
+
+    def _check_first_step(self, bench: Bench, rule: Rule | None) -> None:
+        start = _sample(self.contender.params(), self.library)
+        take_turns([self.stopwatch])
+        found = _sample(self.contender.params(), self.library)
+        expected = None if rule is None else bench.expected(rule)
+        if not np.isfinite(found).all():
+            raise AssertionError("its first step is not finite")
+        if expected is not None:
+            excess = abs(found - expected) - _ROUNDING[self.load.dtype] * abs(expected)
+            if not excess.max(initial=0) <= 1e-3 * abs(expected - start).max(initial=0):
+                raise AssertionError(f"its first step is {excess.max():.2g} away from the NumPy reference's")
+
+
+def untimed(name: str, library: Library, path: str, load: Load) -> Timing:
+    """A row that only says what it is about."""
+    return Timing(name=name, library=library.name, device=library.device, path=path, load=load.name, dtype=load.dtype)
 
 
 def precision(library: Library, load: Load) -> AbstractContextManager[object]:
@@ -210,13 +200,3 @@ def _sample(arrays: list[Array], library: Library) -> np.ndarray:
             stride = max(1, flat.shape[0] // _SAMPLES)
             parts.append(to_float64(library.adapter.copy(flat[(flat.shape[0] - 1) % stride :: stride])))
     return np.concatenate(parts or [np.zeros(0)])
-
-
-def _check(start: np.ndarray, found: np.ndarray, expected: Any, dtype: str) -> None:
-    if not np.isfinite(found).all():
-        raise AssertionError("its first step is not finite")
-    if expected is not None:
-        rounding = {"float64": 2.0**-51, "float32": 2.0**-22, "float16": 2.0**-10, "bfloat16": 2.0**-7}[dtype]
-        excess = abs(found - expected) - rounding * abs(expected)
-        if not excess.max(initial=0) <= 1e-3 * abs(expected - start).max(initial=0):
-            raise AssertionError(f"its first step is {excess.max():.2g} away from the NumPy reference's")
