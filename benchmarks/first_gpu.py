@@ -23,9 +23,14 @@ TESTS = [
 
 def stages(on_host: bool) -> list[tuple[int, dict[str, list[str]]]]:
     """Each stage's time limit in seconds, and the arguments to Python of the parts that run side by side in it."""
-    module = ["-m", *["tests.cuda.host"] * on_host, "trackopt"]
-    libraries = ["--library", "cupy", *([] if on_host else ["torch-cuda"])]
-    loads = ["--shapes", "64x64", "1000"] if on_host else ["--load", "flat", "GPT-2", "2,000 tensors", "10 values"]
+    if on_host:
+        module = ["-m", "tests.cuda.host", "trackopt"]
+        libraries = ["--library", "cupy"]
+        loads = ["--shapes", "64x64", "1000"]
+    else:
+        module = ["-m", "trackopt"]
+        libraries = ["--library", "cupy", "torch-cuda"]
+        loads = ["--load", "flat", "GPT-2", "2,000 tensors", "10 values"]
     selection = ["-k", "cupy or cuda", "--continue-on-collection-errors", "-p", "no:cacheprovider"]
     checks = {  # both mostly wait for NVRTC
         "Self-check": [*module, "check", *libraries],

@@ -4,6 +4,7 @@ Each solver's cap on iterations is raised until its objective is within a relati
 narrowed down to a fifth. The time is that of the whole last fit.
 """
 
+import argparse
 import gzip
 import time
 import warnings
@@ -11,10 +12,11 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import idx2numpy
 import numpy as np
+from scipy.sparse import csr_matrix
 from scipy.special import expit
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
@@ -23,6 +25,7 @@ from threadpoolctl import threadpool_limits
 import trackopt
 from benchmarks.papers import _common
 from trackopt._linear import epoch
+from trackopt._linear.design import Weights
 
 TECHNICAL = ("computers", "linux", "perl", "science", "debian")
 GAPS = {0.0: 1e-4, 0.5: 1e-3, 1.0: 1e-3}  # by l1_ratio
@@ -32,7 +35,7 @@ COLD = "trackopt, first fit"
 
 class Problem(NamedTuple):
     name: str
-    X: Any
+    X: np.ndarray | csr_matrix
     y: np.ndarray
     C: float
     l1_ratio: float
@@ -42,13 +45,16 @@ class Problem(NamedTuple):
         return trackopt.LinearModel(self.X, self.y, loss, strength * (1 - self.l1_ratio), strength * self.l1_ratio)
 
 
+Solver = Callable[[Problem, int], Weights]  # the number caps its iterations
+
+
 def fashion(folder: Path, rows: int) -> tuple[np.ndarray, np.ndarray]:
     files = (folder / f"train-{kind}-ubyte.gz" for kind in ("images-idx3", "labels-idx1"))
     images, labels = (idx2numpy.convert_from_string(gzip.decompress(file.read_bytes()))[:rows] for file in files)
     return images.reshape(rows, -1) / 255, labels.astype(int)
 
 
-def fortunes(folder: Path) -> tuple[Any, np.ndarray]:
+def fortunes(folder: Path) -> tuple[csr_matrix, np.ndarray]:
     """Words and pairs of words, and whether a saying is from one of the technical files."""
     files = sorted(path for path in folder.iterdir() if path.is_file() and not path.suffix)
     sayings = [(text, file.name) for file in files for text in file.read_text(errors="ignore").split("\n%\n")]
@@ -64,7 +70,7 @@ def ill_conditioned(rows: int) -> tuple[np.ndarray, np.ndarray]:
     return X, (random.random(rows) < expit(causes @ random.normal(size=100) / 3)).astype(int)
 
 
-def problems(args: Any) -> Iterator[Problem]:
+def problems(args: argparse.Namespace) -> Iterator[Problem]:
     if args.images:
         yield from (Problem("Fashion-MNIST", *fashion(args.images, args.rows), 1, ratio) for ratio in (0.0, 0.5))
     if args.text:
@@ -72,39 +78,50 @@ def problems(args: Any) -> Iterator[Problem]:
     yield Problem("ill-conditioned", *ill_conditioned(args.rows), 1e4, 0.0)
 
 
-def ours(problem: Problem, cap: int, is_cold: bool = False) -> Any:
+def ours(problem: Problem, cap: int, is_cold: bool = False) -> Weights:
     if is_cold:
         epoch.compiled.cache_clear()
     return trackopt.minimize(problem.model(), epochs=cap, tol=0).x
 
 
-def scikit_learn(solver: str, problem: Problem, cap: int) -> Any:
+def scikit_learn(solver: str, problem: Problem, cap: int) -> Weights:
     fit = LogisticRegression(C=problem.C, l1_ratio=problem.l1_ratio, solver=solver, max_iter=cap, tol=1e-14)
     # liblinear penalises the intercept, unless its feature is large.
     fit.set_params(random_state=0, intercept_scaling=3).fit(problem.X, problem.y)
     return {"coef": fit.coef_.squeeze(), "intercept": fit.intercept_.squeeze()}
 
 
-def cyanure(problem: Problem, cap: int) -> Any:
+def cyanure(problem: Problem, cap: int) -> Weights:
     from cyanure.estimators import Classifier
 
     model = problem.model()
-    strengths = (model.l1, model.l2) if model.l1 else (model.l2, 0.0)
+    first, second = (model.l1, model.l2) if model.l1 else (model.l2, 0.0)
     fit = Classifier(
         loss="multiclass-logistic" if model.loss == "softmax" else "logistic",
         penalty={0.0: "l2", 0.5: "elasticnet", 1.0: "l1"}[problem.l1_ratio],
-        **dict(zip(("lambda_1", "lambda_2"), strengths, strict=True)),
-        **{"fit_intercept": True, "max_iter": cap, "tol": 1e-14, "n_threads": 1, "verbose": False},
+        lambda_1=first,
+        lambda_2=second,
+        fit_intercept=True,
+        max_iter=cap,
+        tol=1e-14,
+        n_threads=1,
+        verbose=False,
     ).fit(problem.X, problem.y)
     return {"coef": np.squeeze(fit.coef_).T, "intercept": np.squeeze(fit.intercept_)}
 
 
-def solvers(problem: Problem) -> dict[str, Callable[[Problem, int], Any]]:
-    names = ["saga", *["lbfgs", "newton-cg"] * (problem.l1_ratio == 0)]
-    names += ["liblinear"] * int(problem.y.max() == 1 and problem.l1_ratio != 0.5)
-    names += ["newton-cholesky"] * (problem.l1_ratio == 0 and problem.X.shape[1] < 500)  # its Hessian is dense
-    peers = {name: partial(scikit_learn, name) for name in names}
-    return {"trackopt": ours, **peers, **({"Cyanure": cyanure} if find_spec("cyanure") else {})}
+def solvers(problem: Problem) -> dict[str, Solver]:
+    names = ["saga"]
+    if problem.l1_ratio == 0:
+        names += ["lbfgs", "newton-cg"]
+    if problem.y.max() == 1 and problem.l1_ratio != 0.5:
+        names.append("liblinear")
+    if problem.l1_ratio == 0 and problem.X.shape[1] < 500:  # its Hessian is dense
+        names.append("newton-cholesky")
+    found: dict[str, Solver] = {"trackopt": ours} | {name: partial(scikit_learn, name) for name in names}
+    if find_spec("cyanure"):
+        found["Cyanure"] = cyanure
+    return found
 
 
 class Timed(NamedTuple):
@@ -129,7 +146,7 @@ def compare(problem: Problem, limit: float) -> dict[str, Timed]:
     model, gap = problem.model(), GAPS[problem.l1_ratio]
     least = trackopt.minimize(model).fun
 
-    def timed(solver: Callable[[Problem, int], Any], cap: int) -> Timed:
+    def timed(solver: Solver, cap: int) -> Timed:
         start = time.perf_counter()
         x = solver(problem, cap)
         found = Timed(cap, time.perf_counter() - start, model.objective(x) / least - 1)
@@ -139,7 +156,7 @@ def compare(problem: Problem, limit: float) -> dict[str, Timed]:
     results = {}
     for name, solver in solvers(problem).items():
         found = quickest(partial(timed, solver), gap, limit)
-        repeats = [timed(solver, found.cap) for _ in range(4 * (found.seconds < 0.5))]
+        repeats = [timed(solver, found.cap) for _ in range(4)] if found.seconds < 0.5 else []
         results[name] = sorted([found, *repeats])[len(repeats) // 2]
         print(problem.name, PENALTIES[problem.l1_ratio], name, results[name], flush=True)
     return results | {COLD: timed(partial(ours, is_cold=True), results["trackopt"].cap)}
@@ -166,9 +183,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         small, large = epoch_seconds(5 * args.rows), epoch_seconds(50 * args.rows)
 
     def cell(found: Timed | None, gap: float) -> str:
-        return "" if not found else f"{found.seconds:.2g}" + f" ({found.gap:.0e})" * (found.gap > gap)
+        if found is None:
+            return ""
+        return f"{found.seconds:.2g} ({found.gap:.0e})" if found.gap > gap else f"{found.seconds:.2g}"
 
-    names = list({"trackopt": 0, COLD: 0, **{name: 0 for _, by_name in results.values() for name in by_name}})
+    solver_names = [name for _, by_name in results.values() for name in by_name]
+    names = list(dict.fromkeys(["trackopt", COLD, *solver_names]))
     rows = [
         [title, *[cell(by.get(name), GAPS[own.l1_ratio]) for name in names]] for title, (own, by) in results.items()
     ]

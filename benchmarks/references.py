@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from statistics import median
-from typing import Any
+from statistics import mean, median
+from typing import NamedTuple
 
 import lion_pytorch
 import pytorch_optimizer
@@ -14,53 +14,78 @@ import torch
 import trackopt
 import trackopt.torch as ours
 from benchmarks.papers import _common
-from trackopt.testing._speed.loads import LOADS
+from trackopt.testing._speed.loads import LOADS, Shapes
+from trackopt.testing._speed.turns import Stopwatch, take_turns
 
-Make = Callable[[list[torch.Tensor]], Any]
+Make = Callable[[list[torch.Tensor]], torch.optim.Optimizer]
+WARM_UP_STEPS = 2
 
 
-def schedule_free(params: list[torch.Tensor]) -> Any:
+class Pair(NamedTuple):
+    """One of our optimizers, and a package's for the same rule."""
+
+    ours: Make
+    package: str
+    theirs: Make
+    shapes: Shapes
+    steps: int = 5
+    gradient: Callable[[tuple[int, ...]], torch.Tensor] = torch.randn
+    average: Callable[[list[float]], float] = median
+
+
+def schedule_free(params: list[torch.Tensor]) -> torch.optim.Optimizer:
     optimizer = schedulefree.AdamWScheduleFree(params)
     optimizer.train()
     return optimizer
 
 
-def pairs(shrink: int) -> dict[str, tuple[Make, str, Make, list[tuple[int, ...]]]]:
+def pairs(shrink: int) -> dict[str, Pair]:
     """Muon and SOAP get the four matrices of one of GPT-2's twelve blocks."""
     whole = [tuple(max(1, n // shrink) for n in shape) for shape in LOADS["GPT-2"]()]
     block = [shape for shape in whole if len(shape) == 2][2:6]
     free = partial(ours.ScheduleFree, rule=trackopt.AdamW(0.0025, (0.0, 0.999), weight_decay=0))
-    muon = getattr(torch.optim, "Muon", None)
     found = {
-        "NAT": (ours.NAT, "torch's NAdam", torch.optim.NAdam, whole),
-        "Lion": (ours.Lion, "lion-pytorch", lion_pytorch.Lion, whole),
-        "Adan": (ours.Adan, "pytorch_optimizer", pytorch_optimizer.Adan, whole),
-        "AdEMAMix": (ours.AdEMAMix, "pytorch_optimizer", pytorch_optimizer.AdEMAMix, whole),
-        "ScheduleFree(AdamW)": (free, "schedulefree", schedule_free, whole),
-        "Adafactor": (ours.Adafactor, "torch", torch.optim.Adafactor, whole),
-        "SOAP": (ours.SOAP, "pytorch_optimizer", pytorch_optimizer.SOAP, block),
-        "Muon": (ours.Muon, "torch", muon, block),
-        "Muon, square": (ours.Muon, "torch", muon, [(max(1, 1024 // shrink),) * 2] * 4),
-        "Muon, small": (ours.Muon, "torch", muon, [(64, 64)] * 24),
-        "Muon, float32": (partial(ours.Muon, ns_dtype=None), "torch", muon, block),
+        "NAT": Pair(ours.NAT, "torch's NAdam", torch.optim.NAdam, whole),
+        "Lion": Pair(ours.Lion, "lion-pytorch", lion_pytorch.Lion, whole),
+        "Adan": Pair(ours.Adan, "pytorch_optimizer", pytorch_optimizer.Adan, whole),
+        "AdEMAMix": Pair(ours.AdEMAMix, "pytorch_optimizer", pytorch_optimizer.AdEMAMix, whole),
+        "ScheduleFree(AdamW)": Pair(free, "schedulefree", schedule_free, whole),
+        "Adafactor": Pair(ours.Adafactor, "torch", torch.optim.Adafactor, whole),
+        # The mean counts the one step in ten that refreshes the preconditioner.
+        "SOAP": Pair(ours.SOAP, "pytorch_optimizer", pytorch_optimizer.SOAP, block, steps=10, average=mean),
     }
-    return {name: pair for name, pair in found.items() if pair[2]}  # torch has Muon from 2.9
+    if hasattr(torch.optim, "Muon"):  # from torch 2.9
+        muon = Pair(ours.Muon, "torch", torch.optim.Muon, block, steps=10)
+        found["Muon"] = muon
+        found["Muon, square"] = muon._replace(shapes=[(max(1, 1024 // shrink),) * 2] * 4)
+        found["Muon, small"] = muon._replace(shapes=[(64, 64)] * 24)
+        found["Muon, float32"] = muon._replace(ours=partial(ours.Muon, ns_dtype=None))
+    embedding = [(10**6 // shrink, 64)]
+    found["Adam, sparse"] = Pair(
+        ours.Adam, "torch's SparseAdam", torch.optim.SparseAdam, embedding, steps=50, gradient=some_rows
+    )
+    return found
 
 
-def seconds(makes: Sequence[Make], shapes: list[tuple[int, ...]], gradient: Any, steps: int) -> list[list[float]]:
-    """Of each optimizer's steps, after two that are not timed."""
-    models = [[torch.nn.Parameter(torch.full(shape, 0.02)) for shape in shapes] for _ in makes]
-    optimizers, times = [make(params) for make, params in zip(makes, models, strict=True)], [[] for _ in makes]
-    for _ in range(2 + steps):
-        gradients = list(map(gradient, shapes))
-        for params, optimizer, own in zip(models, optimizers, times, strict=True):
-            for param, g in zip(params, gradients, strict=True):
-                param.grad = g.clone()  # some of the packages write into it
-            time.sleep(0.02)  # until torch's threads rest
-            start = time.perf_counter()
-            optimizer.step()
-            own.append(time.perf_counter() - start)
-    return [own[2:] for own in times]
+def stopwatch_for(make: Make, shapes: Shapes, gradients: list[torch.Tensor]) -> Stopwatch:
+    """Each of its turns steps with what `gradients` then holds."""
+    params = [torch.nn.Parameter(torch.full(shape, 0.02)) for shape in shapes]
+
+    def prepare() -> None:
+        for param, gradient in zip(params, gradients, strict=True):
+            param.grad = gradient.clone()  # some of the packages write into it
+
+    return Stopwatch(make(params).step, prepare)
+
+
+def seconds(pair: Pair) -> list[list[float]]:
+    """The times of our steps and of theirs, on the same gradients."""
+    gradients: list[torch.Tensor] = []
+    stopwatches = [stopwatch_for(make, pair.shapes, gradients) for make in (pair.ours, pair.theirs)]
+    for _ in range(WARM_UP_STEPS + pair.steps):
+        gradients[:] = map(pair.gradient, pair.shapes)
+        take_turns(stopwatches, pause=partial(time.sleep, 0.02))  # until torch's threads rest
+    return [[lap.seconds for lap in stopwatch.laps[WARM_UP_STEPS:]] for stopwatch in stopwatches]
 
 
 def some_rows(shape: tuple[int, ...]) -> torch.Tensor:
@@ -74,16 +99,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--shrink", type=int, default=1, help="divides every axis")
     parser.add_argument("--rules", nargs="+", help="by default all")
     args = parser.parse_args(argv)
-    sparse = {"Adam, sparse": (ours.Adam, "torch's SparseAdam", torch.optim.SparseAdam, [(10**6 // args.shrink, 64)])}
     results, rows = {}, []
-    for name, (mine, package, theirs, shapes) in (pairs(args.shrink) | sparse).items():
-        if name in (args.rules or [name]):
-            gradient, steps = (
-                (some_rows, 50) if name in sparse else (torch.randn, 10 if name.startswith(("SOAP", "Muon")) else 5)
-            )
-            times = results[name] = seconds((mine, theirs), shapes, gradient, steps)
-            own, other = (sum(each) / steps if name == "SOAP" else median(each) for each in times)  # with one refresh
-            rows.append([name, f"{1000 * own:,.4g}", package, f"{1000 * other:,.4g}", f"{other / own:.2f}"])
+    for name, pair in pairs(args.shrink).items():
+        if args.rules and name not in args.rules:
+            continue
+        results[name] = seconds(pair)
+        mine, theirs = map(pair.average, results[name])
+        rows.append([name, f"{1000 * mine:,.4g}", pair.package, f"{1000 * theirs:,.4g}", f"{theirs / mine:.2f}"])
     _common.print_table(["Rule", "ms", "Reference", "ms", "Times as fast"], rows)
     _common.finish(args.out, "references", results)
 

@@ -1,16 +1,17 @@
 """The papers' tracking and transport, in forms that fit other rules. They are on trial, and not in the library."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import trackopt
+from trackopt._recipe.passes import Scope
+from trackopt.backends.arrays import Array, Namespace
 
 
 @dataclass(frozen=True)
 class TrackingSOAP(trackopt.SOAP):
     """With NAT in the place of Adam."""
 
-    def adapt(self, xp: Any, k: Any, x: Any, g: Any, s: Any) -> Any:
+    def adapt(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
         before = s.m
         super().adapt(xp, k, x, g, s)
         s.r = s.r + (s.m - before) / (xp.sqrt(s.v) + self.eps)
@@ -31,13 +32,13 @@ class Transported(trackopt.Wrapper):
     def before(self) -> list[trackopt.Update]:
         return [trackopt.Update(self.hold)]
 
-    def hold(self, xp: Any, k: Any, x: Any, g: Any, s: Any) -> Any:
+    def hold(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
         s.held = x
         return x
 
-    def point(self, xp: Any, k: Any, x: Any, s: Any) -> Any:
+    def point(self, xp: Namespace, k: Scope, x: Array, s: Scope) -> Array:
         return x - self.lead * s.move
 
-    def update(self, xp: Any, k: Any, x: Any, g: Any, s: Any) -> Any:
+    def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
         last, s.move = s.move, x - s.held
         return x + self.lead * (s.move - last)

@@ -28,6 +28,11 @@ RULES: dict[str, tuple[trackopt.Rule, Callable[[dict, Tensor, Tensor], Tensor]]]
 }
 
 
+def measured_steps(steps: int) -> list[int]:
+    """A hundredth of the run, a tenth and its end, as far as the run is long enough to have them."""
+    return [step for step in (steps // 100, steps // 10, steps) if step]
+
+
 def errors(name: str, dtype: torch.dtype, steps: int, seed: int) -> Iterator[float]:
     (rule, estimate), problem = RULES[name], _problems.digits_network()
     features, labels = torch.tensor(problem.features).float(), torch.tensor(problem.targets)
@@ -50,7 +55,7 @@ def errors(name: str, dtype: torch.dtype, steps: int, seed: int) -> Iterator[flo
             states[half], point = rule.step(states[half], x, trackopt.Paired(g, h) if rule.second_gradient else g)
             estimates.append(estimate(states[half], g, h))
             moved.append(point)
-        if t in (steps // 100, steps // 10, steps):
+        if t in measured_steps(steps):
             yield float((estimates[1] - estimates[0]).norm() / grad(x, everything, False).norm())
         x = moved[0]
 
@@ -67,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         }
         by_time = [list(zip(*runs, strict=True)) for runs in results[name].values()]
         rows.append([name, *(_common.spread(cell, ".2g") for cell in (*by_time[0], by_time[1][-1]))])
-    times = (f"bfloat16, step {args.steps // share}" for share in (100, 10, 1))
+    times = (f"bfloat16, step {step}" for step in measured_steps(args.steps))
     _common.print_table(["Rule", *times, f"float16, step {args.steps}"], rows)
     _common.finish(args.out, "autocast", results)
 

@@ -1,11 +1,10 @@
 """The final loss with compact storage, beside exact state and other 8-bit optimizers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -13,8 +12,10 @@ from tqdm import tqdm
 import trackopt.torch
 from benchmarks.papers import _common, _networks
 
+Make = Callable[..., torch.optim.Optimizer]
 
-def settings() -> Iterator[tuple[str, torch.dtype, Any]]:
+
+def settings() -> Iterator[tuple[str, torch.dtype, Make]]:
     yield "torch AdamW", torch.float32, torch.optim.AdamW
     yield "torch AdamW", torch.bfloat16, torch.optim.AdamW
     yield "AdamW", torch.bfloat16, trackopt.torch.AdamW
@@ -24,7 +25,7 @@ def settings() -> Iterator[tuple[str, torch.dtype, Any]]:
         yield "bitsandbytes AdamW8bit", torch.float32, import_module("bitsandbytes.optim").AdamW8bit
 
 
-def final_loss(task: _networks.Task, lr: float, dtype: torch.dtype, kind: Any, steps: int, seed: int) -> float:
+def final_loss(task: _networks.Task, lr: float, dtype: torch.dtype, kind: Make, steps: int, seed: int) -> float:
     """On 4,096 held-out rows, in float32, after a linear decay to 0."""
     held_out, kept = task.split(4096)
     torch.manual_seed(seed)
@@ -52,9 +53,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     results, rows = {}, []
     for name, dtype, kind in tqdm(list(settings())):
         rows.append([name, str(dtype).removeprefix("torch.")])
-        for task in tasks:
-            losses = [final_loss(*tasks[task], dtype, kind, args.steps, seed) for seed in range(args.seeds)]
-            results[f"{task}, {name}, {dtype}"] = losses
+        for title, (task, lr) in tasks.items():
+            losses = [final_loss(task, lr, dtype, kind, args.steps, seed) for seed in range(args.seeds)]
+            results[f"{title}, {name}, {dtype}"] = losses
             rows[-1].append(_common.spread(losses, ".4f"))
     _common.print_table(["Optimizer", "Weights", *tasks], rows)
     _common.finish(args.out, "compact", results)

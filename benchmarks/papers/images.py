@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Sequence
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 import torch
@@ -20,6 +20,16 @@ from benchmarks.papers._image_models import resnet20, resnet34, small_cnn, vgg19
 OPTIMIZERS = ("SGD", "Adam", "AdaBound", "RAdam", "AdaTrack", "RAT")
 DECAYS = ("coupled", "decoupled")
 WEIGHT_DECAY = 5e-4
+
+
+class Epoch(TypedDict):
+    loss: float
+    train: float  # the accuracy during the epoch, in per cent
+    test: float
+
+
+History = list[Epoch]
+Results = dict[str, dict[str, list[History]]]  # each seed's history, by decay and optimizer
 
 
 class Recipe(NamedTuple):
@@ -47,9 +57,9 @@ def optimizer_for(name: str, decay: str, model: torch.nn.Module) -> torch.optim.
     return kind(model.parameters(), lr=1e-3, weight_decay=WEIGHT_DECAY, decoupled_weight_decay=decay == "decoupled")
 
 
-def train(run: tuple[str, str, int], args: argparse.Namespace, splits: Sequence[Split], folder: Path) -> list[Any]:
+def train(name: str, decay: str, seed: int, args: argparse.Namespace, splits: Sequence[Split], folder: Path) -> History:
     """One run's record of each epoch, from where an earlier call left it."""
-    (name, decay, seed), recipe = run, RECIPES[args.recipe]
+    recipe = RECIPES[args.recipe]
     record, checkpoint = (folder / f"{name}-{decay}-{seed}{suffix}" for suffix in (".json", ".pt"))
     if record.exists():
         return json.loads(record.read_text())
@@ -103,7 +113,7 @@ def accuracy(model: torch.nn.Module, split: Split, device: str) -> float:
     return 100 * (guesses == split.labels).double().mean().item()
 
 
-def report(results: dict[str, dict[str, list[Any]]], args: argparse.Namespace, title: str) -> None:
+def report(results: Results, args: argparse.Namespace, title: str) -> None:
     figure, axes = _common.panels(len(results), 2)
     rows = []
     for number, (decay, by_optimizer) in enumerate(results.items()):
@@ -132,14 +142,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     recipe = RECIPES[args.recipe]
     args.epochs = args.epochs or recipe.epochs
-    load = (_image_data.made_up, args.made_up) if args.made_up else (_image_data.load, args.data)
-    splits = [load[0](recipe.data, load[1], is_train) for is_train in (True, False)]
+    if args.made_up:
+        splits = [_image_data.made_up(recipe.data, args.made_up, is_train) for is_train in (True, False)]
+    else:
+        splits = [_image_data.load(recipe.data, args.data, is_train) for is_train in (True, False)]
     title = args.recipe + (f"-made-up-{args.made_up}" if args.made_up else "")
     folder = args.out / f"{title}-{args.epochs}-epochs-batch-{args.batch_size}"
     folder.mkdir(parents=True, exist_ok=True)
-    results: dict[str, dict[str, list[Any]]] = {decay: {name: [] for name in args.optimizers} for decay in args.decays}
+    results: Results = {decay: {name: [] for name in args.optimizers} for decay in args.decays}
     for seed, decay, name in tqdm(list(product(range(args.seeds), args.decays, args.optimizers)), "runs"):
-        results[decay][name].append(train((name, "coupled" if name == "SGD" else decay, seed), args, splits, folder))
+        results[decay][name].append(train(name, "coupled" if name == "SGD" else decay, seed, args, splits, folder))
     report(results, args, title)
 
 

@@ -4,23 +4,24 @@ Every run is logged, so a second call goes on where the first stopped, and takes
 """
 
 import argparse
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
+from itertools import islice
 from multiprocessing import get_context
 from pathlib import Path
-from statistics import median
-from typing import Any
 
 import torch
 
 import trackopt as t
 from benchmarks.papers import _common, _networks
 from benchmarks.papers._ideas import TrackingSOAP, Transported
+from trackopt._protocol.rule import LearningRate
 from trackopt.testing import Entry, Race, race
+from trackopt.testing._speed.turns import Stopwatch, take_turns
 
-BASELINE, POINTS, TIMED_STEPS = "AdamW", 24, 60
+BASELINE, POINTS = "AdamW", 24
+WARM_UP_STEPS, TIMED_STEPS, TIMED_ROUNDS = 2, 60, 3
 HELD_OUT = {"gpt": 256, "transformer": 256, "fashion-mnist": 4096}
 B1 = [0.9, 0.5, 0.7, 0.8, 0.95, 0.3]
 ALSO_TUNED = {
@@ -35,23 +36,23 @@ WINNERS, MOMENTA = ("Averaged(Muon)", "Averaged(SOAP)"), [0.95, 0.85, 0.7]
 Make = Callable[..., t.Rule]
 
 
-def adam_like(kind: Any, lr: Any, decay: float, b1: float) -> t.Rule:
+def adam_like(kind: Make, lr: LearningRate, decay: float, b1: float) -> t.Rule:
     return kind(lr, (b1, 0.99), weight_decay=decay, decoupled_weight_decay=True)
 
 
-def muon(lr: Any, decay: float, b1: float, **options: Any) -> t.Rule:
-    def by(name: str, x: Any) -> bool:
+def muon(lr: LearningRate, decay: float, b1: float, **options: object) -> t.Rule:
+    def by(name: str, x: torch.Tensor) -> bool:
         return x.ndim > 1 and "embed" not in name and "head" not in name
 
     hidden = t.Muon(lr, decay, adjust_lr_fn="match_rms_adamw", **options)
     return t.Routed({True: hidden, False: adam_like(t.AdamW, lr, decay, b1)}, by)
 
 
-def soap(lr: Any, decay: float, b1: float, momentum: float = 0.95, kind: Any = t.SOAP) -> t.Rule:
+def soap(lr: LearningRate, decay: float, b1: float, momentum: float = 0.95, kind: Make = t.SOAP) -> t.Rule:
     return kind(lr, (momentum, 0.95), weight_decay=decay)
 
 
-def averaged(make: Make, wrap: Make = lambda rule: rule, **options: Any) -> Make:
+def averaged(make: Make, wrap: Make = lambda rule: rule, **options: object) -> Make:
     return lambda *settings, **tuned: t.Averaged(wrap(make(*settings, **options, **tuned)))
 
 
@@ -80,11 +81,11 @@ def contenders(steps: int) -> dict[str, tuple[float, bool, Make]]:
     }
 
 
-def maker(name: str, steps: int, baseline: dict[str, Any]) -> Make:
+def maker(name: str, steps: int, baseline: dict[str, float]) -> Make:
     """All get the same warm-up and clipping, and what they do not tune themselves from AdamW."""
     first_lr, decays, rule = contenders(steps)[name]
 
-    def make(lr: float = first_lr, **tuned: Any) -> t.Rule:
+    def make(lr: float = first_lr, **tuned: object) -> t.Rule:
         own = baseline | tuned
 
         def schedule(count: int) -> float:
@@ -128,7 +129,7 @@ def stepped(problem: str, args: argparse.Namespace, rule: t.Rule, seed: int) -> 
         yield held_out_loss
 
 
-def entry_of(problem: str, args: argparse.Namespace, baseline: dict[str, Any], name: str) -> Entry:
+def entry_of(problem: str, args: argparse.Namespace, baseline: dict[str, float], name: str) -> Entry:
     def train(rule: t.Rule, seed: int) -> dict[int, float]:
         every = max(1, args.steps // POINTS) if seed else args.steps  # tuning needs the end alone
         run = enumerate(stepped(problem, args, rule, seed), 1)
@@ -146,19 +147,32 @@ def entry_of(problem: str, args: argparse.Namespace, baseline: dict[str, Any], n
     return result.entries[name]._replace(rule=None)  # its schedule cannot be pickled
 
 
-def timed(problem: str, args: argparse.Namespace, entries: dict[str, Entry], baseline: dict[str, Any]) -> Race:
-    """With the seconds of quiet runs, which take turns and evaluate nothing."""
-    seconds: dict[str, list[float]] = {name: [] for name in entries}
-    for name in [*entries] * 3:
-        run = stepped(problem, args, maker(name, args.steps, baseline)(**entries[name].settings), 1)
-        stamps = [time.perf_counter() for _ in zip(range(TIMED_STEPS + 2), run, strict=False)][1:]
-        seconds[name].append((stamps[-1] - stamps[0]) / (len(stamps) - 1) * args.steps)
-    return Race(
-        {
-            name: entry._replace(runs=[run._replace(seconds=median(seconds[name])) for run in entry.runs])
-            for name, entry in entries.items()
-        }
-    )
+def stopwatch_for(problem: str, args: argparse.Namespace, rule: t.Rule, steps: int) -> Stopwatch:
+    """Each of its turns starts a new run, warms it up, and times `steps` steps."""
+    run: Iterator[object] = iter(())
+
+    def prepare() -> None:
+        nonlocal run
+        run = stepped(problem, args, rule, seed=1)
+        list(islice(run, WARM_UP_STEPS))
+
+    return Stopwatch(lambda: list(islice(run, steps)), prepare)
+
+
+def timed(problem: str, args: argparse.Namespace, entries: dict[str, Entry], baseline: dict[str, float]) -> Race:
+    """The race with the seconds of quiet runs, which take turns and evaluate nothing."""
+    steps = min(TIMED_STEPS, args.steps - WARM_UP_STEPS)
+    stopwatches = {
+        name: stopwatch_for(problem, args, maker(name, args.steps, baseline)(**entry.settings), steps)
+        for name, entry in entries.items()
+    }
+    for _ in range(TIMED_ROUNDS):
+        take_turns(stopwatches.values())
+    retimed = {}
+    for name, entry in entries.items():
+        seconds = stopwatches[name].median().seconds / steps * args.steps
+        retimed[name] = entry._replace(runs=[run._replace(seconds=seconds) for run in entry.runs])
+    return Race(retimed)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

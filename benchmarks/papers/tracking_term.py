@@ -45,7 +45,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         ):
             _common.band(panel, values, runs, label, marker=".")
             panel.set(xlabel=name, ylabel=label, xscale="linear" if name == "b3" else "log")
-            panel.set(**{"yscale": "log"} if abs(runs - 1).max() > 0.01 else {"ylim": (0.99, 1.01)})
+            if abs(runs - 1).max() > 0.01:
+                panel.set(yscale="log")
+            else:
+                panel.set(ylim=(0.99, 1.01))
         rows += [
             [f"{name} {v:g}", _common.spread(s, ".2g"), _common.spread(r, ".4f")]
             for v, s, r in zip(values, sizes.T, ratios.T, strict=True)

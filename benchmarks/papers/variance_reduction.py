@@ -62,7 +62,8 @@ def table_1() -> list[list]:
         has_table = rule.second_gradient == "table"
         state = rule.init(x, x if rule.refreshes else None, n_batches=10 if has_table else None)
         arrays = sum(array.shape == x.shape for array in state.values())
-        rows.append([name, (result.njev - 2 * 10) // result.nit, f"{arrays}{', and one for each batch' * has_table}"])
+        stored = f"{arrays}, and one for each batch" if has_table else str(arrays)
+        rows.append([name, (result.njev - 2 * 10) // result.nit, stored])
     return rows
 
 
