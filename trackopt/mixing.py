@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from trackopt._recipe.checks import require_count
 from trackopt.backends.arrays import Array, adapter_for, to_float64
@@ -14,7 +14,7 @@ __all__ = ["Simulated", "checked_weights", "complete", "grid", "metropolis", "ri
 MAX_AGENTS = 4096
 
 
-def metropolis(adjacency: Any) -> np.ndarray:
+def metropolis(adjacency: Array | ArrayLike) -> np.ndarray:
     """Metropolis weights: `1/(1 + max(deg_i, deg_j))` on each edge, and the rest on the diagonal.
 
     Args:
@@ -33,24 +33,24 @@ def metropolis(adjacency: Any) -> np.ndarray:
 
 def ring(n: int) -> np.ndarray:
     """Metropolis weights for `n` agents in a circle."""
-    step = np.roll(np.eye(_agents("n", n), dtype=bool), 1, axis=1)
+    step = np.roll(np.eye(_checked_agents("n", n), dtype=bool), 1, axis=1)
     return metropolis(step | step.T)
 
 
 def grid(rows: int, columns: int) -> np.ndarray:
     """Metropolis weights for a grid that does not wrap around. Agents are numbered row by row."""
-    n = _agents("rows * columns", require_count("rows", rows) * require_count("columns", columns))
+    n = _checked_agents("rows * columns", require_count("rows", rows) * require_count("columns", columns))
     row, column = np.divmod(np.arange(n), columns)
     return metropolis(abs(row[:, None] - row) + abs(column[:, None] - column) == 1)
 
 
 def complete(n: int) -> np.ndarray:
     """Weights for `n` agents that all talk to each other: the plain mean."""
-    return metropolis(np.ones((_agents("n", n), n)))
+    return metropolis(np.ones((_checked_agents("n", n), n)))
 
 
-def checked_weights(weights: Any) -> np.ndarray:
-    """`weights` in float64, if mixing with them brings all agents to their common mean."""
+def checked_weights(weights: Array | ArrayLike) -> np.ndarray:
+    """`weights` in float64. They are refused unless mixing with them brings all agents to their common mean."""
     matrix = _square(weights, "weights")
     if not (matrix >= 0).all():
         raise ValueError("weights must be numbers that are not negative")
@@ -76,7 +76,7 @@ class Simulated:
         weights: A doubly stochastic matrix. Agent `i` gets the sum of `weights[i, j] * array[j]`.
     """
 
-    def __init__(self, weights: Any) -> None:
+    def __init__(self, weights: Array | ArrayLike) -> None:
         self.weights = checked_weights(weights)
 
     def __call__(self, array: Array) -> Array:
@@ -94,22 +94,22 @@ class Simulated:
         return list(map(self, arrays))
 
 
-def _agents(name: str, n: int) -> int:
+def _checked_agents(name: str, n: int) -> int:
     if require_count(name, n) > MAX_AGENTS:
         raise ValueError(f"{name} is {n}, but weights are a dense matrix, for at most {MAX_AGENTS} agents")
     return n
 
 
-def _square(matrix: Any, name: str) -> np.ndarray:
+def _square(matrix: Array | ArrayLike, name: str) -> np.ndarray:
     shape = tuple(matrix.shape) if hasattr(matrix, "shape") else np.shape(matrix)
     if len(shape) != 2 or shape[0] != shape[1]:
         raise ValueError(f"{name} must be a square matrix, not of shape {shape}")
-    _agents(f"the size of {name}", shape[0])
+    _checked_agents(f"the size of {name}", shape[0])
     return to_float64(matrix)
 
 
 def _hops(linked: np.ndarray) -> np.ndarray:
-    """Each agent's distance from agent 0, or -1."""
+    """Each agent's distance from agent 0, or -1 where there is no path."""
     hops = np.full(len(linked), -1)
     frontier, distance = np.arange(len(linked)) == 0, 0
     while frontier.any():

@@ -1,6 +1,7 @@
 """trackopt's rules as optax transformations."""
 
-from typing import Any, NamedTuple
+from collections.abc import Container
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +14,19 @@ from trackopt._state import keys as state_keys
 from trackopt._state import migrations
 from trackopt._state import tree as trees
 from trackopt._state.codecs import RESIDUAL, is_companion
+from trackopt._state.keys import State
+from trackopt._state.tree import Tree
+from trackopt.backends.arrays import Array
 from trackopt.backends.arrays.jax import JAX
 
 __all__ = ["TrackoptState", "adopt", "eval_params", "transform"]
 
-HALF, MISSED = "half", "missed"
-Flat = dict[str, Any]  # by path
+HALF = "half"
+# Near zero a half-precision update is coarser than its weight, so `apply_updates` cannot land where the rule stepped.
+# The state stores that rounding error under this name, and corrects for it on the next step.
+MISSED = "missed"
+ByPath = dict[str, Array]  # the leaves of a tree
+Nested = dict[str, Tree]  # what a `TrackoptState` holds
 
 
 class TrackoptState(NamedTuple):
@@ -29,7 +37,7 @@ class TrackoptState(NamedTuple):
             parameters; and under "half" what half-precision parameters and `Compact` need.
     """
 
-    state: dict[str, Any]
+    state: dict[str, Tree]
 
 
 def transform(rule: Rule) -> optax.GradientTransformationExtraArgs:
@@ -43,18 +51,22 @@ def transform(rule: Rule) -> optax.GradientTransformationExtraArgs:
         raise TypeError(f"{rule._name()} needs two gradients, which optax cannot give it; call its step")
     routes = routes_of(rule)
 
-    def init(params: Any) -> TrackoptState:
-        given = {
-            p: jnp.zeros_like(x) if isinstance(x, jax.ShapeDtypeStruct) else x for p, x in _by_path(params).items()
-        }
+    def init(params: Tree) -> TrackoptState:
+        given = _by_path(params)
+        for path, x in given.items():
+            if isinstance(x, jax.ShapeDtypeStruct):
+                given[path] = jnp.zeros_like(x)
         leaves = _floating(given)
         if not leaves:
-            # An unused label, or tree_map_params, which takes each leaf here for what is not like the params.
+            # This is an unused label, or the placeholder of `tree_map_params`. That function takes each array
+            # returned here for a part of the state that is not shaped like the parameters.
             numbers = state_keys.host_entries(JAX, state_keys.header(routes) | state_keys.first_numbers(routes))
             return TrackoptState(_nested(rule, numbers, params) | {HALF: jnp.zeros(())})
         return _state_for(rule, rule.init(leaves), params)
 
-    def update(updates: Any, state: TrackoptState, params: Any = None, **extra_args: Any) -> tuple[Any, TrackoptState]:
+    def update(
+        updates: Tree, state: TrackoptState, params: Tree = None, **extra_args: object
+    ) -> tuple[Tree, TrackoptState]:
         grads = _floating(_by_path(updates))
         if not grads:
             return updates, state
@@ -72,7 +84,7 @@ def transform(rule: Rule) -> optax.GradientTransformationExtraArgs:
         changes = {}
         for path, x in leaves.items():
             changes[path] = moved[path].astype(jnp.promote_types(x.dtype, grads[path].dtype)) - x
-            if f"{MISSED}/{path}" in flat:  # near zero, a half-precision update is coarser than its weight
+            if f"{MISSED}/{path}" in flat:
                 changes[path] = jax.lax.optimization_barrier(changes[path])
                 landed = jax.lax.optimization_barrier((x + changes[path]).astype(x.dtype))
                 stepped[f"{MISSED}/{path}"] = jnp.where(jnp.isfinite(landed), moved[path] - landed, 0)
@@ -83,7 +95,7 @@ def transform(rule: Rule) -> optax.GradientTransformationExtraArgs:
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def adopt(rule: Rule, state: Any, params: Any, like: Any = None) -> Any:
+def adopt(rule: Rule, state: Tree, params: Tree, like: Tree = None) -> Tree:
     """An optimizer's state that an earlier release saved, in the structure that `update` keeps.
 
     `update` takes the old structure too, but not inside `lax.scan` or `optax.MultiSteps`, which need it back.
@@ -97,11 +109,14 @@ def adopt(rule: Rule, state: Any, params: Any, like: Any = None) -> Any:
     """
     routes = routes_of(rule)
 
-    def adopted(node: Any) -> Any:
-        if not isinstance(node, TrackoptState) or not migrations.could_be_of(routes, flat := _flat(node.state)):
+    def adopted(node: Tree) -> Tree:
+        if not isinstance(node, TrackoptState):
+            return node
+        flat = _flat(node.state)
+        if not migrations.could_be_of(routes, flat):
             return node
         paths = {key.partition("/")[2] for key in flat if not state_keys.is_host_key(key)}
-        leaves = _floating({path: x for path, x in _by_path(params).items() if path in paths})
+        leaves = _floating_at(params, paths)
         missed = {key: array for key, array in flat.items() if key.startswith(f"{MISSED}/")}
         new = rule.adopt({key: flat[key] for key in flat if key not in missed}, leaves or None) | missed
         if migrations.is_flat_in_optax(node.state):
@@ -111,7 +126,7 @@ def adopt(rule: Rule, state: Any, params: Any, like: Any = None) -> Any:
     if like is None:
         return jax.tree.map(adopted, state, is_leaf=_is_ours)
 
-    def restored(keys: tuple[Any, ...], node: Any) -> Any:
+    def restored(keys: tuple[object, ...], node: Tree) -> Tree:
         saved = state
         for key in keys:
             name = _path((key,))
@@ -124,28 +139,28 @@ def adopt(rule: Rule, state: Any, params: Any, like: Any = None) -> Any:
     return jax.tree.map_with_path(restored, like, is_leaf=_is_ours)
 
 
-def _is_ours(node: Any) -> bool:
+def _is_ours(node: object) -> bool:
     return isinstance(node, TrackoptState)
 
 
-def _state_for(rule: Rule, flat: Flat, params: Any) -> TrackoptState:
+def _state_for(rule: Rule, flat: State, params: Tree) -> TrackoptState:
     """The optax form of a functional state."""
     leaves = _by_path(params)
     missed = {f"{MISSED}/{path}": jnp.zeros_like(leaves[path]) for path in _paths_with(flat, [RESIDUAL])}
     return TrackoptState(_nested(rule, flat | missed, params))
 
 
-def _averaged_at_rest(rule: Rule, before: Flat, after: Flat, params: Any, grads: Flat) -> Flat:
+def _averaged_at_rest(rule: Rule, before: State, after: State, params: Tree, grads: ByPath) -> State:
     """The new averages of the leaves that have state but no gradient. A skipped step leaves them as they were."""
     paths = _paths_with(before, rule.slots) - grads.keys()
-    leaves = _floating({path: x for path, x in _by_path(params).items() if path in paths})
+    leaves = _floating_at(params, paths)
     if not leaves:
         return {}
     averages = _functional.rest(routes_of(rule), _state_of(before, leaves), _as_stepped(before, leaves))
     return {key: jnp.where(after["step"] > before["step"], array, before[key]) for key, array in averages.items()}
 
 
-def eval_params(rule: Rule, state: Any, params: Any) -> Any:
+def eval_params(rule: Rule, state: Tree, params: Tree) -> Tree:
     """The point to evaluate or export. With IGT, AutoBayes and `Averaged`, it is not `params`.
 
     Args:
@@ -163,27 +178,29 @@ def eval_params(rule: Rule, state: Any, params: Any) -> Any:
     if len(found) > 1:
         raise ValueError(f"the state holds {len(found)} states of {rule._name()}: pass each label's in turn")
     paths = _paths_with(found[0], (*rule.slots, RESIDUAL))
-    leaves = _floating({path: x for path, x in _by_path(params).items() if path in paths})
+    leaves = _floating_at(params, paths)
     return _replaced(params, rule.eval_params(_state_of(found[0], leaves), _as_stepped(found[0], leaves)))
 
 
-def _by_path(tree: Any) -> Flat:
-    """Any pytree, with its registered classes and masked nodes, in JAX's order."""
+def _by_path(tree: Tree) -> ByPath:
+    """The leaves of a pytree in JAX's order. It may have registered classes and masked nodes."""
     leaves = trees.Ordered()
     for keys, leaf in jax.tree.leaves_with_path(tree, is_leaf=trees.is_box):
         if _path(keys) in leaves:
             raise ValueError(f"two leaves have the path {_path(keys)!r}; rename one")
-        for own in jax.tree.leaves(leaf):
-            leaves[_path(keys)] = own
+        for array in jax.tree.leaves(leaf):  # a box holds one array, or none
+            leaves[_path(keys)] = array
     return leaves
 
 
-def _path(keys: tuple[Any, ...]) -> str:
+def _path(keys: tuple[object, ...]) -> str:
     return jax.tree_util.keystr(keys, simple=True, separator="/")
 
 
-def _replaced(tree: Any, leaves: Flat, keep_others: bool = True) -> Any:
-    def new(keys: tuple[Any, ...], leaf: Any) -> Any:
+def _replaced(tree: Tree, leaves: ByPath, keep_others: bool = True) -> Tree:
+    """The tree with these leaves at their paths. Its other leaves stay, or become None."""
+
+    def new(keys: tuple[object, ...], leaf: Tree) -> Tree:
         if _path(keys) in leaves:
             return jax.tree.map(lambda _: leaves[_path(keys)], leaf)
         return leaf if keep_others else None
@@ -191,7 +208,7 @@ def _replaced(tree: Any, leaves: Flat, keep_others: bool = True) -> Any:
     return jax.tree.map_with_path(new, tree, is_leaf=trees.is_box)
 
 
-def _floating(leaves: Flat) -> Flat:
+def _floating(leaves: ByPath) -> ByPath:
     """The leaves that can be trained, as JAX arrays."""
     numeric = [(path, x) for path, x in leaves.items() if hasattr(x, "dtype") or isinstance(x, float | complex)]
     return trees.Ordered(
@@ -199,45 +216,52 @@ def _floating(leaves: Flat) -> Flat:
     )
 
 
-def _paths_with(flat: Flat, names: Any) -> set[str]:
+def _floating_at(params: Tree, paths: Container[str]) -> ByPath:
+    return _floating({path: x for path, x in _by_path(params).items() if path in paths})
+
+
+def _slot(flat: State, name: str) -> ByPath:
+    return {path: flat[f"{name}/{path}"] for path in _paths_with(flat, [name])}
+
+
+def _paths_with(flat: State, names: Container[str]) -> set[str]:
+    """The paths of the leaves that have one of these slots."""
     return {key.partition("/")[2] for key in flat if key.partition("/")[0] in names}
 
 
-def _nested(rule: Rule, flat: Flat, params: Any) -> dict[str, Any]:
-    def tree(name: str) -> Any:
-        return _replaced(
-            params, {path: flat[f"{name}/{path}"] for path in _paths_with(flat, [name])}, keep_others=False
-        )
+def _nested(rule: Rule, flat: State, params: Tree) -> Nested:
+    """The functional state with each slot as a tree like the parameters. `_flat` is the inverse."""
+
+    def tree(name: str) -> Tree:
+        return _replaced(params, _slot(flat, name), keep_others=False)
 
     names = {key.partition("/")[0] for key in flat}
     half = {name: tree(name) for name in sorted(names) if is_companion(name) or name == MISSED}
-    return (
-        {key: flat[key] for key in flat if state_keys.is_host_key(key)}
-        | {name: tree(name) for name in rule.slots}
-        | {HALF: half}
-    )
+    numbers = {key: flat[key] for key in flat if state_keys.is_host_key(key)}
+    return numbers | {name: tree(name) for name in rule.slots} | {HALF: half}
 
 
-def _trees_in(nested: dict[str, Any]) -> dict[str, Any]:
+def _trees_in(nested: Nested) -> dict[str, Tree]:
+    """Each slot's tree, including those under "half"."""
     half = nested[HALF] if isinstance(nested.get(HALF), dict) else {}
     return {name: tree for name, tree in nested.items() if name != HALF and not state_keys.is_host_key(name)} | half
 
 
-def _flat(nested: dict[str, Any]) -> Flat:
-    """The functional state."""
+def _flat(nested: Nested) -> State:
+    """The functional state, with one key for each slot of each leaf."""
     if not migrations.is_flat_in_optax(nested):
         slots = {f"{name}/{path}": a for name, tree in _trees_in(nested).items() for path, a in _by_path(tree).items()}
         nested = {key: value for key, value in nested.items() if state_keys.is_host_key(key)} | slots
     return {key: jnp.asarray(jax.tree.leaves(value)[0]) for key, value in nested.items()}
 
 
-def _refilled(nested: dict[str, Any], flat: Flat) -> dict[str, Any]:
+def _refilled(nested: Nested, flat: State) -> Nested:
     """The arrays of `flat` in the trees of `nested`. Flax keeps its numbers in boxes too."""
 
-    def refill(name: str, tree: Any) -> Any:
+    def refill(name: str, tree: Tree) -> Tree:
         if name == HALF:
-            return {own: refill(own, part) for own, part in tree.items()} if isinstance(tree, dict) else tree
-        return _replaced(tree, {path: flat[f"{name}/{path}"] for path in _paths_with(flat, [name])})
+            return {slot: refill(slot, part) for slot, part in tree.items()} if isinstance(tree, dict) else tree
+        return _replaced(tree, _slot(flat, name))
 
     numbers = {
         key: jax.tree.map(lambda _, number=number: number, nested.get(key, nested["step"]))
@@ -247,18 +271,18 @@ def _refilled(nested: dict[str, Any], flat: Flat) -> dict[str, Any]:
     return numbers | {name: refill(name, tree) for name, tree in nested.items() if not state_keys.is_host_key(name)}
 
 
-def _state_of(flat: Flat, leaves: Flat) -> Flat:
-    """Without the state of leaves that have no gradient."""
-    names = {key: key.partition("/") for key in flat}
-    return {
-        key: flat[key]
-        for key, (name, _, path) in names.items()
-        if state_keys.is_host_key(key) or (name != MISSED and path in leaves)
-    }
+def _state_of(flat: State, leaves: ByPath) -> State:
+    """The part of the state that the rule needs for these leaves."""
+    state = {}
+    for key, array in flat.items():
+        name, _, path = key.partition("/")
+        if state_keys.is_host_key(key) or (name != MISSED and path in leaves):
+            state[key] = array
+    return state
 
 
-def _as_stepped(flat: Flat, leaves: Flat) -> Flat:
-    """The parameters where the rule left them, if `apply_updates` could not land there."""
+def _as_stepped(flat: State, leaves: ByPath) -> ByPath:
+    """The parameters where the rule left them: with the rounding error of `apply_updates` added back."""
     return trees.Ordered(
         (path, x + flat[f"{MISSED}/{path}"] if f"{MISSED}/{path}" in flat else x) for path, x in leaves.items()
     )

@@ -1,20 +1,22 @@
 """A scikit-learn estimator on `LinearModel`."""
 
 import warnings
+from collections.abc import Mapping
 from numbers import Integral, Real
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 from scipy.special import expit, log_expit, log_softmax, softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import check_random_state
+from sklearn.utils import Tags, check_random_state
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from trackopt._linear import data
+from trackopt._linear.design import Weights
 from trackopt._linear.model import LinearModel
 from trackopt._minimize.minimize import minimize
 
@@ -35,15 +37,16 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         verbose: Show a progress bar.
         warm_start: Start from the last fit.
         solver: Accepted, so that no other line need change. It changes nothing.
-        n_jobs: Likewise.
+        n_jobs: Also accepted and ignored.
         penalty: The older spelling: "l2", "l1" or None override `l1_ratio`, and "elasticnet" uses it.
     """
 
-    _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
+    _parameter_constraints: ClassVar[dict[str, list[object]]] = {
         "C": [Interval(Real, 0, None, closed="right")],
         "l1_ratio": [Interval(Real, 0, 1, closed="both"), None],
         "tol": [Interval(Real, 0, None, closed="left")],
-        **{name: ["boolean"] for name in ("fit_intercept", "warm_start")},
+        "fit_intercept": ["boolean"],
+        "warm_start": ["boolean"],
         "class_weight": [dict, StrOptions({"balanced"}), None],
         "random_state": ["random_state"],
         "max_iter": [Interval(Integral, 0, None, closed="left"), None],
@@ -60,8 +63,8 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         *,
         tol: float = 1e-6,
         fit_intercept: bool = True,
-        class_weight: Any = None,
-        random_state: Any = None,
+        class_weight: Mapping[Any, float] | str | None = None,
+        random_state: int | np.random.RandomState | None = None,
         max_iter: int | None = None,
         verbose: int = 0,
         warm_start: bool = False,
@@ -69,45 +72,40 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         n_jobs: int | None = None,
         penalty: str | None = "elasticnet",
     ) -> None:
-        self.C, self.l1_ratio, self.tol, self.fit_intercept = C, l1_ratio, tol, fit_intercept
-        self.class_weight, self.random_state, self.max_iter = class_weight, random_state, max_iter
-        self.verbose, self.warm_start, self.solver, self.n_jobs, self.penalty = (
-            verbose,
-            warm_start,
-            solver,
-            n_jobs,
-            penalty,
-        )
+        self.C = C
+        self.l1_ratio = l1_ratio
+        self.tol = tol
+        self.fit_intercept = fit_intercept
+        self.class_weight = class_weight
+        self.random_state = random_state
+        self.max_iter = max_iter
+        self.verbose = verbose
+        self.warm_start = warm_start
+        self.solver = solver
+        self.n_jobs = n_jobs
+        self.penalty = penalty
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: object, y: object, sample_weight: object = None) -> Self:
         """Two classes get the logistic loss, and more get softmax."""
         self._validate_params()
-        X, y = validate_data(
-            self, data.canonical(X) if data.is_sparse(X) else X, y, accept_sparse="csr", dtype=np.float64
-        )
-        check_classification_targets(y)
-        classes, labels = np.unique(y, return_inverse=True)
-        weights = data.weights(
-            np.full(len(y), sample_weight) if isinstance(sample_weight, Real) else sample_weight, len(y)
-        )
+        features, targets = validate_data(self, _checked_if_sparse(X), y, accept_sparse="csr", dtype=np.float64)
+        check_classification_targets(targets)
+        classes, labels = np.unique(targets, return_inverse=True)
+        if isinstance(sample_weight, Real):
+            sample_weight = np.full(len(labels), sample_weight)
+        weights = data.weights(sample_weight, len(labels))
         if self.class_weight is not None:
-            weights = (
-                weights * compute_class_weight(self.class_weight, classes=classes, y=y, sample_weight=weights)[labels]
-            )
+            by_class = compute_class_weight(self.class_weight, classes=classes, y=targets, sample_weight=weights)
+            weights = weights * by_class[labels]
         if len(classes) < 2:
             raise ValueError(f"y needs at least 2 classes, but has only one class: {classes[0]}")
-        for absent in np.setdiff1d(classes, y[weights > 0]) if weights.any() else ():
-            raise ValueError(f"every sample of the class {absent} has a weight of zero")
-        strength = 0.0 if self.penalty is None else 1 / (self.C * weights.sum() or 1)
-        share = {"l1": 1.0, "l2": 0.0}.get(self.penalty or "", self.l1_ratio or 0.0)
-        loss: Any = "logistic" if len(classes) == 2 else "softmax"
-        model = LinearModel(X, labels, loss, strength * (1 - share), strength * share, weights, self.fit_intercept)
-        rows, x0 = 1 if len(classes) == 2 else len(classes), None
-        if self.warm_start and hasattr(self, "coef_") and self.coef_.shape == (rows, X.shape[1]):
-            x0 = {
-                name: last[0] if rows == 1 else last
-                for name, last in (("coef", self.coef_), ("intercept", self.intercept_))
-            }
+        absent = np.setdiff1d(classes, targets[weights > 0])
+        if weights.any() and len(absent):  # the model itself refuses weights that are all zero
+            raise ValueError(f"every sample of the class {absent[0]} has a weight of zero")
+        l2, l1 = self._penalties(weights.sum())
+        loss: Literal["logistic", "softmax"] = "logistic" if len(classes) == 2 else "softmax"
+        model = LinearModel(features, labels, loss, l2=l2, l1=l1, sample_weight=weights, intercept=self.fit_intercept)
+        x0 = self._last_fit(len(classes), model.n_features) if self.warm_start else None
         seed = 0 if self.random_state is None else check_random_state(self.random_state).randint(2**31)
         result = minimize(model, x0, epochs=self.max_iter, tol=self.tol, seed=seed, progress=bool(self.verbose))
         if not result.success:
@@ -117,29 +115,49 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.intercept_: np.ndarray = np.atleast_1d(result.x["intercept"])
         return self
 
-    def decision_function(self, X: Any) -> np.ndarray:
+    def _penalties(self, total_weight: float) -> tuple[float, float]:
+        """`LinearModel`'s `l2` and `l1`. Its loss is a mean over the samples, where scikit-learn's is a sum."""
+        strength = 0.0 if self.penalty is None else 1 / (self.C * total_weight or 1)
+        l1_share = {"l1": 1.0, "l2": 0.0}.get(self.penalty or "", self.l1_ratio or 0.0)
+        return strength * (1 - l1_share), strength * l1_share
+
+    def _last_fit(self, n_classes: int, n_features: int) -> Weights | None:
+        """The last fit's weights as a start, if they have the shape that this one needs."""
+        rows = 1 if n_classes == 2 else n_classes
+        if not hasattr(self, "coef_") or self.coef_.shape != (rows, n_features):
+            return None
+        if rows == 1:
+            return {"coef": self.coef_[0], "intercept": self.intercept_[0]}
+        return {"coef": self.coef_, "intercept": self.intercept_}
+
+    def decision_function(self, X: object) -> np.ndarray:
         """The margins: one for each class, or with two classes the second's."""
         check_is_fitted(self, "coef_")
-        X = validate_data(self, data.canonical(X) if data.is_sparse(X) else X, accept_sparse="csr", reset=False)
-        margins = X @ self.coef_.T + self.intercept_
+        features = validate_data(self, _checked_if_sparse(X), accept_sparse="csr", reset=False)
+        margins = features @ self.coef_.T + self.intercept_
         return margins[:, 0] if len(self.coef_) == 1 else margins
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: object) -> np.ndarray:
         """The likeliest class."""
         z = self.decision_function(X)
         return self.classes_[(z > 0).astype(int) if z.ndim == 1 else z.argmax(axis=1)]
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: object) -> np.ndarray:
         """A column for each of `classes_`."""
         z = self.decision_function(X)
         return expit(np.c_[-z, z]) if z.ndim == 1 else softmax(z, axis=1)
 
-    def predict_log_proba(self, X: Any) -> np.ndarray:
-        """Their logarithms."""
+    def predict_log_proba(self, X: object) -> np.ndarray:
+        """The logarithm of `predict_proba`."""
         z = self.decision_function(X)
         return log_expit(np.c_[-z, z]) if z.ndim == 1 else log_softmax(z, axis=1)
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
+
+
+def _checked_if_sparse(X: object) -> object:
+    """A sparse matrix has its indices checked before scikit-learn converts it, since SciPy's loops trust them."""
+    return data.canonical(X) if data.is_sparse(X) else X

@@ -10,12 +10,12 @@ import numpy as np
 
 from trackopt._linear.data import is_sparse
 from trackopt._linear.design import Design, with_values
-from trackopt._linear.fit import Fit, Seed
+from trackopt._linear.fit import Fit
 from trackopt._linear.losses import LOSSES, Softmax
 from trackopt._linear.model import LinearModel
 from trackopt._linear.native import NativeWalk, walk_for
 from trackopt._linear.objective import Objective, Point, Units
-from trackopt._runs.draws import by_importance
+from trackopt._runs.draws import Seed, by_importance
 from trackopt._runs.result import Result
 from trackopt.backends.arrays import NUMPY, to_float64
 from trackopt.rules._amendments import Penalised

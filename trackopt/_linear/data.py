@@ -10,7 +10,7 @@ MOST_SPARSE_FEATURES = 2**31 - 1
 _LARGEST = 1e150  # whose square is still finite
 
 
-def is_sparse(X: Any) -> bool:
+def is_sparse(X: object) -> bool:
     return hasattr(X, "tocsr")
 
 
@@ -32,10 +32,11 @@ def features(X: Any) -> tuple[Adapter, Any]:
     largest = _LARGEST if adapter.widest() == "float64" else 1e18
     if values.shape[0] and not -largest < float(xp.min(values)) <= float(xp.max(values)) < largest:
         first = int(np.argmin(np.abs(to_float64(values)) < largest))
-        place = (
-            (X.indptr.searchsorted(first, "right") - 1, X.indices[first]) if is_sparse(X) else divmod(first, X.shape[1])
-        )
-        raise ValueError(f"X has NaN, inf or a value beyond {largest:g} in row {place[0]}, column {place[1]}")
+        if is_sparse(X):
+            row, column = X.indptr.searchsorted(first, "right") - 1, X.indices[first]
+        else:
+            row, column = divmod(first, X.shape[1])
+        raise ValueError(f"X has NaN, inf or a value beyond {largest:g} in row {row}, column {column}")
     return adapter, X
 
 
@@ -57,25 +58,26 @@ def canonical(X: Any) -> Any:
     except ValueError as error:
         raise ValueError(f"X has indices out of range, or is otherwise no valid sparse matrix: {error}") from None
     X = csr_array(X)
-    X = X if X.has_sorted_indices else X.tocsc().tocsr()  # quicker than sorting each row
+    if not X.has_sorted_indices:
+        X = X.tocsc().tocsr()  # quicker than sorting each row
     X.sum_duplicates()
     X.eliminate_zeros()
     return X
 
 
-def _numbers(name: str, values: Any) -> np.ndarray:
+def _numbers(name: str, values: object) -> np.ndarray:
     if np.ma.is_masked(values):
         raise ValueError(f"{name} has masked values")
     try:
-        values = to_float64(values) if is_array(values) and adapter_for(values) is not NUMPY else np.asarray(values)
-        if values.dtype.kind in "cUSmM":
-            raise TypeError(f"it has dtype {values.dtype}")
-        return np.asarray(values, np.float64, order="C")
+        array = to_float64(values) if is_array(values) and adapter_for(values) is not NUMPY else np.asarray(values)
+        if array.dtype.kind in "cUSmM":
+            raise TypeError(f"it has dtype {array.dtype}")
+        return np.asarray(array, np.float64, order="C")
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must hold real numbers: {error}") from None
 
 
-def _one_for_each(name: str, values: Any, n: int) -> np.ndarray:
+def _one_for_each(name: str, values: object, n: int) -> np.ndarray:
     array = _numbers(name, values)
     if array.shape not in ((n,), (n, 1)):
         raise ValueError(f"{name} must have one value for each of X's {n} rows, not the shape {array.shape}")
@@ -84,11 +86,12 @@ def _one_for_each(name: str, values: Any, n: int) -> np.ndarray:
 
 
 def _refuse_first(name: str, values: np.ndarray, is_bad: np.ndarray, reason: str) -> None:
-    for row in np.flatnonzero(is_bad)[:1]:
+    if is_bad.any():
+        row = np.flatnonzero(is_bad)[0]
         raise ValueError(f"{name}[{row}] is {values.flat[row]:g}, {reason}")
 
 
-def weights(sample_weight: Any, n: int) -> np.ndarray:
+def weights(sample_weight: object, n: int) -> np.ndarray:
     if sample_weight is None:
         return np.ones(n)
     given = _one_for_each("sample_weight", sample_weight, n)
@@ -98,13 +101,14 @@ def weights(sample_weight: Any, n: int) -> np.ndarray:
     return given
 
 
-def targets(y: Any, loss: str, weights: np.ndarray, has_intercept: bool) -> Array:
-    """A matrix with a row for each sample."""
-    y = _one_for_each("y", y, len(weights))
+def targets(given: object, loss: str, weights: np.ndarray, has_intercept: bool) -> Array:
+    """A user's `y` as a matrix with a row for each sample: one column, or for softmax one for each class."""
+    y = _one_for_each("y", given, len(weights))
     if loss == "squared":
         return y[:, None].copy()
     if loss == "logistic":
-        y = (y + 1) / 2 if np.all(np.abs(y) == 1) else y
+        if np.all(np.abs(y) == 1):
+            y = (y + 1) / 2
         _refuse_first("y", y, (y != 0) & (y != 1), "but the labels of the logistic loss are 0 and 1, or -1 and 1")
     _refuse_first("y", y, (y < 0) | (y % 1 != 0), "but the labels of softmax are 0, 1, 2 and so on")
     n_classes, present = max(int(y.max()) + 1, 2), np.unique(y[weights > 0])

@@ -11,15 +11,15 @@ from trackopt._linear.native import walk_for
 from trackopt._linear.objective import Objective, Point, Units, target_units
 from trackopt._linear.walk import Walk
 from trackopt._protocol.rule import Rule, routes_of
-from trackopt._runs.draws import Batches
+from trackopt._runs.draws import Batches, Seed
 from trackopt._runs.result import Result, verdict
 from trackopt._state.keys import State
 from trackopt.rules._amendments import Penalised
 
-Seed = int | np.random.Generator | None
-
 
 class Fit(ABC):
+    """What all runs on a linear model share: the objective, the counts and the test of convergence."""
+
     walk: Walk
 
     def __init__(self, model: LinearModel, tol: float) -> None:
@@ -35,6 +35,7 @@ class Fit(ABC):
         """Run one epoch at least."""
 
     def coefficients(self, x: np.ndarray) -> np.ndarray:
+        """The user's coefficients for a point in the run's own coordinates."""
         return x
 
     def renew_units(self, point: Point) -> None:
@@ -45,19 +46,29 @@ class Fit(ABC):
         if norm < self.tol and self.model.loss != "squared":  # an outlier whose loss is flat may have set the units
             self.renew_units(point)
             norm = self.units.norm(self.objective, point)
-        self.first_norm = self.first_norm if self.epochs else norm
-        counts = self.steps, self.gradients, self.epochs
-        x, message = self.model._tree(self.coefficients(point.x)), verdict(norm, self.first_norm, self.tol)
-        return Result(x, norm < self.tol, message, *counts, norm, point.value, self.walk.backend)
+        if not self.epochs:
+            self.first_norm = norm
+        return Result(
+            x=self.model._tree(self.coefficients(point.x)),
+            success=norm < self.tol,
+            message=verdict(norm, self.first_norm, self.tol),
+            nit=self.steps,
+            njev=self.gradients,
+            epochs=self.epochs,
+            grad_norm=norm,
+            fun=point.value,
+            backend=self.walk.backend,
+        )
 
     def filled(self, state: State, slots: dict[str, np.ndarray]) -> State:
+        """The state with these slots set, each from a matrix like the weights."""
         trees = {name: self.objective.design.tree(matrix) for name, matrix in slots.items()}
         arrays = {f"{name}/{key}": array for name, tree in trees.items() for key, array in tree.items()}
         return {key: arrays.get(key, array) for key, array in state.items()}  # a frozen leaf has no slots
 
 
 class WithRule(Fit):
-    """On the data as they are, and on the batches that `minimize` draws for any `grad`."""
+    """Runs a user's rule on the unscaled data, with the batches that `minimize` draws for any `grad`."""
 
     def __init__(
         self, model: LinearModel, x0: np.ndarray | None, rule: Rule, batch_size: int, tol: float, seed: Seed
@@ -87,6 +98,7 @@ class WithRule(Fit):
         self.result = self.judged(point)
 
     def full(self, point: Point) -> dict[str, np.ndarray] | None:
+        """The full gradient, for a rule that is refreshed from it."""
         gradient = point.gradient if self.is_penalised else point.gradient + self.objective.l2 * point.x
         return self.objective.design.tree(gradient) if self.rule.refreshes else None
 

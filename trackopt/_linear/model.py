@@ -1,7 +1,7 @@
 """The public linear model."""
 
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from trackopt._linear.design import Design, Weights
 from trackopt._linear.losses import LOSSES
 from trackopt._linear.objective import Objective
 from trackopt._recipe.checks import plain, require, require_one_of
-from trackopt.backends.arrays import NUMPY, to_float64
+from trackopt.backends.arrays import NUMPY, Array, to_float64
 
 
 class LinearModel:
@@ -32,12 +32,12 @@ class LinearModel:
 
     def __init__(
         self,
-        X: Any,
-        y: Any,
+        X: object,
+        y: object,
         loss: Literal["squared", "logistic", "softmax"] = "logistic",
         l2: float = 0.0,
         l1: float = 0.0,
-        sample_weight: Any = None,
+        sample_weight: object = None,
         intercept: bool = True,
     ) -> None:
         require_one_of("loss", loss, list(LOSSES))
@@ -50,7 +50,14 @@ class LinearModel:
         self.n_samples, self.n_features = features.shape
         weights = data.weights(sample_weight, self.n_samples)
         targets = data.targets(y, loss, weights, self.intercept)
-        design = Design(adapter, features, float(self.intercept), None, weights / weights.mean(), LOSSES[loss])
+        design = Design(
+            adapter,
+            features,
+            constant=float(self.intercept),
+            targets=None,
+            weights=weights / weights.mean(),
+            loss=LOSSES[loss],
+        )
         self._design = design._replace(targets=design.array(targets))
         is_single = adapter is not NUMPY and adapter.dtype_name(X) == "float32"
         self._dtype = "float32" if is_single else adapter.widest()
@@ -59,7 +66,7 @@ class LinearModel:
         """The formula above, at `{"coef": ..., "intercept": ...}`."""
         return Objective.of(self._design, self.l1, self.l2).at(self._matrix(x)).value
 
-    def grad(self, x: Weights, indices: Any = None) -> Weights:
+    def grad(self, x: Weights, indices: Array | Sequence[int] | slice | None = None) -> Weights:
         """The gradient of all but the `l1` term, on these samples or on all. `minimize` takes it as a `grad`."""
         design, matrix = self._design, self._matrix(x)
         if indices is not None:
@@ -68,7 +75,8 @@ class LinearModel:
             found = design.gradient(design.residuals(design.tree(matrix)), design.weights / len(design.weights))
         return self._tree(design.matrix(found) + self.l2 * matrix * (np.arange(design.shape[1]) < self.n_features))
 
-    def _matrix(self, x: Any, name: str = "x") -> np.ndarray:
+    def _matrix(self, x: Weights, name: str = "x") -> np.ndarray:
+        """A user's weights as a matrix, once their keys and shapes are checked."""
         shapes = {key: tuple(array.shape) for key, array in self._design.tree(np.zeros(())).items()}
         for key, shape in shapes.items():
             if not isinstance(x, Mapping) or key not in x or to_float64(x[key]).shape != shape:
@@ -76,7 +84,7 @@ class LinearModel:
         return self._design.matrix(x)
 
     def _tree(self, matrix: np.ndarray) -> Weights:
-        """As users get it: always with an intercept."""
+        """The weights as users get them, which is always with an intercept."""
         design = self._design._replace(constant=1.0)
         tree = design.tree(matrix if self.intercept else np.pad(matrix, ((0, 0), (0, 1))))
         return {name: design.adapter.copy(design.adapter.cast(array, self._dtype)) for name, array in tree.items()}

@@ -10,7 +10,7 @@ from trackopt.backends.arrays import Array, Namespace, to_float64
 
 
 def least_subgradient(xp: Namespace, x: Array, g: Array, l1: Array) -> Array:
-    """Of a smooth function with the gradient `g`, plus `l1*|x|`. It is 0 at the optimum alone."""
+    """The least subgradient of `f(x) + l1*|x|`, where `g` is the gradient of `f`. It is 0 only at the optimum."""
     return xp.where(x == 0, g - xp.minimum(xp.maximum(g, -l1), l1), g + l1 * xp.sign(x))
 
 
@@ -22,7 +22,7 @@ class Point(NamedTuple):
 
 
 class Objective(NamedTuple):
-    """The penalties have an entry for each column of the weights."""
+    """The mean loss plus the penalties. Those have an entry for each column of the weights."""
 
     design: Design
     l1: np.ndarray
@@ -52,9 +52,10 @@ class Units(NamedTuple):
 
     @staticmethod
     def of(objective: Objective, curvatures: np.ndarray | None = None, first: "Units | None" = None) -> "Units":
-        """From the samples' curvatures at some point, or else from a bound that holds everywhere."""
+        """The units for the samples' curvatures at some point, or else for a bound that holds everywhere."""
         design = objective.design
-        curvatures = design.loss.most_curvature * design.weights if curvatures is None else curvatures
+        if curvatures is None:
+            curvatures = design.loss.most_curvature * design.weights
         with design.adapter.context(design.like, inplace=True):
             centre, squares = design.moments(curvatures)
         rounding = 1e-14 if design.adapter.widest() == "float64" else 1e-6
@@ -62,16 +63,20 @@ class Units(NamedTuple):
         if design.constant:
             centre, squares = np.append(centre / design.constant, 0.0), np.append(squares, design.constant**2)
             is_constant = np.append(is_constant, False)
-        is_constant = is_constant if first is None else first.is_constant
+        if first is not None:
+            is_constant = first.is_constant
         curvature = np.maximum(curvatures.mean() * squares + objective.l2, np.finfo(float).tiny)
         return Units(centre, np.where(is_constant, 1.0, curvature), is_constant)
 
     def norm(self, objective: Objective, point: Point) -> float:
+        """The norm of the least subgradient at a point, in these units."""
         with np.errstate(all="ignore"):
             g = objective.l2 * point.x
             g += point.gradient
-            g = g - self.centre * g[:, -1:] if self.centre.any() else g
-            g = least_subgradient(np, point.x, g, objective.l1) if objective.l1.any() else g
+            if self.centre.any():
+                g = g - self.centre * g[:, -1:]
+            if objective.l1.any():
+                g = least_subgradient(np, point.x, g, objective.l1)
             return float(np.vdot(g / self.curvature, g) ** 0.5)
 
 

@@ -1,37 +1,35 @@
 """Box bounds for `minimize`."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from trackopt._recipe.checks import plain
 from trackopt._state.codecs import PARAMS
 from trackopt._state.leaves import Leaves, matcher
-from trackopt._state.tree import label
+from trackopt._state.tree import Tree, label
 from trackopt.backends.arrays import Array, is_array
 
 
 class Box:
     """Lower and upper bounds for each leaf, in its dtype."""
 
-    def __init__(self, bounds: Any, leaves: Leaves) -> None:
-        bounds = (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else bounds
+    def __init__(self, bounds: object, leaves: Leaves) -> None:
+        if hasattr(bounds, "lb") and hasattr(bounds, "ub"):  # SciPy's Bounds
+            bounds = bounds.lb, bounds.ub
         if not isinstance(bounds, tuple) or len(bounds) != 2:
             # A list is refused because SciPy's list of (min, max) pairs could be taken for one.
             raise TypeError("bounds must be a tuple (lower, upper), each a number, None or a tree like x0")
-        self.xp = leaves.adapter.xp
-        self.sides = []
-        lower, upper = (
-            _side(b, name, leaves, far)
-            for b, name, far in zip(bounds, ("lower", "upper"), (-np.inf, np.inf), strict=True)
-        )
+        adapter = leaves.adapter
+        self.xp = adapter.xp
+        self.sides: list[tuple[Array, Array]] = []
+        lower = _side(bounds[0], "lower", leaves, unbounded=-np.inf)
+        upper = _side(bounds[1], "upper", leaves, unbounded=np.inf)
         for path, x, low, high in zip(leaves.paths, leaves.columns[PARAMS], lower, upper, strict=True):
             if not np.all(low <= high):
                 raise ValueError(f"the bounds of {label('x0', path)} are NaN, or lower is above upper")
-            self.sides.append(
-                [leaves.adapter.from_numpy(side, leaves.adapter.dtype_name(x), x) for side in (low, high)]
-            )
+            dtype = adapter.dtype_name(x)
+            self.sides.append((adapter.from_numpy(low, dtype, x), adapter.from_numpy(high, dtype, x)))
 
     def project(self, arrays: list[Array]) -> list[Array]:
         return [
@@ -46,7 +44,8 @@ class Box:
         ]
 
 
-def _side(bound: Any, name: str, leaves: Leaves, unbounded: float) -> list[np.ndarray]:
+def _side(bound: Tree, name: str, leaves: Leaves, unbounded: float) -> list[np.ndarray]:
+    """The lower or the upper bound of each leaf."""
     if is_array(bound) and tuple(bound.shape) == (1,):  # as SciPy's Bounds holds a number
         bound = bound[0]
     if bound is None or isinstance(plain(bound), int | float):
@@ -57,7 +56,7 @@ def _side(bound: Any, name: str, leaves: Leaves, unbounded: float) -> list[np.nd
     return match(_without_none(bound, unbounded), f"the {name} bound")
 
 
-def _without_none(tree: Any, unbounded: float) -> Any:
+def _without_none(tree: Tree, unbounded: float) -> Tree:
     if isinstance(tree, Mapping):
         return {key: _without_none(child, unbounded) for key, child in tree.items()}
     if isinstance(tree, (list, tuple)):

@@ -1,7 +1,7 @@
 """Estimates the constants that the Bayes optimizer needs."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -9,6 +9,8 @@ from trackopt._recipe.checks import require_count
 from trackopt._state.codecs import PARAMS
 from trackopt._state.leaves import checked, leaves_of, matcher, tree_of
 from trackopt._state.tree import Tree, label
+
+Batch = TypeVar("Batch")
 
 
 class Constants(NamedTuple):
@@ -26,7 +28,7 @@ class Constants(NamedTuple):
 
 
 def estimate_constants(
-    grad: Callable[[Tree, Any], Tree], params: Tree, batches: Iterable[Any], *, iterations: int = 20, seed: int = 0
+    grad: Callable[[Tree, Batch], Tree], params: Tree, batches: Iterable[Batch], *, iterations: int = 20, seed: int = 0
 ) -> Constants:
     """Estimate `smoothness` and `variance` for `Bayes`, at one point.
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from itertools import pairwise
 from math import isfinite, nan, prod
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from trackopt._functional import Paired, by_label
 from trackopt._linear.objective import least_subgradient
 from trackopt._minimize.bounds import Box
 from trackopt._protocol.rule import Rule, routes_of
-from trackopt._runs.draws import Batches
+from trackopt._runs.draws import Batches, Seed
 from trackopt._runs.result import Result, verdict
 from trackopt._state import tree as trees
 from trackopt._state.clip import global_norm
@@ -24,7 +23,7 @@ from trackopt.backends.arrays.layout import ITEMSIZE
 
 
 class FiniteSum:
-    """The gradients that one rule needs."""
+    """Calls a user's `grad` for the gradients that one rule needs, and keeps SAG's or SAGA's table of them."""
 
     def __init__(
         self,
@@ -33,15 +32,17 @@ class FiniteSum:
         rule: Rule,
         n_samples: int,
         batch_size: int,
-        seed: Any,
+        seed: Seed,
     ) -> None:
         self.grad, self.leaves, self.rule, self.n_samples = grad, leaves, rule, n_samples
-        self.batches = Batches(n_samples, batch_size, rule.second_gradient == "table", seed)
+        self.batches = Batches(n_samples, batch_size, has_table=rule.second_gradient == "table", seed=seed)
         self.n_batches, self.calls = self.batches.count, 0
-        self.last_full: tuple[Tree, list[Array]] = (None, [])  # with one batch, it is the next step's gradient
+        # With a single batch, the last full gradient is also the next step's.
+        self.last_full: list[Array] = []
+        self.last_full_at: Tree = None
         self.parts = by_label(routes_of(rule), leaves)
         self.dtypes = [arithmetic_dtype(leaves.adapter.dtype_name(x)) for x in leaves.columns[PARAMS]]
-        self.table: dict[int, Tree] = {}
+        self.table: dict[int, Tree] = {}  # by each batch's first sample
 
     def table_bytes(self) -> int:
         sizes = (prod(x.shape) * ITEMSIZE[d] for x, d in zip(self.leaves.columns[PARAMS], self.dtypes, strict=True))
@@ -52,9 +53,10 @@ class FiniteSum:
         return [draws.samples[first:last] for first, last in pairwise(draws.starts)]
 
     def for_step(self, state: State, x: Tree, indices: np.ndarray) -> Tree:
+        """What the rule's step takes for this batch: its gradient, or a pair of gradients."""
         weight, batch = len(indices) * self.n_batches / self.n_samples, int(indices[0])
-        is_known = self.n_batches == 1 and x is self.last_full[0]
-        g = tree_of(x, self.leaves, self.last_full[1] if is_known else self._weighted(x, indices, weight))
+        is_known = self.n_batches == 1 and x is self.last_full_at
+        g = tree_of(x, self.leaves, self.last_full if is_known else self._weighted(x, indices, weight))
         if self.rule.second_gradient == "table":
             if batch not in self.table:
                 zeros = map(self.leaves.adapter.zeros_like, self.leaves.columns[PARAMS], self.dtypes)
@@ -75,26 +77,25 @@ class FiniteSum:
 
     def full(self, x: Tree) -> list[Array]:
         """The mean gradient of all samples, a batch at a time, so that it needs no more memory than a step."""
-        total: list[Any] = [0.0] * len(self.dtypes)
+        total: list[Array] = [0.0] * len(self.dtypes)
         adapter = self.leaves.adapter
         for indices in np.array_split(np.arange(self.n_samples), self.n_batches):
             parts = self._weighted(x, indices, len(indices) / self.n_samples)
             total = [adapter.cast(part, adapter.widest()) + sofar for sofar, part in zip(total, parts, strict=True)]
-        self.last_full = x, list(map(adapter.cast, total, self.dtypes))
-        return self.last_full[1]
+        self.last_full, self.last_full_at = list(map(adapter.cast, total, self.dtypes)), x
+        return self.last_full
 
     def _weighted(self, x: Tree, indices: np.ndarray, weight: float) -> list[Array]:
-        """New arrays, so that `grad` may reuse its buffer."""
+        """The batch's gradient times `weight`. The arrays are new, so that `grad` may reuse its buffer."""
         adapter, paths = self.leaves.adapter, list(self.leaves.paths)
         self.calls += 1
         trained = [path for part in self.parts.values() for path in part.paths]
-        given = dict(
-            zip(trained, trees.match(self.grad(x, indices.copy()), "grad's result", trained, paths), strict=True)
-        )
-        starts = zip(
-            paths, self.leaves.columns[PARAMS], self.dtypes, strict=True
-        )  # a frozen leaf has no say in success
-        found = adapter.plain([given[at] if at in given else adapter.zeros_like(x0, dtype) for at, x0, dtype in starts])
+        arrays = trees.match(self.grad(x, indices.copy()), "grad's result", trained, paths)
+        given = dict(zip(trained, arrays, strict=True))
+        for path, like, dtype in zip(paths, self.leaves.columns[PARAMS], self.dtypes, strict=True):
+            if path not in given:  # a frozen leaf's gradient counts as zero, so that it cannot prevent success
+                given[path] = adapter.zeros_like(like, dtype)
+        found = adapter.plain([given[path] for path in paths])
         for path, g, like in zip(paths, found, self.leaves.columns[PARAMS], strict=True):
             name = trees.label("grad's result", path)
             check_array(adapter, g, name)
@@ -105,6 +106,8 @@ class FiniteSum:
 
 
 class WithGrad:
+    """A run of a rule on a `FiniteSum`, an epoch at a time."""
+
     def __init__(self, rule: Rule, data: FiniteSum, x0: Tree, box: Box | None, tol: float) -> None:
         self.rule, self.data, self.box, self.tol = rule, data, box, tol
         self.adapter = data.leaves.adapter
@@ -115,8 +118,8 @@ class WithGrad:
         self.state: State = {}
         self.steps = self.epochs = 0
         self.first_norm = nan
-        recipes = routes_of(rule).by_label
-        l1 = {path: recipes[label].recipe.l1 for label, part in data.parts.items() for path in part.paths}
+        routes = routes_of(rule).by_label
+        l1 = {path: routes[label].recipe.l1 for label, part in data.parts.items() for path in part.paths}
         self.l1 = [l1.get(path, 0.0) for path in data.leaves.paths]
         self.result = self.assess()
 
@@ -159,15 +162,25 @@ class WithGrad:
         return self.report(point, verdict(norm, self.first_norm, self.tol), norm if isfinite(norm) else nan)
 
     def norm(self, point: list[Array], full: list[Array]) -> float:
+        """How far the point is from an optimum: the norm of the least subgradient, projected if there are bounds."""
         adapter = self.adapter
-        if not isfinite(norm := global_norm(adapter, full)) or not (self.box or any(self.l1)):
+        norm = global_norm(adapter, full)
+        if not isfinite(norm) or not (self.box or any(self.l1)):
             return norm
-        for row, (x, l1) in enumerate(zip(point, self.l1, strict=True)):
+        least = []
+        for x, g, l1, dtype in zip(point, full, self.l1, self.data.dtypes, strict=True):
             if l1:
-                dtype = self.data.dtypes[row]
-                least = least_subgradient(adapter.xp, adapter.cast(x, dtype), full[row], adapter.scalar(l1, dtype, x))
-                full = [*full[:row], least, *full[row + 1 :]]
-        return global_norm(adapter, self.box.projected_gradient(point, full) if self.box else full)
+                g = least_subgradient(adapter.xp, adapter.cast(x, dtype), g, adapter.scalar(l1, dtype, x))
+            least.append(g)
+        return global_norm(adapter, self.box.projected_gradient(point, least) if self.box else least)
 
     def report(self, point: Tree, message: str, norm: float) -> Result:
-        return Result(point, norm < self.tol, message, self.steps, self.data.calls, self.epochs, norm)
+        return Result(
+            x=point,
+            success=norm < self.tol,
+            message=message,
+            nit=self.steps,
+            njev=self.data.calls,
+            epochs=self.epochs,
+            grad_norm=norm,
+        )

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -34,7 +33,7 @@ def minimize(
     epochs: int | None = None,
     tol: float | None = None,
     seed: int | np.random.Generator | None = 0,
-    bounds: Any = None,
+    bounds: object = None,
     callback: Callable[[Result], object] | None = None,
     progress: bool = False,
     max_table_bytes: int = 2**30,
@@ -62,23 +61,24 @@ def minimize(
         max_table_bytes: The most memory that SAG's or SAGA's table of your own gradients may take.
     """
     if optimizer is not None or not isinstance(grad, LinearModel):
-        _check_rule(optimizer, bounds)
+        _check_optimizer(optimizer, bounds)
     batch_size = None if batch_size is None else require_count("batch_size", batch_size)
     epochs = None if epochs is None else require_count("epochs", epochs, least=0)
     if tol is None:
         tol = 1e-4 if isinstance(grad, LinearModel) and grad._design.adapter.widest() != "float64" else 1e-6
-    require("tol", tol := plain(tol))
+    tol = plain(tol)
+    require("tol", tol)
     run: WithGrad | WithRule | Automatic
     if isinstance(grad, LinearModel):
-        start, most = _start_of(grad, x0, n_samples, bounds), MODEL_EPOCHS
+        start, default_epochs = _start_of(grad, x0, n_samples, bounds), MODEL_EPOCHS
         if optimizer is None:
             run = Automatic(grad, start, batch_size, tol, seed)
-            most = max(most, MODEL_ROUNDS * run.round)
+            default_epochs = max(default_epochs, MODEL_ROUNDS * run.round)
         else:
             run = WithRule(grad, start, optimizer, batch_size or BATCH_SIZE, tol, seed)
     else:
         assert optimizer is not None
-        leaves, most = checked(leaves_of(x0, "x0" if x0 is None else "params")), EPOCHS
+        leaves, default_epochs = checked(leaves_of(x0, "x0" if x0 is None else "params")), EPOCHS
         data = FiniteSum(grad, leaves, optimizer, require_count("n_samples", n_samples), batch_size or BATCH_SIZE, seed)
         if data.table_bytes() > max_table_bytes:
             raise ValueError(
@@ -86,7 +86,14 @@ def minimize(
                 f"over max_table_bytes={max_table_bytes:,}; use larger batches, or SVRG, which keeps no table"
             )
         run = WithGrad(optimizer, data, x0, None if bounds is None else Box(bounds, leaves), tol)
-    result, epochs = run.result, most if epochs is None else epochs
+    return _run_to_end(run, default_epochs if epochs is None else epochs, callback, progress)
+
+
+def _run_to_end(
+    run: WithGrad | WithRule | Automatic, epochs: int, callback: Callable[[Result], object] | None, progress: bool
+) -> Result:
+    """Advance until the result has a message, which says why the run has ended, or until the epochs are used up."""
+    result = run.result
     with tqdm(total=epochs, unit="epoch", disable=not progress) as bar:
         while not result.message and result.epochs < epochs:
             result = run.advance(1 if callback else epochs - result.epochs)
@@ -101,7 +108,7 @@ def minimize(
     return replace(result, message=result.message or ran_out)
 
 
-def _start_of(model: LinearModel, x0: Tree, n_samples: int | None, bounds: Any) -> np.ndarray | None:
+def _start_of(model: LinearModel, x0: Tree, n_samples: int | None, bounds: object) -> np.ndarray | None:
     if n_samples not in (None, model.n_samples):
         raise ValueError(f"n_samples is {n_samples}, but the model has {model.n_samples}")
     if bounds is not None:
@@ -112,8 +119,9 @@ def _start_of(model: LinearModel, x0: Tree, n_samples: int | None, bounds: Any) 
     return start
 
 
-def _check_rule(rule: Any, bounds: Any) -> None:
+def _check_optimizer(rule: object, bounds: object) -> None:
     require_rule("optimizer", rule)
+    assert isinstance(rule, Rule)
     for layer in layers(rule):
         if isinstance(layer, Decentralised):
             raise ValueError(f"{type(layer).__name__} is for many agents, and minimize runs one")

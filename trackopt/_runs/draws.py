@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+Seed = int | np.random.Generator | None
+
 
 class Draws(NamedTuple):
     """The samples of some steps. A step's gradient is the weighted sum of theirs."""
@@ -26,33 +28,34 @@ class Draws(NamedTuple):
 class Batches:
     """Batches whose sizes differ by one at most. One short batch at the end would lengthen the others' steps."""
 
-    def __init__(
-        self, n_samples: int, batch_size: int, has_table: bool, seed: int | np.random.Generator | None
-    ) -> None:
-        self.n_samples, self.count, self.has_table = n_samples, -(-n_samples // batch_size), has_table
+    def __init__(self, n_samples: int, batch_size: int, has_table: bool, seed: Seed) -> None:
+        self.n_samples, self.has_table = n_samples, has_table
+        self.count = (n_samples + batch_size - 1) // batch_size
         self.random, self.order = np.random.default_rng(seed), np.empty(0, np.int64)
 
     def epoch(self) -> Draws:
-        """Each sample has the weight that makes a step's gradient unbiased."""
-        size, longer = divmod(self.n_samples, self.count)
+        """The next epoch's draws. Each sample has the weight that makes a step's gradient unbiased."""
+        size, n_longer = divmod(self.n_samples, self.count)
         batches = np.arange(self.count)
         if not (self.has_table and len(self.order)):
             self.order = self.random.permutation(self.n_samples)
-        if self.has_table:  # one partition for good, drawn with replacement: SAG diverges on shuffled epochs
+        if self.has_table:  # The batches stay fixed and are drawn with replacement. SAG diverges on shuffled epochs.
             batches = self.random.integers(self.count, size=self.count)
-        sizes, firsts = size + (batches < longer), batches * size + np.minimum(batches, longer)
+        sizes, firsts = size + (batches < n_longer), batches * size + np.minimum(batches, n_longer)
         starts = np.append(0, np.cumsum(sizes))
         samples = self.order[np.arange(starts[-1]) + np.repeat(firsts - starts[:-1], sizes)]
         weights = np.full(len(samples), self.count / self.n_samples)
-        return Draws(samples, weights, starts, np.full(self.count, float(self.count)))
+        return Draws(samples, weights, starts, n_batches=np.full(self.count, float(self.count)))
 
 
 def by_importance(random: np.random.Generator, chances: np.ndarray, steps: int, batch_size: int) -> Draws:
-    """Each sample as often as its chance asks, to within one draw, in a random order."""
+    """Draw each sample as often as its chance asks, to within one draw, in a random order."""
     size = steps * batch_size
     ends = np.minimum(np.floor(np.cumsum(chances) * size + random.random()), size).astype(np.int64)
     ends[np.flatnonzero(chances)[-1] :] = size
     samples = random.permutation(np.repeat(np.arange(len(chances)), np.diff(ends, prepend=0)))
     rarity = 1 / chances[samples]
     weights = rarity / (len(chances) * batch_size)
-    return Draws(samples, weights, np.arange(0, size + 1, batch_size), rarity[::batch_size] / batch_size)
+    return Draws(
+        samples, weights, starts=np.arange(0, size + 1, batch_size), n_batches=rarity[::batch_size] / batch_size
+    )

@@ -37,7 +37,7 @@ class Result:
 
 
 def verdict(norm: float, first_norm: float, tol: float) -> str:
-    """Why a run ends at this norm of the gradient; nothing if it goes on."""
+    """The message with which a run ends at this norm of the gradient. It is empty if the run goes on."""
     if not isfinite(norm):
         return "The full gradient is not finite: the run diverged, or grad gave NaN or inf."
     if norm > DIVERGED * max(first_norm, 1):
