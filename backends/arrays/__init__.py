@@ -1,7 +1,6 @@
 """One adapter for each array library, and how to find an array's."""
 
 from functools import cache
-from typing import Any
 
 import array_api_compat as compat
 import numpy as np
@@ -24,7 +23,7 @@ def is_array(value: object) -> bool:
     return type(value) in ARRAY_TYPES or compat.is_array_api_obj(value)
 
 
-def to_float64(value: Any) -> np.ndarray:
+def to_float64(value: Array | float) -> np.ndarray:
     """Any library's array, a number or nested lists, as a NumPy array of its own."""
     if is_array(value):
         adapter = adapter_for(value)
@@ -34,7 +33,7 @@ def to_float64(value: Any) -> np.ndarray:
     return np.array(value, np.float64)
 
 
-ARRAY_TYPES: dict[type, Adapter] = {}  # those that have been met
+ARRAY_TYPES: dict[type, Adapter] = {}  # the adapter of each array type seen so far
 _generic = cache(Adapter)
 
 

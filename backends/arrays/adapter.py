@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from math import prod
 from operator import eq
-from typing import Any
+from typing import Any, Protocol
 
 import array_api_compat as compat
 import numpy as np
@@ -14,11 +14,18 @@ from trackopt.backends.arrays.layout import HALF, ITEMSIZE, Layout
 
 Array = Any
 Namespace = Any
-Reader = Callable[[list[Any]], list[int] | None]
+Reader = Callable[[list[Array]], list[int] | None]
+Allocator = Callable[[int], object]  # gives a CuPy memory pointer to that many bytes
+
+
+class Stream(Protocol):
+    """What a kernel's launch needs of a CuPy stream."""
+
+    def use(self) -> object: ...
 
 
 class Adapter:
-    """One array library. As it stands it runs the reference; subclasses add what kernels need."""
+    """One array library. This class is enough to run the reference, and subclasses add what kernels need."""
 
     traces_indices = False  # whether the indices of a sparse gradient may be traced
 
@@ -47,7 +54,7 @@ class Adapter:
     def is_sparse(self, array: object) -> bool:
         return False
 
-    def dtype(self, name: str) -> Any:
+    def dtype(self, name: str) -> object:
         return getattr(self.xp, name)
 
     def dtypes(self) -> list[str]:
@@ -59,11 +66,11 @@ class Adapter:
                 names.append(name)
         return names
 
-    def device(self, array: Array) -> Any:
+    def device(self, array: Array) -> object:
         return compat.device(array)
 
     def why_unsupported(self, array: Array) -> str | None:
-        """Why no path can step this array, to follow its name in a message."""
+        """Why no back end can step this array. The text follows the array's name in a message."""
         name = self.dtype_name(array)
         return None if name in ITEMSIZE else f"has dtype {name}, not one of {', '.join(ITEMSIZE)}"
 
@@ -92,15 +99,15 @@ class Adapter:
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
         return [np.from_dlpack(array).ctypes.data for array in arrays]
 
-    def traits(self, array: Array) -> tuple[Any, ...]:
-        """Cheap readings of an array, of which one changes whenever its checks or its layout would."""
+    def traits(self, array: Array) -> tuple[object, ...]:
+        """Properties that are cheap to read. Arrays with equal traits have one layout and pass the same checks."""
         return type(array), self.layout(array), self.device(array), self.why_read_only(array)
 
     def reader(self, arrays: Sequence[Array]) -> Reader:
         """A function that gives the addresses of arrays with the traits of these, and None for any other objects."""
         known = list(map(self.traits, arrays))
 
-        def read(others: list[Any]) -> list[int] | None:
+        def read(others: list[Array]) -> list[int] | None:
             try:
                 fits = len(others) == len(known) and all(map(eq, map(self.traits, others), known))
             except (AttributeError, RuntimeError):  # not a dense array of this library
@@ -155,8 +162,10 @@ class Adapter:
         return self.cast(total, self.dtype_name(a))
 
     def wide_product(self, a: Array, b: Array) -> Array:
-        """In float32 at least."""
-        return self.function("matmul")(*(self.cast(own, "float32") if self.is_half(own) else own for own in (a, b)))
+        """`a@b`, computed in float32 at least."""
+        wide_a = self.cast(a, "float32") if self.is_half(a) else a
+        wide_b = self.cast(b, "float32") if self.is_half(b) else b
+        return self.function("matmul")(wide_a, wide_b)
 
     def rounded(self, array: Array, dtype: str) -> Array:
         """A float32 array's nearest values of a half-precision dtype, still as float32."""
@@ -167,6 +176,7 @@ class Adapter:
         return self.from_numpy(self.to_numpy(array).view(dtype), dtype, array)
 
     def count_up(self, size: int, like: Array) -> Array:
+        """The integers from 0 to `size - 1`, as int32 on the device of `like`."""
         return self.xp.arange(size, dtype=self.dtype("int32"), device=self.device(like))
 
     def detached(self, array: Array) -> Array:
@@ -183,15 +193,16 @@ class Adapter:
         return {name: where(self.scalar(flag, "bool", a), a, old[name]) for name, a in compute().items()}
 
     def widest(self) -> str:
+        """The widest floating dtype that the library computes in, as it is configured now."""
         return "float64"
 
     def index_dtype(self) -> str:
         return "int64" if self.widest() == "float64" else "int32"
 
-    def scalar(self, value: Any, dtype: str, like: Array) -> Array:
+    def scalar(self, value: Array | float, dtype: str, like: Array) -> Array:
         return self.xp.asarray(value, dtype=self.dtype(dtype), device=self.device(like))
 
-    def host_scalar(self, value: Any, dtype: str) -> Array:
+    def host_scalar(self, value: Array | float, dtype: str) -> Array:
         """A counter or a carried number, where a step can read it without waiting for a GPU."""
         return self.xp.asarray(value, dtype=self.dtype(dtype))
 
@@ -209,7 +220,7 @@ class Adapter:
         self.write(target, self.host_scalar(number, self.dtype_name(target)))
 
     def writer(self, target: Array, values: Array) -> Callable[[], object]:
-        """`write`, for later, with all that could fail done now."""
+        """A function that calls `write` later. Whatever could fail is done now."""
         return partial(self.write, target, values)
 
     def context(self, like: Array, inplace: bool = False) -> AbstractContextManager[object]:
@@ -241,8 +252,10 @@ class Adapter:
             target[row, ...] = values[place, ...]
 
     def with_rows(self, array: Array, index: tuple[Array, ...], values: Array) -> Array:
-        self.put_rows(array := self.copy(array), index, values)
-        return array
+        """A copy of the array, with some rows replaced."""
+        copy = self.copy(array)
+        self.put_rows(copy, index, values)
+        return copy
 
     # Kernels
 
@@ -267,11 +280,11 @@ class Adapter:
     def thread_limit(self) -> int | None:
         return None
 
-    def stream(self, gpu: int) -> Any:
+    def stream(self, gpu: int) -> Stream:
         """The CuPy stream on which this library is queueing work."""
         raise NotImplementedError
 
-    def allocator(self, gpu: int) -> Any:
+    def allocator(self, gpu: int) -> Allocator:
         """A CuPy allocator that draws on this library's memory, since two pools free nothing for each other."""
         raise NotImplementedError
 

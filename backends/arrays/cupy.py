@@ -4,13 +4,12 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from math import prod
-from typing import Any
 
 import array_api_compat.cupy as xp
 import cupy
 import numpy as np
 
-from trackopt.backends.arrays.adapter import CAPTURE_REFUSAL, Adapter, Array, complex_dtype
+from trackopt.backends.arrays.adapter import CAPTURE_REFUSAL, Adapter, Allocator, Array, Stream, complex_dtype
 from trackopt.backends.arrays.layout import Layout
 from trackopt.backends.arrays.numpy import NUMPY, numpy_dtype
 
@@ -24,7 +23,7 @@ _SUM_ROWS = cupy.ElementwiseKernel(
 )
 
 
-def _clip(array: Array, min: Any = None, max: Any = None) -> Array:
+def _clip(array: Array, min: Array | float | None = None, max: Array | float | None = None) -> Array:
     array = array if min is None else cupy.maximum(array, min)
     return array if max is None else cupy.minimum(array, max)
 
@@ -34,7 +33,7 @@ _WITHOUT_WAITING = {"clip": _clip, "sign": lambda array: cupy.where(cupy.isnan(a
 
 
 class CupyAdapter(Adapter):
-    def function(self, name: str) -> Any:
+    def function(self, name: str) -> object:
         return _WITHOUT_WAITING.get(name) or getattr(xp, name)
 
     def owns(self, array: object) -> bool:
@@ -43,7 +42,7 @@ class CupyAdapter(Adapter):
     def dtype_name(self, array: Array) -> str:
         return NUMPY.dtype_name(array)
 
-    def dtype(self, name: str) -> Any:
+    def dtype(self, name: str) -> np.dtype:
         return numpy_dtype(name)
 
     def dtypes(self) -> list[str]:
@@ -59,7 +58,7 @@ class CupyAdapter(Adapter):
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
         return [array.data.ptr for array in arrays]
 
-    def traits(self, array: Array) -> tuple[Any, ...]:
+    def traits(self, array: Array) -> tuple[object, ...]:
         return type(array), array.shape, array.strides, array.dtype, array.data.device_id
 
     def zeros_like(self, array: Array, dtype: str) -> Array:
@@ -96,14 +95,14 @@ class CupyAdapter(Adapter):
         with array.device:
             return array.astype(self.dtype(dtype), copy=False)
 
-    def scalar(self, value: Any, dtype: str, like: Array) -> Array:
+    def scalar(self, value: Array | float, dtype: str, like: Array) -> Array:
         with like.device:
             return cupy.full((), value, self.dtype(dtype))
 
     def reinterpret(self, array: Array, dtype: str) -> Array:
         return array.view(dtype)
 
-    def host_scalar(self, value: Any, dtype: str) -> Array:
+    def host_scalar(self, value: Array | float, dtype: str) -> Array:
         return np.asarray(value, dtype)
 
     def to_numpy(self, array: Array) -> np.ndarray:
@@ -150,10 +149,10 @@ class CupyAdapter(Adapter):
         if cupy.cuda.get_current_stream().is_capturing():
             raise RuntimeError(CAPTURE_REFUSAL)
 
-    def stream(self, gpu: int) -> Any:
+    def stream(self, gpu: int) -> Stream:
         return cupy.cuda.get_current_stream(gpu)
 
-    def allocator(self, gpu: int) -> Any:
+    def allocator(self, gpu: int) -> Allocator:
         return cupy.cuda.get_allocator()
 
 

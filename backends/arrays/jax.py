@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,10 @@ class JaxAdapter(Adapter):
     def owns(self, array: object) -> bool:
         return isinstance(array, jax.Array)
 
-    def device(self, array: Array) -> Any:
+    def dtype(self, name: str) -> np.dtype:
+        return getattr(jnp, name)
+
+    def device(self, array: Array) -> object:
         return None  # JAX places and checks devices itself
 
     def why_read_only(self, array: Array) -> str | None:
@@ -51,7 +54,7 @@ class JaxAdapter(Adapter):
         return jax.lax.stop_gradient(array)
 
     def underivable(self, array: Array, message: str) -> Array:
-        def refuse(*arguments: Any) -> Any:
+        def refuse(*arguments: object) -> NoReturn:
             raise TypeError(message)
 
         same = jax.custom_jvp(lambda a: a)
@@ -85,7 +88,7 @@ class JaxAdapter(Adapter):
     def widest(self) -> str:
         return jax.dtypes.canonicalize_dtype(np.float64).name
 
-    def host_scalar(self, value: Any, dtype: str) -> Array:
+    def host_scalar(self, value: Array | float, dtype: str) -> Array:
         return jnp.asarray(value, jax.dtypes.canonicalize_dtype(dtype))
 
     def to_numpy(self, array: Array) -> np.ndarray:
@@ -95,8 +98,8 @@ class JaxAdapter(Adapter):
         array = jnp.array(values, self.dtype(dtype))
         if self.is_traced(like) or not like.committed:
             return array
-        whole = len(like.devices()) == 1 or array.shape == like.shape
-        return jax.device_put(array, like.sharding) if whole else array
+        fits_sharding = len(like.devices()) == 1 or array.shape == like.shape
+        return jax.device_put(array, like.sharding) if fits_sharding else array
 
 
 JAX = JaxAdapter(jnp)

@@ -13,7 +13,8 @@ CODES = {"int16": 2, "int8": 1, "uint8": 1}  # the dtypes of coded state
 BYTES = ITEMSIZE | CODES
 BLOCK = 32  # codes that share an exponent
 INDEX_PERIOD = 2**16  # a codec sees an element's position modulo this, so that a long array can be cut there
-_MAX_WORK: Any = 100_000  # candidates that the exact overlap test may try
+# The candidates that the exact overlap test may try. NumPy's stubs allow only 0 and -1, though it takes any number.
+_MAX_WORK: Any = 100_000
 
 
 class Layout(NamedTuple):
@@ -77,14 +78,14 @@ def overlapping_pairs(layouts: Sequence[Layout], addresses: Sequence[int]) -> It
         first, end = layout.extent()
         if end > first:
             spans.append((address + first, address + end, index))
-    views: dict[int, Any] = {}
+    views: dict[int, np.ndarray] = {}
     open_spans: list[tuple[int, int]] = []
     for first, end, index in sorted(spans):
         open_spans = [span for span in open_spans if span[0] > first]
         for _, other in open_spans:
             for i in {index, other} - views.keys():
                 views[i] = layouts[i].bits_at(addresses[i])
-            # Arithmetic on addresses only, so it serves GPU memory too. Out of work, it answers True.
+            # It reads no element, so it serves GPU memory too. If it reaches its limit of work, it answers True.
             if np.may_share_memory(views[index], views[other], max_work=_MAX_WORK):
                 yield min(index, other), max(index, other)
         open_spans.append((end, index))

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -22,13 +21,13 @@ _STANDARD = {
 
 
 class MlxAdapter(Adapter):
-    def function(self, name: str) -> Any:
+    def function(self, name: str) -> object:
         return _STANDARD.get(name) or getattr(mx, name)
 
-    def dtype(self, name: str) -> Any:
+    def dtype(self, name: str) -> mx.Dtype:
         return mx.bool_ if name == "bool" else getattr(mx, name)
 
-    def device(self, array: Array) -> Any:
+    def device(self, array: Array) -> object:
         return None  # its memory is shared by all devices
 
     def widest(self) -> str:
@@ -52,7 +51,7 @@ class MlxAdapter(Adapter):
     def count_up(self, size: int, like: Array) -> Array:
         return mx.arange(size, dtype=mx.int32)
 
-    def scalar(self, value: Any, dtype: str, like: Array) -> Array:
+    def scalar(self, value: Array | float, dtype: str, like: Array) -> Array:
         return mx.array(value, self.dtype(dtype))
 
     def put_rows(self, target: Array, index: tuple[Array, ...], values: Array) -> None:

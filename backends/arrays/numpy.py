@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
-from typing import Any
 
 import array_api_compat.numpy as xp
 import numpy as np
@@ -13,7 +12,7 @@ from trackopt.backends.arrays.layout import Layout
 
 
 @cache
-def numpy_dtype(name: str) -> Any:
+def numpy_dtype(name: str) -> np.dtype:
     if name == "bfloat16":
         from ml_dtypes import bfloat16
 
@@ -22,7 +21,7 @@ def numpy_dtype(name: str) -> Any:
 
 
 @cache  # NumPy takes microseconds
-def _name(dtype: Any) -> str:
+def _name(dtype: np.dtype) -> str:
     return dtype.name if dtype.isnative else f"{dtype.name} in foreign byte order"
 
 
@@ -35,7 +34,7 @@ class NumpyAdapter(Adapter):
     def dtype_name(self, array: Array) -> str:
         return _name(array.dtype)
 
-    def dtype(self, name: str) -> Any:
+    def dtype(self, name: str) -> np.dtype:
         return numpy_dtype(name)
 
     def why_unsupported(self, array: Array) -> str | None:

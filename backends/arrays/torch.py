@@ -12,9 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.cuda import is_initialized as is_cuda_initialized
 
-from trackopt.backends.arrays.adapter import CAPTURE_REFUSAL, Adapter, Array
+from trackopt.backends.arrays import torch_internals
+from trackopt.backends.arrays.adapter import CAPTURE_REFUSAL, Adapter, Allocator, Array, Stream
 from trackopt.backends.arrays.layout import Layout
+from trackopt.backends.arrays.torch_internals import (
+    count_dispatch_modes,
+    increment_version,
+    is_jit_tracing,
+    is_transform_active,
+)
 
 _LEAST_FOR_HUGE_PAGES = 2**20  # values
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -27,6 +35,7 @@ _COMPILABLE = {
 
 
 def _has_reduced_products(a: Tensor) -> bool:
+    """Whether the user lets torch multiply such matrices with less precision than float32, as with TF32."""
     backend = torch.backends.cuda if a.is_cuda else torch.backends.mkldnn
     precision = (
         getattr(getattr(backend, "matmul", None), "fp32_precision", None) or torch.get_float32_matmul_precision()
@@ -35,12 +44,12 @@ def _has_reduced_products(a: Tensor) -> bool:
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    """In full precision, also for users who allow their model TF32. That switch is global, so we leave it alone."""
+    """A product in full precision, even if the user allows TF32. That switch is global, so we leave it alone."""
     return (a.double() @ b.double()).float() if _has_reduced_products(a) else xp.matmul(a, b)
 
 
 def _ask_for_huge_pages(array: Tensor) -> None:
-    """As NumPy does. Faulting in small pages takes several times as long as a step."""
+    """NumPy does this too. Faulting in small pages takes several times as long as a step."""
     start = -(-array.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
     length = array.data_ptr() + array.nbytes - start
     ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
@@ -67,7 +76,10 @@ class TorchAdapter(Adapter):
     def is_sparse(self, array: object) -> bool:
         return isinstance(array, Tensor) and array.layout != torch.strided and not array.is_nested
 
-    def device(self, array: Array) -> Any:
+    def dtype(self, name: str) -> torch.dtype:
+        return getattr(xp, name)
+
+    def device(self, array: Array) -> torch.device:
         return array.device
 
     def why_unsupported(self, array: Array) -> str | None:
@@ -102,7 +114,7 @@ class TorchAdapter(Adapter):
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
         return list(map(Tensor.data_ptr, arrays))
 
-    def traits(self, array: Array) -> tuple[Any, ...]:
+    def traits(self, array: Array) -> tuple[object, ...]:
         return type(array), array.layout, array.dtype, array.shape, array.stride(), array.device, array.is_neg()
 
     def zeros_like(self, array: Array, dtype: str) -> Array:
@@ -131,13 +143,13 @@ class TorchAdapter(Adapter):
         return array.clone(memory_format=torch.contiguous_format)
 
     def result(self, array: Array, like: Array) -> Array:
-        if self.has_addresses([array]) and array._base is None and array.is_contiguous():
-            storage = array.untyped_storage()
-            if (
-                torch._C._storage_Use_Count(storage._cdata) <= 2 and storage.nbytes() == array.nbytes
-            ):  # ours and its own
-                return array
-        return self.copy(array)
+        is_usable_as_it_is = (
+            self.has_addresses([array])
+            and not torch_internals.is_view(array)
+            and array.is_contiguous()
+            and torch_internals.is_sole_user_of_storage(array)
+        )
+        return array if is_usable_as_it_is else self.copy(array)
 
     def cast(self, array: Array, dtype: str) -> Array:
         return array.to(self.dtype(dtype))
@@ -158,12 +170,12 @@ class TorchAdapter(Adapter):
             raise TypeError(message)
         return array
 
-    def scalar(self, value: Any, dtype: str, like: Array) -> Array:
+    def scalar(self, value: Array | float, dtype: str, like: Array) -> Array:
         if isinstance(value, Tensor):
             return value.to(like.device, self.dtype(dtype))
         return torch.full((), value, dtype=self.dtype(dtype), device=like.device)
 
-    def host_scalar(self, value: Any, dtype: str) -> Array:
+    def host_scalar(self, value: Array | float, dtype: str) -> Array:
         return torch.as_tensor(value, dtype=self.dtype(dtype), device="cpu")
 
     def to_numpy(self, array: Array) -> np.ndarray:
@@ -180,34 +192,34 @@ class TorchAdapter(Adapter):
     def sparse_parts(self, array: Array) -> tuple[Array, Array, tuple[int, ...]]:
         array = array.to_sparse_coo()
         leading = tuple(array.shape[: array.sparse_dim()])
-        indices = self.to_numpy(array._indices())
-        return (
-            indices[0] if len(leading) == 1 else np.ravel_multi_index(tuple(indices), leading),
-            array._values(),
-            leading,
-        )
+        indices, values = torch_internals.indices_and_values(array)
+        by_axis = self.to_numpy(indices)
+        flat = by_axis[0] if len(leading) == 1 else np.ravel_multi_index(tuple(by_axis), leading)
+        return flat, values, leading
 
     def take_rows(self, array: Array, index: tuple[Array, ...]) -> Array:
         return array.index_select(0, *index) if len(index) == 1 else array[index]
 
     def sum_rows(self, values: Array, places: np.ndarray, size: int) -> Array:
-        return values.new_zeros((size, *values.shape[1:])).index_add_(
-            0, torch.tensor(places, device=values.device), values
-        )
+        sums = values.new_zeros((size, *values.shape[1:]))
+        return sums.index_add_(0, torch.tensor(places, device=values.device), values)
 
     def put_rows(self, target: Array, index: tuple[Array, ...], values: Array) -> None:
-        target.detach().index_copy_(0, *index, values) if len(index) == 1 else target.detach().index_put_(index, values)
+        if len(index) == 1:
+            target.detach().index_copy_(0, *index, values)
+        else:
+            target.detach().index_put_(index, values)
 
     def with_rows(self, array: Array, index: tuple[Array, ...], values: Array) -> Array:
         return array.index_put(index, values).contiguous()
 
     def context(self, like: Array, inplace: bool = False) -> AbstractContextManager[object]:
         context = torch.no_grad() if inplace else nullcontext()
-        if self.is_compiling() or not torch._C._is_any_autocast_enabled():
+        if self.is_compiling() or not torch_internals.is_any_autocast_enabled():
             return context
         stack = ExitStack()
-        for each in (context, torch._C._DisableAutocast()):
-            stack.enter_context(each)
+        stack.enter_context(context)
+        stack.enter_context(torch_internals.disable_autocast())
         return stack
 
     def why_no_kernel(self, arrays: Sequence[Array]) -> str | None:
@@ -221,36 +233,36 @@ class TorchAdapter(Adapter):
         return None
 
     def why_traced(self, arrays: Sequence[Array], inplace: bool) -> str | None:
-        if torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._len_torch_dispatch_stack():
+        if torch.compiler.is_compiling() or is_jit_tracing() or count_dispatch_modes():
             return "torch is tracing or compiling"
-        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        if is_transform_active():
             return "a torch.func transform or forward-mode autograd is active"
         if not inplace and torch.is_grad_enabled() and any(getattr(a, "requires_grad", 0) for a in arrays):
             return "the tensors are under autograd"
         return None
 
     def is_virtual_zero(self, array: Array) -> bool:
-        return array._is_zerotensor()
+        return torch_internals.is_zero_tensor(array)
 
     def refuse_capture(self) -> None:
-        if torch.cuda._initialized and not self.is_compiling() and torch.cuda.is_current_stream_capturing():
+        if is_cuda_initialized() and not self.is_compiling() and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(CAPTURE_REFUSAL)
 
     def mark_written(self, arrays: Sequence[Array]) -> None:
-        torch._C._increment_version(arrays)
+        increment_version(arrays)
 
     def thread_limit(self) -> int | None:
         return torch.get_num_threads()
 
-    def stream(self, gpu: int) -> Any:
+    def stream(self, gpu: int) -> Stream:
         import cupy
 
         return cupy.cuda.Stream.from_external(_Stream(torch.cuda.current_stream(gpu).cuda_stream))
 
-    def allocator(self, gpu: int) -> Any:
+    def allocator(self, gpu: int) -> Allocator:
         import cupy
 
-        def allocate(size: int) -> Any:
+        def allocate(size: int) -> object:
             block = torch.empty(size, dtype=torch.uint8, device=f"cuda:{gpu}")
             return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(block.data_ptr(), size, block, gpu), 0)
 

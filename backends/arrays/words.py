@@ -13,7 +13,7 @@ class Words:
         self.adapter, self.xp, self.dtype = adapter, adapter.xp, dtype
 
     def bits(self, real: Array) -> Array:
-        """Those of the nearest float32."""
+        """The bits of the nearest float32."""
         return self.adapter.reinterpret(self.adapter.cast(real, "float32"), "int32")
 
     def real(self, word: Array) -> Array:
@@ -39,19 +39,19 @@ class Words:
         return self.xp.reshape(self.xp.reshape(rows, (-1,))[:size], like.shape)
 
     def block_max(self, word: Array) -> Array:
-        """One for each block, of words that are not negative."""
+        """The largest word of each block. The words must not be negative."""
         flat = self.xp.reshape(word, (-1,))
         if flat.shape[0] % BLOCK:
             flat = self.xp.concat([flat, self.adapter.count_up(-flat.shape[0] % BLOCK, word) * 0])
         return self.xp.max(self.xp.reshape(flat, (-1, BLOCK)), axis=1) if flat.shape[0] else flat
 
     def spread(self, blocks: Array, like: Array) -> Array:
-        """Each block's word, for each of its elements."""
+        """Repeat each block's word for all of the block's elements."""
         rows = self.xp.broadcast_to(blocks[:, None], (blocks.shape[0], BLOCK))
         return self.xp.reshape(self.xp.reshape(rows, (-1,))[: prod(like.shape)], like.shape)
 
     def with_derivative_of(self, source: Array, real: Array) -> Array:
-        """Bits have no derivative, so a value that only rounds `source` borrows that one's."""
+        """Give `real`, which is `source` rounded, the derivative of `source`. Operations on bits have none."""
         if not self.adapter.is_traced(source):
             return real
         return real - self.where(self.xp.isfinite(source), self.adapter.detached(source) - source, 0)

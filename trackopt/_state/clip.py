@@ -1,12 +1,10 @@
 """Gradient clipping."""
 
-from typing import Any
-
 from trackopt._recipe.checks import plain, require
 from trackopt._state.codecs import arithmetic_dtype
 from trackopt._state.leaves import GRADS, checked, complex_rows, leaves_of, tree_of, view_as_real
 from trackopt._state.tree import Tree
-from trackopt.backends.arrays import Adapter, Array
+from trackopt.backends.arrays import Adapter, Array, Namespace
 from trackopt.backends.arrays.adapter import Differentiable
 
 
@@ -19,7 +17,8 @@ def clip_by_global_norm(grads: Tree, max_norm: float) -> Tree:
     require("max_norm", max_norm, bounds="(]")
     leaves = leaves_of(grads, GRADS)
     adapter, arrays = leaves.adapter, leaves.columns[GRADS]
-    view_as_real(adapter, arrays, pairs := complex_rows(adapter, arrays))
+    complex_places = complex_rows(adapter, arrays)
+    view_as_real(adapter, arrays, complex_places)
     checked(leaves)
     xp = adapter.xp
     with adapter.context(arrays[0]):
@@ -30,7 +29,9 @@ def clip_by_global_norm(grads: Tree, max_norm: float) -> Tree:
             dtype = adapter.dtype_name(array)
             wide = adapter.cast(array, arithmetic_dtype(dtype))
             clipped.append(adapter.cast(wide * adapter.cast(shrink, arithmetic_dtype(dtype)), dtype))
-    return tree_of(grads, leaves, [adapter.as_complex(a) if row in pairs else a for row, a in enumerate(clipped)])
+    for place in complex_places:
+        clipped[place] = adapter.as_complex(clipped[place])
+    return tree_of(grads, leaves, clipped)
 
 
 def global_norm(adapter: Adapter, arrays: list[Array]) -> float:
@@ -41,7 +42,7 @@ def global_norm(adapter: Adapter, arrays: list[Array]) -> float:
 
 def _norm_factors(adapter: Adapter, arrays: list[Array]) -> tuple[Array, Array]:
     """The largest magnitude, and the norm in units of it."""
-    xp: Any = Differentiable(adapter)
+    xp: Namespace = Differentiable(adapter)
     wide = [adapter.cast(array, adapter.widest()) for array in arrays if 0 not in array.shape]
     peak = adapter.scalar(1e-30, adapter.widest(), arrays[0])
     for array in wide:

@@ -13,7 +13,7 @@ EXPONENT = ":exponent"  # follows a coded slot's name, for the array that has a 
 LEAST_COMPACT = 1024  # smaller tensors stay exact
 
 Values = dict[str, Array]
-Words = Any  # of `backends.arrays.words`, or of `backends.ir.words`
+Words = Any  # the `Words` of `backends.arrays.words` for arrays, or of `backends.ir.words` for a kernel's symbols
 
 _CODE_OF = {"mean": "int8", "square": "uint8"}
 _OCTAVES = {"int8": 15, "uint8": 31}
@@ -32,7 +32,7 @@ def is_companion(name: str) -> bool:
     return name == RESIDUAL or name.endswith(EXPONENT)
 
 
-def phase_after(count: Any) -> Any:
+def phase_after(count: Array | int) -> Array | int:
     """Where the dither starts, in the step that follows `count` others."""
     return (count * _PER_STEP) & (2**_DITHER_BITS - 1)
 
@@ -54,7 +54,7 @@ class Codec:
         return [name for name in self.dtypes if is_companion(name)]
 
     def decode(self, w: Words, stored: Values) -> Values:
-        """Reals, from reals and words."""
+        """The real values that the stored arrays stand for."""
         values = dict(stored)
         for name, dtype in self.codes:
             if name == RESIDUAL:
@@ -64,7 +64,7 @@ class Codec:
         return values
 
     def encode(self, w: Words, values: Values, phase: Array | None) -> Values:
-        """Reals and words, for the values that are given. Only 8-bit codes need the `phase`."""
+        """The arrays to store for the values that are given. Only 8-bit codes need the `phase`."""
         stored = dict(values)
         for salt, (name, dtype) in enumerate(self.codes):
             if name == RESIDUAL and PARAMS in values:
@@ -80,9 +80,9 @@ EXACT = Codec("", ())
 def codec_for(recipe: Recipe, params_dtype: str, size: int) -> Codec:
     """The storage that a recipe asks for."""
     is_compact = recipe.is_compact and size >= LEAST_COMPACT
-    dtypes = {
-        name: _CODE_OF.get(slot.holds, "") for name, slot in recipe.slots.items() if is_compact and not slot.shape
-    }
+    dtypes = {}
+    if is_compact:
+        dtypes = {name: _CODE_OF.get(slot.holds, "") for name, slot in recipe.slots.items() if not slot.shape}
     residual = {RESIDUAL: "int8" if is_compact else "int16"} if params_dtype in HALF else {}
     return codec_of({PARAMS: params_dtype, **dtypes, **residual})
 
@@ -124,11 +124,17 @@ def _weight(w: Words, half: str, size: Array, signed: Array) -> Array:
 
 
 def _shifted(word: Array, bits: int) -> Array:
-    return word << bits if bits > 0 else word >> -bits if bits else word
+    """Shift left by `bits`, or right if that is negative."""
+    if bits == 0:
+        return word
+    return word << bits if bits > 0 else word >> -bits
 
 
 def exact_weight(w: Words, half: str, near: Array, residual: Array, dtype: str) -> Array:
-    """A residual is a share of the weight's last place, a half at most, so it never undoes a user's edit."""
+    """The float32 weight that a half-precision weight and its residual stand for.
+
+    A residual is at most half of the weight's last place, so it never undoes a user's edit.
+    """
     bits, low = w.bits(near), _shifted(residual, _SPARE_BITS[half] - 8 * BYTES[dtype])
     low = w.where(((bits & _SIZE) > 0) & ((bits & _SIZE) < _INF), low, 0)
     exact = _weight(w, half, _weight_size(w, half, bits) + low, bits) if half == "float16" else w.real(bits + low)
@@ -146,8 +152,10 @@ def _split_weight(w: Words, half: str, exact: Array, dtype: str, phase: Array, s
 
 def residual_of(w: Words, half: str, near: Array, exact: Array) -> Array:
     """The 16-bit residual that takes `near` to `exact`, or as close as it can."""
-    spare, (start, end) = _SPARE_BITS[half], (_weight_size(w, half, w.bits(real)) for real in (near, exact))
-    return w.minimum(w.maximum(end - start, -(2 ** (spare - 1))), 2 ** (spare - 1) - 1) << 16 - spare
+    spare = _SPARE_BITS[half]
+    distance = _weight_size(w, half, w.bits(exact)) - _weight_size(w, half, w.bits(near))
+    limit = 2 ** (spare - 1)
+    return w.minimum(w.maximum(distance, -limit), limit - 1) << (16 - spare)
 
 
 # A slot's code is a float with 3 bits of mantissa, and an exponent that counts from its block's base.
@@ -171,5 +179,7 @@ def encoded(w: Words, dtype: str, real: Array, phase: Array, salt: int) -> tuple
     exponents = w.maximum(top - (_OCTAVES[dtype] + _LOWEST_BASE), 0)
     base = _base(w, exponents, size)
     codes = (_folded(w, size, base + _OCTAVE, w.real(base)) - base + _dither(w, size, phase, salt)) >> _DITHER_BITS
+    if dtype == "int8":
+        return codes | ((bits >> 24) & -128), exponents
     # A square that was stored as 0 would lengthen a step without bound.
-    return codes | ((bits >> 24) & -128) if dtype == "int8" else w.maximum(codes, w.minimum(size, 1)), exponents
+    return w.maximum(codes, w.minimum(size, 1)), exponents

@@ -6,7 +6,7 @@ from trackopt._state.keys import is_host_key
 from trackopt._state.leaves import check_array
 from trackopt._state.recode import holds_codes
 from trackopt._state.tree import Tree
-from trackopt.backends.arrays import Array, adapter_for, is_array
+from trackopt.backends.arrays import Adapter, Array, adapter_for, is_array
 
 
 def convert(tree: Tree, like: Array) -> Tree:
@@ -21,29 +21,40 @@ def convert(tree: Tree, like: Array) -> Tree:
     """
     if not is_array(like):
         raise TypeError(f"like must be an array, not a {type(like).__name__}")
-    target, leaves, converted = adapter_for(like), trees.flatten(tree, "tree"), {}
+    target, leaves = adapter_for(like), trees.flatten(tree, "tree")
     # A state may be anywhere in the tree, as in the pair that a step returns.
-    states = [path.removesuffix("format") for path in leaves if path.endswith("/format")]
-    states = [prefix for prefix in states if prefix + "step" in leaves]
+    prefixes = [path.removesuffix("format") for path in leaves if path.endswith("/format")]
+    state_prefixes = [prefix for prefix in prefixes if prefix + "step" in leaves]
+    converted = {}
     for path, array in leaves.items():
-        name = trees.label("tree", path)
         source = adapter_for(array) if is_array(array) else target
-        if source.owns(array) and any(path.startswith(at) and is_host_key(path[len(at) :]) for at in states):
-            is_integer = "int" in source.dtype_name(array)
-            converted[path] = target.host_scalar(*((int(array), "int64") if is_integer else (float(array), "float64")))
-            continue
-        if holds_codes(source, array) and any(map(path.startswith, states)):
+        state_keys = [path.removeprefix(prefix) for prefix in state_prefixes if path.startswith(prefix)]
+        if source.owns(array) and any(map(is_host_key, state_keys)):
+            converted[path] = _converted_number(source, target, array)
+        elif state_keys and holds_codes(source, array):
             converted[path] = target.from_numpy(source.to_numpy(array), source.dtype_name(array), like)
-            continue
-        is_complex = source.is_complex(array)
-        array = source.as_real(array) if is_complex else array
-        check_array(source, array, name)
-        dtype = source.dtype_name(array)
-        if dtype == "float64" and target.widest() != "float64":
-            raise TypeError(f"{name} is float64, which JAX would round: enable jax_enable_x64, or cast it first")
-        if dtype not in target.dtypes():
-            raise TypeError(f"{name} is {dtype}, which {target.name} does not have")
-        # float32 holds every half-precision value, and every library can hand it over.
-        converted[path] = target.from_numpy(source.to_numpy(source.cast(array, arithmetic_dtype(dtype))), dtype, like)
-        converted[path] = target.as_complex(converted[path]) if is_complex else converted[path]
+        else:
+            converted[path] = _converted_values(source, target, array, like, trees.label("tree", path))
     return trees.rebuild(tree, converted)
+
+
+def _converted_number(source: Adapter, target: Adapter, number: Array) -> Array:
+    if "int" in source.dtype_name(number):
+        return target.host_scalar(int(number), "int64")
+    return target.host_scalar(float(number), "float64")
+
+
+def _converted_values(source: Adapter, target: Adapter, array: Array, like: Array, name: str) -> Array:
+    is_complex = source.is_complex(array)
+    if is_complex:
+        array = source.as_real(array)
+    check_array(source, array, name)
+    dtype = source.dtype_name(array)
+    if dtype == "float64" and target.widest() != "float64":
+        raise TypeError(f"{name} is float64, which JAX would round: enable jax_enable_x64, or cast it first")
+    if dtype not in target.dtypes():
+        raise TypeError(f"{name} is {dtype}, which {target.name} does not have")
+    # float32 holds every half-precision value, and every library can hand it over.
+    on_host = source.to_numpy(source.cast(array, arithmetic_dtype(dtype)))
+    converted = target.from_numpy(on_host, dtype, like)
+    return target.as_complex(converted) if is_complex else converted

@@ -8,7 +8,6 @@ numbers of the wrappers round `Routed`. In torch a group's label was a string.
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 from trackopt._recipe.recipe import Recipe, Routes, level_of
 from trackopt._state import codecs, recode
@@ -50,7 +49,7 @@ def upgraded(routes: Routes, state: State, version: int | None) -> State:
 
 
 def with_differences_apart(state: State) -> State:
-    """The state with blank codes in the place of each residual that is a difference, and that under `DIFFERENCE`."""
+    """A new state, in which each residual that is a difference has moved to `DIFFERENCE` and left blank codes."""
     new = dict(state)
     for key, array in state.items():
         if key.partition("/")[0] == RESIDUAL and is_array(array) and adapter_for(array).dtype_name(array) == "float32":
@@ -70,10 +69,12 @@ def with_coded_residual(adapter: Adapter, weights: Array, arrays: Values) -> Val
 
 def spent_differences(state: State) -> State:
     """Zeros for the traced differences of a state, since a loop such as `lax.scan` needs every key back."""
-    traced = [
-        key for key in state if key.partition("/")[0] == DIFFERENCE and adapter_for(state[key]).is_traced(state[key])
-    ]
-    return {key: adapter_for(state[key]).zeros_like(state[key], "float32") for key in traced}
+    differences = {key: array for key, array in state.items() if key.partition("/")[0] == DIFFERENCE}
+    return {
+        key: adapter_for(array).zeros_like(array, "float32")
+        for key, array in differences.items()
+        if adapter_for(array).is_traced(array)
+    }
 
 
 def residual_with(adapter: Adapter, weights: Array, residual: Array, difference: Array) -> Array:
@@ -90,7 +91,7 @@ def _coded_difference(adapter: Adapter, weights: Array, difference: Array) -> Ar
     with adapter.context(weights):
         near = adapter.cast(weights, "float32")
         exact = near + difference
-        # One that no longer rounds away belongs to a weight that the user has since replaced.
+        # A difference that does not round away belongs to a weight that the user has since replaced.
         exact = adapter.function("where")(adapter.rounded(exact, half) == near, exact, near)
         return adapter.copy(adapter.cast(codecs.residual_of(Words(adapter, "float32"), half, near, exact), "int16"))
 
@@ -98,7 +99,7 @@ def _coded_difference(adapter: Adapter, weights: Array, difference: Array) -> Ar
 # optax
 
 
-def is_flat_in_optax(state: Mapping[str, Any]) -> bool:
+def is_flat_in_optax(state: Mapping[str, object]) -> bool:
     """Whether a `TrackoptState` holds the functional state itself, and not a tree for each slot."""
     return not state or rule_of(state) is None
 
@@ -115,12 +116,15 @@ def could_be_of(routes: Routes, state: State) -> bool:
 # torch
 
 
-def upgraded_entry(recipe: Recipe, keys: Mapping[str, str], entry: Mapping[str, Any], version: int) -> dict[str, Any]:
+def upgraded_entry(
+    recipe: Recipe, keys: Mapping[str, str], entry: Mapping[str, object], version: int
+) -> dict[str, object]:
     """One parameter's entry in `optimizer.state`. `keys` has today's key for each slot that was renamed."""
     if version == 1:
         entry = {DIFFERENCE if name == RESIDUAL else keys.get(name, name): value for name, value in entry.items()}
     if version < 3 and "step" in entry:
-        return {SCALAR + name: recipe.carried[name] for name in recipe.numbers_of_averages} | dict(entry)
+        first_values = {SCALAR + name: recipe.carried[name] for name in recipe.numbers_of_averages}
+        return {**first_values, **entry}
     return dict(entry)
 
 

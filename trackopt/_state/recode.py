@@ -1,6 +1,6 @@
 """Moves a leaf's state from one storage to another, outside any step and a piece at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from math import prod
 
 from trackopt._state import codecs
@@ -13,21 +13,38 @@ _PIECE = 4 * INDEX_PERIOD
 
 
 def _by_pieces(adapter: Adapter, function: Callable[..., list[Array]], array: Array, *blocks: Array) -> list[Array]:
-    """The function's first result has the array's shape, and any other is flat."""
-    xp, flat = adapter.xp, adapter.xp.reshape(array, (-1,))
-    ends = [(at, min(at + _PIECE, flat.shape[0])) for at in range(0, max(1, flat.shape[0]), _PIECE)]
+    """Apply a function to each piece of an array, and to the matching pieces of arrays with one value for each block.
+
+    The function's first result has a value for each element, and gets the array's shape. A second result has a value
+    for each block, and stays flat.
+    """
+    xp = adapter.xp
+    flat = xp.reshape(array, (-1,))
+    starts = range(0, max(1, flat.shape[0]), _PIECE)
+
+    def apply_at(start: int) -> list[Array]:
+        end = min(start + _PIECE, flat.shape[0])
+        return function(flat[start:end], *[values[start // BLOCK : -(-end // BLOCK)] for values in blocks])
+
     with adapter.context(array):
-        pieces = (function(flat[a:b], *[own[a // BLOCK : -(-b // BLOCK)] for own in blocks]) for a, b in ends)
-        if adapter.why_read_only(flat) or adapter.is_traced(flat) or len(ends) == 1:
-            results = [xp.concat(own) for own in zip(*pieces, strict=True)]
-        else:  # kept pieces would double the memory, and fragment the heap
-            results = []
-            for (start, _), parts in zip(ends, pieces, strict=True):
-                likes = zip((flat, flat[::BLOCK]), parts, strict=False)
-                results = results or [adapter.empty_like(like, adapter.dtype_name(part)) for like, part in likes]
-                for result, part, at in zip(results, parts, (start, start // BLOCK), strict=False):
-                    result[at : at + part.shape[0]] = part
+        pieces = (apply_at(start) for start in starts)
+        if adapter.why_read_only(flat) or adapter.is_traced(flat) or len(starts) == 1:
+            results = [xp.concat(parts) for parts in zip(*pieces, strict=True)]
+        else:
+            results = _joined_in_place(adapter, flat, starts, pieces)
         return [xp.reshape(results[0], array.shape), *results[1:]]
+
+
+def _joined_in_place(adapter: Adapter, flat: Array, starts: range, pieces: Iterator[list[Array]]) -> list[Array]:
+    """Write each piece into the results as it comes. To keep them all would double the memory and fragment the heap."""
+    results: list[Array] = []
+    for start, parts in zip(starts, pieces, strict=True):
+        if not results:
+            for like, part in zip((flat, flat[::BLOCK]), parts, strict=False):
+                results.append(adapter.empty_like(like, adapter.dtype_name(part)))
+        for result, part, offset in zip(results, parts, (start, start // BLOCK), strict=False):
+            result[offset : offset + part.shape[0]] = part
+    return results
 
 
 def holds_codes(adapter: Adapter, array: Array) -> bool:
@@ -35,14 +52,17 @@ def holds_codes(adapter: Adapter, array: Array) -> bool:
 
 
 def as_reals(adapter: Adapter, state: Values, name: str, dtype: str) -> Array:
-    """What an array of codes stands for. A residual becomes its share of the last place. bfloat16 holds any byte's."""
-    w, own = Words(adapter, "float32"), adapter.dtype_name(state[name])
+    """The values that an array of codes stands for. bfloat16 holds those of 8-bit codes exactly.
+
+    A residual becomes a fraction of its weight's last place.
+    """
+    w, code_dtype = Words(adapter, "float32"), adapter.dtype_name(state[name])
 
     def share(codes: Array) -> list[Array]:
-        return [adapter.cast(adapter.cast(codes, "float32") * 256.0 ** -BYTES[own], dtype)]
+        return [adapter.cast(adapter.cast(codes, "float32") * 256.0 ** -BYTES[code_dtype], dtype)]
 
     def slot(codes: Array, exponents: Array) -> list[Array]:
-        return [adapter.cast(codecs.decoded(w, own, w.whole(codes), w.whole(exponents)), dtype)]
+        return [adapter.cast(codecs.decoded(w, code_dtype, w.whole(codes), w.whole(exponents)), dtype)]
 
     if name == RESIDUAL:
         return _by_pieces(adapter, share, state[name])[0]
@@ -50,7 +70,7 @@ def as_reals(adapter: Adapter, state: Values, name: str, dtype: str) -> Array:
 
 
 def as_codes(adapter: Adapter, reals: Array, name: str, dtype: str) -> Values:
-    """The reverse of `as_reals`. What that gave loses nothing."""
+    """The reverse of `as_reals`. Values that came from codes are coded again without loss."""
     w, half = Words(adapter, "float32"), 256 ** BYTES[dtype] // 2
 
     def share(piece: Array) -> list[Array]:
@@ -68,13 +88,18 @@ def as_codes(adapter: Adapter, reals: Array, name: str, dtype: str) -> Values:
 
 
 def is_decodable(adapter: Adapter, state: Values, name: str) -> bool:
+    """Whether the array of this name holds codes, and has the exponents that they need."""
     if name.endswith(EXPONENT) or not holds_codes(adapter, state[name]):
         return False
-    exponents, blocks = state.get(name + EXPONENT), -(-prod(state[name].shape) // BLOCK)
-    return name == RESIDUAL or (holds_codes(adapter, exponents) and tuple(exponents.shape) == (blocks,))  # type: ignore[union-attr]
+    if name == RESIDUAL:
+        return True
+    exponents = state.get(name + EXPONENT)
+    n_blocks = -(-prod(state[name].shape) // BLOCK)
+    return exponents is not None and holds_codes(adapter, exponents) and tuple(exponents.shape) == (n_blocks,)
 
 
 def exact_weights(adapter: Adapter, weights: Array, residual: Array) -> Array:
-    w, (half, dtype) = Words(adapter, "float32"), map(adapter.dtype_name, (weights, residual))
+    w = Words(adapter, "float32")
+    half, dtype = adapter.dtype_name(weights), adapter.dtype_name(residual)
     with adapter.context(weights):
         return codecs.exact_weight(w, half, adapter.cast(weights, "float32"), w.whole(residual), dtype)

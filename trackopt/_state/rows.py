@@ -1,6 +1,8 @@
 """Gradients for some rows of a parameter."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from trackopt.backends.arrays import Array
 
 
 class Rows(NamedTuple):
@@ -11,5 +13,5 @@ class Rows(NamedTuple):
         values: A row for each index: its shape is that of `indices`, and then the parameter's without its first axis.
     """
 
-    indices: Any
-    values: Any
+    indices: Array
+    values: Array

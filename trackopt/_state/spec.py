@@ -43,14 +43,16 @@ def spec_of(recipe: Recipe, params_dtype: str, shape: Shape, whole_shape: Shape)
         if slot.shape is None:
             arrays[name] = ArraySpec(shape, dtype, is_like_params=True, is_optional=slot.optional)
         else:
-            own = tuple(slot.shape(whole_shape))
-            arrays[name] = ArraySpec(own, dtype, is_like_params=False, is_optional=slot.optional or 0 in own)
+            slot_shape = tuple(slot.shape(whole_shape))
+            is_optional = slot.optional or 0 in slot_shape
+            arrays[name] = ArraySpec(slot_shape, dtype, is_like_params=False, is_optional=is_optional)
     for name, code in codec_for(recipe, params_dtype, prod(whole_shape)).dtypes.items():
         if name == RESIDUAL:  # it comes and goes with a cast of the weights
             arrays[name] = ArraySpec(shape, code, is_like_params=True, is_optional=True)
         elif name.endswith(EXPONENT):
             is_optional = arrays[name.removesuffix(EXPONENT)].is_optional
-            arrays[name] = ArraySpec((-(-prod(shape) // BLOCK),), code, is_like_params=False, is_optional=is_optional)
+            n_blocks = -(-prod(shape) // BLOCK)
+            arrays[name] = ArraySpec((n_blocks,), code, is_like_params=False, is_optional=is_optional)
         else:
             arrays[name] = arrays[name]._replace(dtype=code)
     return StateSpec(arrays, dtype)

@@ -1,28 +1,35 @@
 """Trees of arrays: dicts, lists, tuples and the classes that JAX knows. A leaf has a path, such as "/layer/w"."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 from trackopt._state.rows import Rows
-from trackopt.backends.arrays import ARRAY_TYPES
+from trackopt.backends.arrays import ARRAY_TYPES, Array
 
 Tree = Any
 MAX_DEPTH = 64
 
 
-class Ordered(dict[str, Any]):
+class Ordered(dict[str, Array]):
     """A dict whose own order counts, because it stands for a tree that was flattened elsewhere."""
 
 
-def is_box(node: Any) -> bool:
-    """Flax's variables. They add nothing to a path, since Flax passes the same tree with and without them."""
+class _RegisteredNode(NamedTuple):
+    """A node of a class that is registered with JAX. A child's key is None if it adds nothing to the path."""
+
+    children: list[tuple[str | None, Tree]]
+    unflatten: Callable[[list[Tree]], Tree]
+
+
+def is_box(node: object) -> bool:
+    """Whether it is a variable of Flax. It adds nothing to a path, since Flax passes a tree with and without them."""
     return isinstance(node, getattr(sys.modules.get("flax.nnx"), "Variable", ()))
 
 
-def _registered(node: Any) -> tuple[list[tuple[str | None, Any]], Any] | None:
-    """The keys and children of a pytree node that is no plain container, and the definition that rebuilds it."""
+def _registered(node: Tree) -> _RegisteredNode | None:
+    """The node as JAX takes it apart, or None for a leaf or a plain container."""
     jax = sys.modules.get("jax")
     if jax is None or type(node) in (dict, list, tuple, Ordered) or jax.tree_util.all_leaves([node]):
         return None
@@ -31,26 +38,25 @@ def _registered(node: Any) -> tuple[list[tuple[str | None, Any]], Any] | None:
     found, definition = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
     if [keys for keys, _ in found] == [()]:
         return None
-    return [
-        (None if is_box(node) else jax.tree_util.keystr(keys, simple=True), child) for keys, child in found
-    ], definition
+    children = [(None if is_box(node) else jax.tree_util.keystr(keys, simple=True), child) for keys, child in found]
+    return _RegisteredNode(children, definition.unflatten)
 
 
-def _below(path: str, key: Any) -> str:
+def _below(path: str, key: str | None) -> str:
     return path if key is None else f"{path}/{key}"
 
 
-def flatten(tree: Tree, name: str) -> dict[str, Any]:
+def flatten(tree: Tree, name: str) -> dict[str, Array]:
     """The leaves by path, in an order that no dict's own order affects. None is an empty branch."""
-    leaves: dict[str, Any] = {}
+    leaves: dict[str, Array] = {}
     _collect(tree, "", name, leaves, [])
     return leaves
 
 
-def _collect(node: Tree, path: str, name: str, leaves: dict[str, Any], ancestors: list[Tree]) -> None:
-    children: Iterable[tuple[Any, Tree]]
+def _collect(node: Tree, path: str, name: str, leaves: dict[str, Array], ancestors: list[Tree]) -> None:
+    children: Iterable[tuple[object, Tree]]
     if type(node) not in ARRAY_TYPES and node is not None and (registered := _registered(node)):
-        children = registered[0]
+        children = registered.children
     elif isinstance(node, (list, tuple)) and type(node) is not Rows:
         children = enumerate(node)
     elif isinstance(node, Mapping):
@@ -79,12 +85,12 @@ def _collect(node: Tree, path: str, name: str, leaves: dict[str, Any], ancestors
     ancestors.pop()
 
 
-def rebuild(like: Tree, leaves: Mapping[str, Any], path: str = "") -> Tree:
+def rebuild(like: Tree, leaves: Mapping[str, object], path: str = "") -> Tree:
     """A tree with the containers and key order of `like`."""
     if type(like) in ARRAY_TYPES:
         return leaves[path]
     if like is not None and (registered := _registered(like)):
-        return registered[1].unflatten([rebuild(child, leaves, _below(path, key)) for key, child in registered[0]])
+        return registered.unflatten([rebuild(child, leaves, _below(path, key)) for key, child in registered.children])
     if isinstance(like, (list, tuple)):
         items = [rebuild(child, leaves, f"{path}/{i}") for i, child in enumerate(like)]
         return type(like)(*items) if hasattr(like, "_fields") else type(like)(items)
@@ -98,11 +104,12 @@ def rebuild(like: Tree, leaves: Mapping[str, Any], path: str = "") -> Tree:
     return None if like is None else leaves[path]
 
 
-def match(tree: Tree, name: str, paths: Sequence[str], known: Sequence[str] = ()) -> list[Any]:
+def match(tree: Tree, name: str, paths: Sequence[str], known: Sequence[str] = ()) -> list[Array]:
+    """As `pick`, for a tree that has not been flattened yet."""
     return pick(flatten(tree, name), name, paths, known)
 
 
-def pick(leaves: dict[str, Any], name: str, paths: Sequence[str], known: Sequence[str] = ()) -> list[Any]:
+def pick(leaves: dict[str, Array], name: str, paths: Sequence[str], known: Sequence[str] = ()) -> list[Array]:
     """The leaves at the parameters' `paths`. Any others must be at the `known` paths of other parameters."""
     if list(leaves) == paths:
         return list(leaves.values())
