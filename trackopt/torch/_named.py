@@ -2,7 +2,10 @@
 
 import inspect
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
+
+from torch.nn import Module
+from torch.optim.optimizer import ParamsT
 
 import trackopt
 from trackopt._protocol.rule import Rule
@@ -13,17 +16,17 @@ class Named(Optimizer):
     rule_type: ClassVar[type[Rule]]
 
     def __init_subclass__(
-        cls, rule: type[Rule] | None = None, as_in_torch: dict[str, Any] | None = None, **keywords: Any
+        cls, rule: type[Rule] | None = None, as_in_torch: dict[str, object] | None = None, **keywords: object
     ) -> None:
         """`as_in_torch` has the defaults in which torch's class of this name differs from the rule."""
         super().__init_subclass__(**keywords)
         if rule is None:
             return
-        this, params, _, *others = inspect.signature(Optimizer.__init__).parameters.values()
-        own = inspect.signature(partial(rule, **as_in_torch or {})).parameters.values()
-        signature = inspect.Signature([this, params, *own, *others])
+        self_argument, params, _rule, *keyword_arguments = inspect.signature(Optimizer.__init__).parameters.values()
+        rule_arguments = inspect.signature(partial(rule, **(as_in_torch or {}))).parameters.values()
+        signature = inspect.Signature([self_argument, params, *rule_arguments, *keyword_arguments])
 
-        def __init__(*args: Any, **kwargs: Any) -> None:
+        def __init__(*args: object, **kwargs: object) -> None:
             try:
                 arguments = signature.bind(*args, **kwargs)
             except TypeError as error:
@@ -31,17 +34,15 @@ class Named(Optimizer):
             arguments.apply_defaults()
             _construct(**arguments.arguments)
 
-        __init__.__signature__ = signature  # type: ignore[attr-defined]
-        cls.rule_type, cls.__init__ = rule, __init__  # type: ignore[method-assign]
+        __init__.__signature__ = signature
+        cls.rule_type, cls.__init__ = rule, __init__
         cls.__doc__ = f"`trackopt.{rule.__name__}` as a torch optimizer.\n\n{inspect.cleandoc(rule.__doc__ or '')}"
 
 
-def _construct(self: Named, params: Any, module: Any, **options: Any) -> None:
+def _construct(self: Named, params: ParamsT | Module, module: Module | None, **options: object) -> None:
     switches = {name: options.pop(name) for name in SWITCHES}
-    unset = {
-        name: None for name, value in options.items() if value is None and name != "lr"
-    }  # each group derives these
-    self._construct(params, self.rule_type(**options), module, switches, unset)
+    left_unset = [name for name, value in options.items() if value is None and name != "lr"]
+    self._construct(params, self.rule_type(**options), module, switches, derived_per_group=left_unset)
 
 
 class AdaTrack(Named, rule=trackopt.AdaTrack): ...

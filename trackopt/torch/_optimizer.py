@@ -1,15 +1,13 @@
 """The `torch.optim.Optimizer` that serves any rule. It holds no maths."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, suppress
 from functools import partial
-from typing import Any, Self, overload
+from typing import Any, Self, TypeVar, overload
 
 import torch
-from torch._C._autograd import _profiler_enabled
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
-from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim.optimizer import ParamsT, StateDict
 
 from trackopt._engine.commit import commit
 from trackopt._functional import path_taken
@@ -18,6 +16,12 @@ from trackopt._state import migrations
 from trackopt._state.keys import FORMAT, State
 from trackopt._state.tree import Tree
 from trackopt.backends.arrays.adapter import CAPTURE_REFUSAL
+from trackopt.backends.arrays.torch_internals import (
+    GLOBAL_STEP_POST_HOOKS,
+    GLOBAL_STEP_PRE_HOOKS,
+    get_eval_frame_callback,
+    is_profiler_enabled,
+)
 from trackopt.torch import _views
 from trackopt.torch._groups.group import Group, Options
 from trackopt.torch._groups.registry import Groups
@@ -27,8 +31,10 @@ from trackopt.torch._modes import query_point, running_statistics, two_gradients
 from trackopt.torch._modes.closure_passes import Closure, Closures
 from trackopt.torch._modes.in_backward import Block, InBackward
 from trackopt.torch._state import exchange, loading, saving
+from trackopt.torch._state.bookkeeping import CHOICE_KEY, FORMAT_KEY, ROUTE_KEY, add_missing_bookkeeping
 from trackopt.torch._update import Update
 
+Loss = TypeVar("Loss")
 SWITCHES = ("compact", "foreach", "fused", "capturable", "differentiable")
 
 
@@ -39,14 +45,14 @@ def _refuse_switches(options: Options) -> None:
         raise ValueError("differentiable must be False; differentiate the rule's functional step instead")
 
 
-def _name_parameters(group: Any, model: torch.nn.Module) -> None:
+def _name_parameters(group: object, model: torch.nn.Module) -> None:
     """Give a new group the model's names, since torch refuses a mix of groups with and without names."""
     if isinstance(group, dict) and not isinstance(group.get("params", set()), set):
-        given = [group["params"]] if isinstance(group["params"], torch.Tensor) else list(group["params"])
+        params = [group["params"]] if isinstance(group["params"], torch.Tensor) else list(group["params"])
         names: dict[torch.Tensor, str] = {param: name for name, param in model.named_parameters()}
         group["params"] = [
             (names.get(param, f"unnamed.{place}"), param) if isinstance(param, torch.Tensor) else param
-            for place, param in enumerate(given)
+            for place, param in enumerate(params)
         ]
 
 
@@ -82,25 +88,38 @@ class Optimizer(torch.optim.Optimizer):
         differentiable: bool = False,
     ) -> None:
         switches = dict(zip(SWITCHES, (compact, foreach, fused, capturable, differentiable), strict=True))
-        self._construct(params, rule, module, switches, {})
+        self._construct(params, rule, module, switches)
 
-    def _construct(self, params: Any, rule: Rule, module: Any, switches: Options, unset: Options) -> None:
+    def _construct(
+        self,
+        params: ParamsT | torch.nn.Module,
+        rule: Rule,
+        module: torch.nn.Module | None,
+        switches: Options,
+        derived_per_group: Collection[str] = (),
+    ) -> None:
+        """The options in `derived_per_group` stay None in `defaults`, so that each group computes its own value."""
         if isinstance(params, torch.nn.Module) and not isinstance(params, torch.nn.ParameterList):
-            params, module = params.named_parameters(), params if module is None else module
-        self._start(rule, module, [])
-        templates = reversed(self._groups.templates[0].values())
-        defaults = {key: unset.get(key, value) for template in templates for key, value in template.defaults.items()}
+            if module is None:
+                module = params
+            params = params.named_parameters()
+        self._start(rule, module, group_rules=[])
+        defaults: Options = {}
+        for template in reversed(self._groups.templates[0].values()):  # the first label's values win
+            defaults |= {key: None if key in derived_per_group else value for key, value in template.defaults.items()}
         _refuse_switches(switches)
         self._is_built = False
         super().__init__(params, defaults | switches)
         self._is_built = True
-        self._groups.admit(self, 0)
+        self._groups.admit(self, first=0)
 
     def _start(self, rule: Rule, module: torch.nn.Module | None, group_rules: list[Rule]) -> None:
         self._groups, self._closures = Groups([rule, *group_rules], module), Closures(module)
         self.rule, self.module = rule, module
         self._in_backward = InBackward()
-        self._is_paired, self._has_stepped, self._is_built = bool(rule.second_gradient), False, True
+        self._takes_two_gradients = bool(rule.second_gradient)
+        self._has_inspected_callers = False
+        self._is_built = True
 
     def __getstate__(self) -> dict[str, Any]:
         self._restart_if_possible()
@@ -112,26 +131,31 @@ class Optimizer(torch.optim.Optimizer):
         if "rule" in state:
             self._start(state["rule"], state["module"], state.get("group_rules", []))
             for options in self.param_groups:
-                template, version = self._groups.template_of(options), options[saving.FORMAT_KEY]
-                for param in [param for param in options["params"] if param in self.state]:
-                    self.state[param] = migrations.upgraded_entry(
-                        template.recipe, template.keys, self.state[param], version
-                    )
-                options |= saving.bookkeeping(template) | options | {saving.FORMAT_KEY: FORMAT}
-                if saving.ROUTE_KEY in options:
-                    rule = self._groups.rules[options.get(saving.CHOICE_KEY, 0)]
-                    options[saving.ROUTE_KEY] = rule._given_label(str(options[saving.ROUTE_KEY]))
+                self._upgrade_unpickled(options)
         self._groups.averages.is_in_eval_mode = not self._is_training()
+
+    def _upgrade_unpickled(self, options: Options) -> None:
+        """Bring a group and its parameters' entries to the current format, in place."""
+        template, version = self._groups.template_of(options), options[FORMAT_KEY]
+        for param in options["params"]:
+            if param in self.state:
+                entry = self.state[param]
+                self.state[param] = migrations.upgraded_entry(template.recipe, template.keys, entry, version)
+        add_missing_bookkeeping(options, template)
+        options[FORMAT_KEY] = FORMAT
+        if ROUTE_KEY in options:
+            rule = self._groups.rules[options.get(CHOICE_KEY, 0)]
+            options[ROUTE_KEY] = rule._given_label(str(options[ROUTE_KEY]))
 
     # Groups and their state
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    def add_param_group(self, param_group: Options) -> None:
         """Add parameters. Rules that couple all parameters refuse this after their first step."""
         first = len(self.param_groups)
         _refuse_switches(param_group if isinstance(param_group, dict) else {})
         if self.module is not None and self.param_groups and "param_names" in self.param_groups[0]:
             _name_parameters(param_group, self.module)
-        self.param_groups += self._groups.made_of(param_group, self.defaults, self.param_groups)
+        self.param_groups += self._groups.expand(param_group, self.defaults, self.param_groups)
         try:
             if self._is_built:
                 self._groups.admit(self, first)
@@ -145,7 +169,7 @@ class Optimizer(torch.optim.Optimizer):
         return self._groups.aligned(self.param_groups, self.state)
 
     def _before_writing(self) -> None:
-        """Leave held checkpoints their values, and restart the averages of weights that have been loaded."""
+        """Stop sharing memory with checkpoints, and restart the averages of weights that have been loaded."""
         loans, averages = self._groups.loans, self._groups.averages
         if loans.lent:
             loans.end()
@@ -161,8 +185,8 @@ class Optimizer(torch.optim.Optimizer):
     @overload
     def step(self, closure: None = None) -> None: ...
     @overload
-    def step(self, closure: Callable[[], Any]) -> Any: ...
-    def step(self, closure: Closure | None = None) -> Any:
+    def step(self, closure: Callable[[], Loss]) -> Loss: ...
+    def step(self, closure: Closure | None = None) -> object:
         """Take one step, and return the closure's result.
 
         A rule of two gradients needs the closure, and calls it twice. It must compute the loss of one and the
@@ -173,20 +197,21 @@ class Optimizer(torch.optim.Optimizer):
         if torch.compiler.is_compiling() or get_eval_frame_callback() is not None:
             return self._step_uncompiled(closure)
         hooked = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
-        if hooked or _global_optimizer_pre_hooks or _global_optimizer_post_hooks or _profiler_enabled():
+        if hooked or GLOBAL_STEP_PRE_HOOKS or GLOBAL_STEP_POST_HOOKS or is_profiler_enabled():
             return self._step_observed() if closure is None else self._step_observed(closure)
         return self._step(closure)
 
+    # This tells torch not to add its wrapper.
     step.hooked = True  # type: ignore[attr-defined]
 
-    def _step(self, closure: Closure | None = None) -> Any:
-        if not self._has_stepped:
-            callers.meet(self, self._groups.followed(self.param_groups))
-            self._has_stepped = True
+    def _step(self, closure: Closure | None = None) -> object:
+        if not self._has_inspected_callers:
+            callers.inspect_call_stack(self, self._groups.followed(self.param_groups))
+            self._has_inspected_callers = True
         self._before_stepping()
         if self._in_backward.is_open:
             raise RuntimeError("step_in_backward takes the place of step; it leaves no gradients to clip or to step on")
-        if self._is_paired:
+        if self._takes_two_gradients:
             self._aligned_groups()
             return two_gradients.step(self._closures, self._groups, self.state, closure)
         loss = None
@@ -207,7 +232,7 @@ class Optimizer(torch.optim.Optimizer):
         return path_taken([g.recipe for g in groups], [_views.local(p) for group in groups for p in group.members])
 
     @uncompiled
-    def refresh(self, closure: Closure) -> Any:
+    def refresh(self, closure: Callable[[], Loss]) -> Loss:
         """Restart SARAH, SPIDER or SVRG from a full gradient, and return the closure's result.
 
         The closure must leave the gradient of the whole data, or of a large batch, in `.grad`. It is called
@@ -242,10 +267,10 @@ class Optimizer(torch.optim.Optimizer):
         """Put the point to validate or export into the parameters. It does nothing for most rules."""
         if any(options.get("training") for options in self.param_groups):
             self._in_backward.refuse_inside("eval")
-            self._has_stepped = False  # another trainer may take over
+            self._has_inspected_callers = False  # another trainer may take over
             groups, averages = self._before_switching(), self._groups.averages
             unmoved = query_point.left_as_they_are(groups)
-            moved = [own for own in averages.statistics(groups) if own.owner not in unmoved]
+            moved = [statistic for statistic in averages.statistics(groups) if statistic.owner not in unmoved]
             writes = running_statistics.to_eval(moved, self.state)
             query_point.to_eval(groups, self.state, [*writes, partial(setattr, averages, "is_in_eval_mode", True)])
         return self
@@ -268,30 +293,33 @@ class Optimizer(torch.optim.Optimizer):
 
     # Checkpoints
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         """The state as tensors and plain values, which `torch.load(weights_only=True)` accepts. It never fails.
 
         Its tensors are the live ones, as in torch. If the state has codes or an average, it is a snapshot instead.
         """
         self._restart_if_possible()
         self._align_if_possible()
-        everything, template_of = self.state, self._groups.template_of
+        live_state, template_of = self.state, self._groups.template_of
         recipes = {param: template_of(options).recipe for options in self.param_groups for param in options["params"]}
-        try:
-            others = {key: entry for key, entry in everything.items() if not torch.is_tensor(key)}
-            self.state = defaultdict(dict, saving.entries_to_save(everything, recipes, self._groups.loans) | others)
-            return saving.completed(super().state_dict(), template_of, callers.is_called_by_distributed_checkpoint)
+        try:  # torch's method reads `self.state`, so the entries to save stand there for its duration
+            of_other_tools = {key: entry for key, entry in live_state.items() if not torch.is_tensor(key)}
+            entries = saving.entries_to_save(live_state, recipes, self._groups.loans)
+            self.state = defaultdict(dict, entries | of_other_tools)
+            return saving.with_bookkeeping(
+                super().state_dict(), template_of, may_be_loaded_into=callers.is_called_by_distributed_checkpoint
+            )
         finally:
-            self.state = everything
+            self.state = live_state
 
     def _restart_if_possible(self) -> None:
-        """Before a save or a copy, which would not know that weights have been loaded."""
+        """Restart the averages of loaded weights now, since a checkpoint or a copy would not know of the load."""
         if self._groups.averages.loaded_params or self._groups.averages.loaded_buffers:
             with suppress(TypeError, ValueError, KeyError):
                 self._before_writing()
 
     def _align_if_possible(self) -> None:
-        with suppress(TypeError, ValueError, KeyError):  # what is wrong, the next step will say
+        with suppress(TypeError, ValueError, KeyError):  # the next step will report what is wrong
             self._aligned_groups()
 
     def share_memory(self) -> None:
@@ -302,7 +330,7 @@ class Optimizer(torch.optim.Optimizer):
                 for value in filter(torch.is_tensor, self.state[param].values()):
                     value.share_memory_()
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: StateDict) -> None:
         """Validate a checkpoint and load a copy of it. If it is wrong or damaged, nothing changes.
 
         A rule that `torch.optim` has also continues the checkpoints of that class.
@@ -316,7 +344,7 @@ class Optimizer(torch.optim.Optimizer):
         swap = partial(self.__setstate__, {"state": defaultdict(dict, state), "param_groups": groups})
         commit([swap, self._groups.loans.forget, self._groups.averages.note_optimizer_load, *copies])
         self._align_if_possible()
-        callers.meet(self, self._groups.followed(self.param_groups))
+        callers.inspect_call_stack(self, self._groups.followed(self.param_groups))
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 

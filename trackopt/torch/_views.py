@@ -1,27 +1,44 @@
 """The real, local tensors behind complex and distributed ones."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeGuard, overload
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from trackopt.backends.arrays import torch_internals
 
 
-def is_distributed(tensor: object) -> bool:
-    return hasattr(tensor, "device_mesh")  # importing DTensor itself takes half a second
+class _DTensor(Tensor):
+    """Describes a DTensor to the type checker, since importing the real class takes half a second."""
+
+    device_mesh: DeviceMesh
+    placements: tuple[Any, ...]
+    to_local: Callable[[], Tensor]
+    redistribute: Callable[..., Tensor]
 
 
-def is_of_fsdp1(param: Tensor) -> bool:
-    """Whether FSDP1 has flattened it. This process then has a part of its values, or none."""
-    return hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param")
+def is_distributed(tensor: object) -> TypeGuard[_DTensor]:
+    return hasattr(tensor, "device_mesh")
+
+
+def is_held_elsewhere(param: Tensor) -> bool:
+    """Whether FSDP1 has left all of a parameter to other processes. Its step count here would contradict theirs."""
+    return torch_internals.is_flattened_by_fsdp1(param) and param.numel() == 0
 
 
 def needs_view(tensor: Tensor) -> bool:
     return tensor.is_complex() or is_distributed(tensor)
 
 
-def local(tensor: Any) -> Any:
+@overload
+def local(tensor: Tensor) -> Tensor: ...
+@overload
+def local(tensor: None) -> None: ...
+def local(tensor: Tensor | None) -> Tensor | None:
     """This process's part of a tensor, with real and imaginary parts on a last axis. It shares memory."""
     if tensor is None:
         return None
@@ -31,7 +48,8 @@ def local(tensor: Any) -> Any:
     return torch.view_as_real(tensor) if tensor.is_complex() and tensor.layout == torch.strided else tensor
 
 
-def local_gradient(gradient: Any, param: Any) -> Tensor:
+def local_gradient(gradient: Tensor, param: Any) -> Tensor:
+    """The part of a gradient that goes with this process's part of the parameter. Both are DTensors, or neither is."""
     if is_distributed(gradient) and gradient.placements != param.placements:
         gradient = gradient.redistribute(placements=param.placements)
     return local(gradient.resolve_conj())
@@ -56,29 +74,29 @@ def as_state(values: Tensor, param: Tensor, dtype: torch.dtype | None = None) ->
     return state
 
 
-def placed_like(tensor: Tensor, param: Any) -> Tensor:
+def placed_like(tensor: Tensor, param: Tensor) -> Tensor:
     """A saved tensor, on the device or the shards of `param`. It may be the tensor itself."""
     if is_distributed(tensor) and not is_distributed(param):
         raise ValueError("is a DTensor, but its parameter is not; load it with torch.distributed.checkpoint")
     if not is_distributed(param):
         return tensor.to(param.device)
     if is_distributed(tensor):
-        return tensor.redistribute(param.device_mesh, param.placements)  # type: ignore[attr-defined]
+        return tensor.redistribute(param.device_mesh, param.placements)
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(tensor, param.device_mesh, param.placements, src_data_rank=None)
 
 
 class Shard(NamedTuple):
-    """How a DTensor is dealt out."""
+    """How a DTensor is divided among processes. `shape` is that of the whole tensor."""
 
-    mesh: Any
+    mesh: DeviceMesh
     placements: tuple[Any, ...]
     shape: tuple[int, ...]
 
     @property
     def add_up(self) -> "_AllReduce":
-        """A replicated axis is left alone, so that it counts once."""
+        """A function that sums an array over the shards. A replicated axis is left alone, so that it counts once."""
         return _AllReduce(self.mesh, tuple(axis for axis, how in enumerate(self.placements) if not how.is_replicate()))
 
     def whole(self, part: Tensor) -> Tensor:
@@ -96,8 +114,11 @@ class Shard(NamedTuple):
         return distribute_tensor(whole.contiguous(), self.mesh, self.placements, src_data_rank=None).to_local()
 
 
-class _AllReduce(NamedTuple):
-    mesh: Any
+@dataclass(frozen=True)
+class _AllReduce:
+    """Sums an array over some axes of a mesh. It is equal for tensors that are sharded alike."""
+
+    mesh: DeviceMesh
     axes: tuple[int, ...]
 
     def __call__(self, parts: np.ndarray) -> np.ndarray:
@@ -107,16 +128,24 @@ class _AllReduce(NamedTuple):
         return whole.numpy(force=True)
 
 
-def reshard(module: torch.nn.Module | None, groups: Sequence[Any]) -> None:
-    """Before the weights change. After a pass without a backward, FSDP2 would go on with the ones that it gathered."""
+class _HasShards(Protocol):
+    @property
+    def shards(self) -> Sequence[Shard | None]: ...
+
+
+def reshard(module: torch.nn.Module | None, groups: Sequence[_HasShards]) -> None:
+    """Make FSDP2 drop the weights that it has gathered. Call this before the weights change.
+
+    After a forward pass without a backward pass, FSDP2 would otherwise go on with the old ones.
+    """
     if any(any(group.shards) for group in groups):
-        from torch.distributed._composable_state import _module_state_mapping
         from torch.distributed.fsdp import FSDPModule
 
-        for candidate in list(_module_state_mapping) if module is None else module.modules():
+        candidates = torch_internals.modules_with_distributed_state() if module is None else module.modules()
+        for candidate in candidates:
             if isinstance(candidate, FSDPModule):
                 candidate.reshard()
 
 
-def shard_of(param: Any) -> Any:
+def shard_of(param: Tensor) -> Shard | None:
     return Shard(param.device_mesh, param.placements, real_shape(param)) if is_distributed(param) else None

@@ -2,10 +2,10 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from trackopt.mixing import checked_weights
@@ -25,7 +25,7 @@ class Neighbours:
         bytes_sent: Their total size.
     """
 
-    def __init__(self, weights: Any, group: dist.ProcessGroup | None = None) -> None:
+    def __init__(self, weights: ArrayLike, group: dist.ProcessGroup | None = None) -> None:
         self.weights, self.group = checked_weights(weights), group
         self.rank, size = dist.get_rank(group), dist.get_world_size(group)
         if len(self.weights) != size:
@@ -46,11 +46,11 @@ class Neighbours:
         means: dict[int, Tensor] = {}
         for kind in dict.fromkeys((tensor.dtype, tensor.device) for tensor in tensors):
             places = [i for i, tensor in enumerate(tensors) if (tensor.dtype, tensor.device) == kind]
-            own = torch.cat([tensors[i].detach().reshape(-1) for i in places])
-            parts = {self.rank: own, **self._exchange(own)}
+            ours = torch.cat([tensors[i].detach().reshape(-1) for i in places])
+            parts = {self.rank: ours, **self._exchange(ours)}
             self.messages_sent += len(self._targets)
-            self.bytes_sent += len(self._targets) * own.nbytes
-            mean = torch.zeros_like(own)
+            self.bytes_sent += len(self._targets) * ours.nbytes
+            mean = torch.zeros_like(ours)
             for rank in sorted(parts):
                 mean.add_(parts[rank], alpha=self.weights[self.rank, rank])
             for i, part in zip(places, mean.split([tensors[i].numel() for i in places]), strict=True):
@@ -62,16 +62,17 @@ class Neighbours:
         layout = repr([(tuple(tensor.shape), tensor.dtype) for tensor in tensors])
         if layout not in self._agreed:
             digest = hashlib.sha256(layout.encode() + self.weights.tobytes()).digest()
-            own = torch.tensor(list(digest), dtype=torch.uint8, device=tensors[0].device)
-            for rank, theirs in self._exchange(own).items():
-                if not torch.equal(own, theirs):
+            ours = torch.tensor(list(digest), dtype=torch.uint8, device=tensors[0].device)
+            for rank, theirs in self._exchange(ours).items():
+                if not torch.equal(ours, theirs):
                     raise ValueError(f"agents {self.rank} and {rank} differ in their weights, shapes or dtypes")
             self._agreed.add(layout)
 
-    def _exchange(self, own: Tensor) -> dict[int, Tensor]:
-        received = {rank: torch.empty_like(own) for rank in self._sources}
-        operations = [dist.P2POp(dist.isend, own, group=self.group, group_peer=rank) for rank in self._targets]
+    def _exchange(self, ours: Tensor) -> dict[int, Tensor]:
+        received = {rank: torch.empty_like(ours) for rank in self._sources}
+        operations = [dist.P2POp(dist.isend, ours, group=self.group, group_peer=rank) for rank in self._targets]
         operations += [dist.P2POp(dist.irecv, t, group=self.group, group_peer=rank) for rank, t in received.items()]
-        for request in dist.batch_isend_irecv(operations) if operations else ():
-            request.wait()
+        if operations:
+            for request in dist.batch_isend_irecv(operations):
+                request.wait()
         return received

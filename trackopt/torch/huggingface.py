@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from transformers import TrainerCallback, TrainerControl
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 __all__ = ["EvalPointCallback"]
 
@@ -19,10 +19,12 @@ class EvalPointCallback(TrainerCallback):
         if not any(isinstance(callback, cls) for callback in trainer.callback_handler.callbacks):
             trainer.add_callback(cls())
 
-    def on_step_end(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if control.should_save or control.should_training_stop:
             kwargs["optimizer"].eval()
 
-    def on_epoch_end(self, args: Any, state: Any, control: TrainerControl, **kwargs: Any) -> None:
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         # Not on_train_end: by then the best checkpoint's weights may have been loaded.
         kwargs["optimizer"].eval()

@@ -1,7 +1,7 @@
 """A rule's hyperparameters as the entries of a parameter group, and back."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import fields
+from dataclasses import Field, fields
 from typing import Any
 
 from trackopt._protocol.rule import Rule, given_arrays
@@ -12,28 +12,35 @@ def options_of(rule: Rule, taken: Collection[str] = ()) -> dict[str, Any]:
 
     One that was given as a tensor is that tensor, which its owner may change in place.
     """
-    own = {key: given_arrays(rule).get(name, getattr(rule, name)) for key, name in _keys(rule, taken).items()}
-    inner = rule._wrapped()
-    return {**own, **options_of(inner, [*taken, *own])} if inner else own
+    options = {key: given_arrays(rule).get(name, getattr(rule, name)) for key, name in _keys(rule, taken).items()}
+    if inner := rule._wrapped():
+        options |= options_of(inner, taken=[*taken, *options])
+    return options
 
 
-def builder(rule: Rule, taken: Collection[str] = ()) -> Callable[[Mapping[str, Any]], Rule]:
+def builder(rule: Rule, taken: Collection[str] = ()) -> Callable[[Mapping[str, object]], Rule]:
     """A function that makes a new rule like this one from a group's options."""
-    keys, inner, kind = _keys(rule, taken), rule._wrapped(), type(rule)
-    others = {field.name: getattr(rule, field.name) for field in fields(rule) if field.init}  # type: ignore[arg-type]
-    build_inner = inner and builder(inner, [*taken, *keys])
+    keys, inner, rule_type = _keys(rule, taken), rule._wrapped(), type(rule)
+    original = {field.name: getattr(rule, field.name) for field in _fields(rule) if field.init}
+    build_inner = builder(inner, taken=[*taken, *keys]) if inner else None
 
-    def build(options: Mapping[str, Any]) -> Rule:
-        arguments = others | {name: options[key] for key, name in keys.items()}
-        return kind(**(arguments | {"rule": build_inner(options)} if build_inner else arguments))
+    def build(options: Mapping[str, object]) -> Rule:
+        arguments = original | {name: options[key] for key, name in keys.items()}
+        if build_inner:
+            arguments["rule"] = build_inner(options)
+        return rule_type(**arguments)
 
     return build
+
+
+def _fields(rule: Rule) -> tuple[Field[object], ...]:
+    return fields(rule)  # type: ignore[arg-type]  # every rule is a dataclass, though `Rule` itself is not
 
 
 def _keys(rule: Rule, taken: Collection[str]) -> dict[str, str]:
     """Each option's field. A name that an outer rule has taken gets the prefix "rule."."""
     keys = {}
-    for field in fields(rule):  # type: ignore[arg-type]
+    for field in _fields(rule):
         if field.name == "lr":
             is_option = rule._wrapped() is None
         else:
@@ -46,5 +53,5 @@ def _keys(rule: Rule, taken: Collection[str]) -> dict[str, str]:
     return keys
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     return all(isinstance(v, int | float | str | None) for v in (value if isinstance(value, tuple) else [value]))

@@ -1,9 +1,10 @@
 """An optimizer's parameter groups together: which rule each has, and how a new one is admitted."""
 
 from collections.abc import Collection
+from functools import partial
 from math import prod
 from types import NoneType, SimpleNamespace
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -20,14 +21,15 @@ from trackopt.torch._groups.group import Group, Options, States
 from trackopt.torch._groups.template import Template
 from trackopt.torch._integrations import callers
 from trackopt.torch._modes.averages import Averages
-from trackopt.torch._state import saving
-from trackopt.torch._state.array_settings import given_arrays
-
-CHOICE, ROUTE = saving.CHOICE_KEY, saving.ROUTE_KEY
+from trackopt.torch._state.array_settings import InitialSlots, initial_slots
+from trackopt.torch._state.bookkeeping import CHOICE_KEY, ROUTE_KEY, RULE_KEY, bookkeeping
+from trackopt.torch._state.loans import Loans
 
 
 class _Unnamed:
-    def _refuse(self, *arguments: Any) -> NoReturn:
+    """Stands for the name of a parameter that has none. Any use of it raises."""
+
+    def _refuse(self, *arguments: object) -> NoReturn:
         raise ValueError(
             "Routed's function reads a parameter's name: give the optimizer model.named_parameters(), or the model"
         )
@@ -49,34 +51,39 @@ class Groups:
     """Kept beside `param_groups`, which stay plain data: a group names its rule by its place in `rules`."""
 
     def __init__(self, rules: list[Rule], model: torch.nn.Module | None) -> None:
-        self.averages, self.loans = Averages(model), saving.Loans()
+        self.averages, self.loans = Averages(model), Loans()
         self.rules: list[Rule] = []
         self.templates: list[dict[str, Template]] = []  # for each rule, by label
         self.all: list[Group] = []
         self.last_step: LastStep | None = None
         self._may_hold_stale_state = False
-        self._taken: set[int] = set()
-        self._given: dict[Tensor, Any] = {}
+        self._added_param_ids: set[int] = set()
+        self._unused_initial_slots: dict[Tensor, InitialSlots] = {}
         for rule in rules:
             self._choose(rule)
 
-    def _choose(self, rule: Any) -> int:
+    def _choose(self, rule: Rule) -> int:
+        """The rule's place in `rules`. A new rule is checked and added."""
         for choice in reversed(range(len(self.rules))):
             if self.rules[choice] is rule:
                 return choice
         require_rule("rule", rule)
-        choice, branches = len(self.rules), rule._branches().items()
-        templates = {label: Template(own, tuple((choice, pool) for pool in pools)) for label, (own, pools) in branches}
+        choice = len(self.rules)
+        templates = {
+            label: Template(branch_rule, tuple((choice, pool) for pool in pools))
+            for label, (branch_rule, pools) in rule._branches().items()
+        }
         if self.rules and rule.second_gradient != self.rules[0].second_gradient:
             raise ValueError("no group or checkpoint can change how many gradients the optimizer takes")
         self.templates[choice:], self.rules[choice:] = [templates], [rule]
         return choice
 
     def template_of(self, options: Options) -> Template:
-        templates = self.templates[options.get(CHOICE, 0)]
-        return templates[""] if "" in templates else templates[str(options[ROUTE])]
+        templates = self.templates[options.get(CHOICE_KEY, 0)]
+        return templates[""] if "" in templates else templates[str(options[ROUTE_KEY])]
 
     def followed(self, param_groups: list[Options]) -> list[Group]:
+        """The groups, brought up to date with whatever the user has changed in `param_groups`."""
         groups = self.all
         if len(groups) > len(param_groups):
             self._may_hold_stale_state = True
@@ -84,27 +91,19 @@ class Groups:
         for number, options in enumerate(param_groups):
             if number == len(groups) or groups[number].options is not options:
                 groups[number : number + 1] = [Group(self.template_of(options), options, number)]
-            if "rule" in options and options["rule"] is not self.rules[options.get(CHOICE, 0)]:
+            if "rule" in options and options["rule"] is not self.rules[options.get(CHOICE_KEY, 0)]:
                 raise ValueError("a group's rule is chosen when the group is added, and cannot be changed")
             self._may_hold_stale_state |= groups[number].follow()
         return groups
 
     def aligned(self, param_groups: list[Options], states: States) -> list[Group]:
+        """The followed groups, after their state has been made to fit their parameters."""
         for group in self.followed(param_groups):
             self.align(group, states)
         return self.all
 
     def align(self, group: Group, states: States, wanted: Collection[Tensor] = (), is_new: bool = False) -> None:
-        def given(param: Tensor) -> Any:
-            if group.recipe.initial_arrays and param not in self._given:  # they are computed for all at once
-                members = [
-                    item for other in self.all if other.template is group.template for item in other.members.items()
-                ]
-                self._given |= given_arrays(
-                    group.recipe, {p: at for p, at in members if p.requires_grad and not is_lazy(p)}
-                )
-            return self._given.pop(param, {})
-
+        """Make one group's state fit its parameters. A frozen parameter gets state only if it is `wanted`."""
         if self._may_hold_stale_state:  # parameters were replaced, as accelerate does for FSDP2
             listed = {param for other in self.all for param in other.listed}
             for param in [key for key in states if torch.is_tensor(key) and key not in listed]:
@@ -113,9 +112,22 @@ class Groups:
             self._may_hold_stale_state = False
         self.last_step = None
         unfrozen = set() if is_new else set(group.others)
-        new = unfrozen.intersection(group.align(states, given, wanted))
+        new = unfrozen.intersection(group.align(states, partial(self._take_initial_slots, group), wanted))
         if new and group.recipe.averages:
             self._join_averages(group, states, [group.row_of[param] for param in new])
+
+    def _take_initial_slots(self, group: Group, param: Tensor) -> InitialSlots:
+        """The slots that array hyperparameters fill. They are computed for all of the rule's parameters at once."""
+        if group.recipe.initial_arrays and param not in self._unused_initial_slots:
+            paths = {
+                member: path
+                for other in self.all
+                if other.template is group.template
+                for member, path in other.members.items()
+                if member.requires_grad and not is_lazy(member)
+            }
+            self._unused_initial_slots |= initial_slots(group.recipe, paths)
+        return self._unused_initial_slots.pop(param, {})
 
     def _join_averages(self, group: Group, states: States, rows: list[int]) -> None:
         """A weight that was frozen from the start has been part of the model for as many steps as the others."""
@@ -129,18 +141,17 @@ class Groups:
         for prefix in group.recipe.averages:
             group.counts.table[1 + group.counts.names.index(prefix + EXTRA_STEPS), rows] = max(counts)
 
-    def made_of(self, given: Options, defaults: Options, param_groups: list[Options]) -> list[Options]:
+    def expand(self, user_group: Options, defaults: Options, param_groups: list[Options]) -> list[Options]:
         """The groups that a user's group stands for: one for each label of its rule."""
-        normal = SimpleNamespace(defaults={}, param_groups=param_groups[:1])  # torch would compare it with all groups
-        torch.optim.Optimizer.add_param_group(normal, given)  # type: ignore[arg-type]
+        # torch checks and normalises the dict. It is shown one group, since it would compare it with all of them.
+        stand_in = SimpleNamespace(defaults={}, param_groups=param_groups[:1])
+        torch.optim.Optimizer.add_param_group(stand_in, user_group)  # type: ignore[arg-type]
         # As in torch, the user's dict becomes the group, unless it holds a rule, which a group must not.
-        options = dict(given) if "rule" in given else given
-        for key in (CHOICE, ROUTE, "training", "refreshed") if saving.RULE_KEY in options else ():
-            options.pop(key, None)  # it was another optimizer's group
-        params, names = options["params"], options.get("param_names")
-        if not self._taken.isdisjoint(map(id, params)) and {*params} & {p for g in param_groups for p in g["params"]}:
-            raise ValueError("some parameters appear in more than one parameter group")
-        self._taken.update(map(id, params))
+        options = dict(user_group) if "rule" in user_group else user_group
+        if RULE_KEY in options:  # it was another optimizer's group
+            for key in (CHOICE_KEY, ROUTE_KEY, "training", "refreshed"):
+                options.pop(key, None)
+        self._refuse_repeated(options["params"], param_groups)
         choice = self._choose(options.pop("rule", self.rules[0]))
         rule, templates = self.rules[choice], self.templates[choice]
         if choice and _is_guarded(self.rules[0]) and not _is_guarded(rule):
@@ -150,21 +161,24 @@ class Groups:
             )
         # Schedulers that cycle the momentum look for it in every group.
         common: Options = {key: defaults[key] for key in ("betas", "momentum", "compact") if key in defaults}
-        options |= {CHOICE: choice} if choice else {}
-        if "" in templates:
-            own = {**common, **templates[""].defaults} if choice else defaults
-            options |= {key: value for key, value in own.items() if key not in options}
-            return [options]
-        labels = [rule._label(name, p) for name, p in zip(names or [_Unnamed()] * len(params), params, strict=True)]
-        groups = []
-        for label, template in templates.items():
-            rows = [row for row, own in enumerate(labels) if own == label]
-            group = {**common, **template.defaults, **options, ROUTE: rule._given_label(label)}
-            group |= {key: [options[key][row] for row in rows] for key in ("params", "param_names") if key in options}
-            groups += [group] if rows else []
-        return groups
+        if choice:
+            options[CHOICE_KEY] = choice
+        if "" not in templates:
+            return _split_by_label(options, rule, templates, common)
+        group_defaults = {**common, **templates[""].defaults} if choice else defaults
+        for key, value in group_defaults.items():
+            options.setdefault(key, value)
+        return [options]
 
-    def admit(self, optimizer: Any, first: int) -> None:
+    def _refuse_repeated(self, params: list[Tensor], param_groups: list[Options]) -> None:
+        """The ids spare most new groups a search. They do not decide, since a group may have been removed."""
+        if not self._added_param_ids.isdisjoint(map(id, params)):
+            listed = {param for options in param_groups for param in options["params"]}
+            if not listed.isdisjoint(params):
+                raise ValueError("some parameters appear in more than one parameter group")
+        self._added_param_ids.update(map(id, params))
+
+    def admit(self, optimizer: torch.optim.Optimizer, first: int) -> None:
         """Complete the groups from `first` on, and make their state."""
         param_groups, states = optimizer.param_groups, optimizer.state
         if len(self.all) < first:
@@ -172,7 +186,7 @@ class Groups:
         new = [Group(self.template_of(options), options, first + i) for i, options in enumerate(param_groups[first:])]
         for template in dict.fromkeys(group.template for group in new):
             peers = (group for group in self.all[:first] if group.template is template)
-            entries: Any = (states.get(param) for group in peers for param in group.options["params"])
+            entries = (states.get(param) for group in peers for param in group.options["params"])
             if template.recipe.lockstep and next((entry.get("step") for entry in entries if entry), 0):
                 raise RuntimeError(
                     f"{template.name} couples all parameters, so it takes no new group after its first step"
@@ -181,23 +195,40 @@ class Groups:
                 _set_default_lr(template, [g.options for g in (*self.all[:first], *new) if g.template is template])
         self.all[first:] = new
         for group in new:
-            group.options |= saving.bookkeeping(group.template)
+            group.options |= bookkeeping(group.template)
             if NoneType in map(type, group.options.values()):  # such as AdaBound's base_lr, which each group derives
                 derived = group_options.options_of(group.template.build(group.options))
                 group.options |= {key: value for key, value in derived.items() if group.options.get(key, 0) is None}
             group.follow()
-            group.lr()
-        callers.meet(optimizer, new)
+            group.lr()  # it raises for a value out of range
+        callers.inspect_call_stack(optimizer, new)
         # Now and not at the first step, or torch.distributed.checkpoint would take a step to make the state.
         for group in new:
             self.align(group, states, is_new=True)
-        self._given.clear()
+        self._unused_initial_slots.clear()
+
+
+def _split_by_label(options: Options, rule: Rule, templates: dict[str, Template], common: Options) -> list[Options]:
+    """A group for each label of a routed rule that has some of the parameters."""
+    params = options["params"]
+    names = options.get("param_names") or [_Unnamed()] * len(params)
+    labels = [rule._label(name, param) for name, param in zip(names, params, strict=True)]
+    groups = []
+    for label, template in templates.items():
+        places = [place for place, param_label in enumerate(labels) if param_label == label]
+        if places:
+            group = {**common, **template.defaults, **options, ROUTE_KEY: rule._given_label(label)}
+            for key in ("params", "param_names"):
+                if key in options:
+                    group[key] = [options[key][place] for place in places]
+            groups.append(group)
+    return groups
 
 
 def _is_guarded(rule: Rule) -> bool:
     """Whether every parameter that it steps is under a guard."""
     stepping = [branch.rule for branch in rule._branches().values() if branch.rule is not None]
-    return all(any(isinstance(layer, Guarded) for layer in layers(own)) for own in stepping)
+    return all(any(isinstance(layer, Guarded) for layer in layers(branch_rule)) for branch_rule in stepping)
 
 
 def _set_default_lr(template: Template, groups: list[Options]) -> None:

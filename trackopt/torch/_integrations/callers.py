@@ -8,26 +8,41 @@ import sys
 from collections.abc import Iterator
 from importlib import import_module
 from traceback import walk_stack
-from typing import Any
+from types import FrameType
+from typing import NamedTuple
+
+import torch
 
 from trackopt._engine.analysis import why_not_elementwise
 from trackopt._engine.programs import schedule_of
 from trackopt._engine.schedule import Reduce
-from trackopt.torch import _views
+from trackopt.backends.arrays.torch_internals import is_flattened_by_fsdp1
 from trackopt.torch._groups.group import Group
-from trackopt.torch._state.saving import ROUTE_KEY
+from trackopt.torch._state.bookkeeping import ROUTE_KEY
 
-# By module: the engine, and whether it also flattens and cuts the tensors.
-_SHARING = {
-    "torch.distributed.optim.zero_redundancy_optimizer": ("ZeRO", False),
-    "torch.distributed.optim.apply_optimizer_in_backward": ("an optimizer for each parameter", False),
-    "fairscale.optim.oss": ("fairscale's OSS", False),
-    "deepspeed.runtime.zero.stage_1_and_2": ("DeepSpeed", True),
-    "deepspeed.runtime.zero.stage3": ("DeepSpeed", True),
-    "deepspeed.runtime.bf16_optimizer": ("DeepSpeed", True),
-    "deepspeed.runtime.fp16.fused_optimizer": ("DeepSpeed", True),
+
+class _ShardingEngine(NamedTuple):
+    """A tool that gives an optimizer a share of the parameters. Some also flatten and cut the tensors."""
+
+    name: str
+    cuts_tensors: bool
+
+
+_ZERO = _ShardingEngine("ZeRO", cuts_tensors=False)
+_DEEPSPEED = _ShardingEngine("DeepSpeed", cuts_tensors=True)
+_FSDP1 = _ShardingEngine("FSDP1", cuts_tensors=True)  # it never calls the optimizer, but it marks the parameters
+_ENGINES_BY_MODULE = {
+    "torch.distributed.optim.zero_redundancy_optimizer": _ZERO,
+    "torch.distributed.optim.apply_optimizer_in_backward": _ShardingEngine(
+        "an optimizer for each parameter", cuts_tensors=False
+    ),
+    "fairscale.optim.oss": _ShardingEngine("fairscale's OSS", cuts_tensors=False),
+    "deepspeed.runtime.zero.stage_1_and_2": _DEEPSPEED,
+    "deepspeed.runtime.zero.stage3": _DEEPSPEED,
+    "deepspeed.runtime.bf16_optimizer": _DEEPSPEED,
+    "deepspeed.runtime.fp16.fused_optimizer": _DEEPSPEED,
 }
-# By a trainer's module, that of its callback.
+# For the module of each trainer, the module of our callback for it.
 _CALLBACKS = {
     "transformers.trainer": "trackopt.torch.huggingface",
     "lightning.pytorch.trainer.trainer": "trackopt.torch.lightning",
@@ -35,32 +50,45 @@ _CALLBACKS = {
 }
 
 
-def meet(optimizer: Any, groups: list[Group]) -> None:
+def inspect_call_stack(optimizer: torch.optim.Optimizer, groups: list[Group]) -> None:
     """Refuse a rule that a caller would silently break, and give a caller what it lacks."""
     frames = {frame.f_globals.get("__name__", ""): frame for frame, _ in walk_stack(sys._getframe(1))}
-    engines = [engine for module, engine in _SHARING.items() if module in frames]
+    _refuse_broken_rules([engine for module, engine in _ENGINES_BY_MODULE.items() if module in frames], groups)
+    if any(group.recipe.point for group in groups):
+        for module in frames.keys() & _CALLBACKS.keys():
+            trainer = frames[module].f_locals["self"]
+            import_module(_CALLBACKS[module]).EvalPointCallback.add_to(trainer)
+    if "accelerate.optimizer" in frames:
+        _extend_accelerate_wrapper(frames["accelerate.optimizer"], optimizer)
+
+
+def _refuse_broken_rules(engines: list[_ShardingEngine], groups: list[Group]) -> None:
     for group in groups:
-        is_fsdp1 = any(map(_views.is_of_fsdp1, group.members))
-        for engine, cuts_tensors in engines + [("FSDP1", True)] * is_fsdp1:
-            for need in _needs(group, cuts_tensors):
+        is_under_fsdp1 = any(map(is_flattened_by_fsdp1, group.members))
+        group_engines = [*engines, _FSDP1] if is_under_fsdp1 else engines
+        for engine in group_engines:
+            for need in _needs(group, engine.cuts_tensors):
                 raise ValueError(
-                    f"{group.template.name} has {need}, but {engine} shows it only a share of the parameters; "
+                    f"{group.template.name} has {need}, but {engine.name} shows it only a share of the parameters; "
                     "use DDP or FSDP2"
                 )
-    if ("ZeRO", False) in engines and any(ROUTE_KEY in group.options for group in groups):
+    if _ZERO in engines and any(ROUTE_KEY in group.options for group in groups):
         raise ValueError(
             "Routed makes a group of each label, but ZeRO shows it only a share of the parameters; "
             'give ZeRO groups that each have a "rule"'
         )
-    for module in frames.keys() & _CALLBACKS.keys() if any(group.recipe.point for group in groups) else ():
-        import_module(_CALLBACKS[module]).EvalPointCallback.add_to(frames[module].f_locals["self"])
-    wrapper = frames["accelerate.optimizer"].f_locals.get("self") if "accelerate.optimizer" in frames else None
-    if wrapper is not None:  # it forwards only torch's methods
-        wrapper.refresh, wrapper.step_in_backward = optimizer.refresh, optimizer.step_in_backward
+
+
+def _extend_accelerate_wrapper(frame: FrameType, optimizer: torch.optim.Optimizer) -> None:
+    """accelerate's wrapper forwards only the methods that torch's optimizers have, so give it our others."""
+    wrapper = frame.f_locals.get("self")
+    if wrapper is not None:
+        for method in ("refresh", "step_in_backward"):
+            setattr(wrapper, method, getattr(optimizer, method))
 
 
 def is_called_by_distributed_checkpoint() -> bool:
-    """It takes a `state_dict()` also as a template, and loads only the keys that this has."""
+    """torch.distributed.checkpoint also loads into a `state_dict()`, and reads only the keys that it finds there."""
     modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe(1))]
     return any(module.startswith("torch.distributed.checkpoint") for module in modules)
 

@@ -1,11 +1,11 @@
 """Keeps `torch.compile` out of our code, which it would trace into dozens of graphs."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 def uncompiled(function: Function) -> Function:

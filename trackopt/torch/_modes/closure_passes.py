@@ -3,10 +3,10 @@
 import random
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,10 +14,19 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from trackopt._engine.commit import Write, commit
+from trackopt.backends.arrays.torch_internals import direct_buffers, version_of
 from trackopt.torch import _model, _views
 
-Closure = Callable[[], Any]
+Closure = Callable[[], object]
 Gradients = list[Tensor | None]
+
+
+class PairedPasses(NamedTuple):
+    """The closure's result at the parameters, and its gradients there and at the anchor."""
+
+    loss: object
+    at_params: Gradients
+    at_anchor: Gradients
 
 
 class HalfPrecisionGuard(TorchFunctionMode):
@@ -27,7 +36,13 @@ class HalfPrecisionGuard(TorchFunctionMode):
         super().__init__()
         self.rule_name = rule_name
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         first = result[0] if isinstance(result, tuple) and result else result
         if isinstance(first, Tensor) and first.requires_grad and first.dtype in (torch.float16, torch.bfloat16):
@@ -47,9 +62,10 @@ class Buffers:
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()  # a global hook also sees the models of other threads
+        # By module and name: the buffer, and a copy of its values.
         self.saved: dict[torch.nn.Module, dict[str, tuple[Tensor, Tensor]]] = {}
 
-    def remember(self, root: torch.nn.Module, inputs: Any = None) -> None:
+    def remember(self, root: torch.nn.Module, inputs: object = None) -> None:
         if root not in self.saved and threading.get_ident() == self.thread:
             for module in root.modules():
                 if module not in self.saved:
@@ -74,7 +90,7 @@ class Buffers:
             for name, (buffer, values) in buffers.items():
                 if buffer.shape == values.shape and (buffer.is_sparse or 0 not in buffer.stride()):  # not expanded
                     buffer.copy_(values)
-                module._buffers[name] = buffer
+                direct_buffers(module)[name] = buffer
 
 
 @contextmanager
@@ -97,7 +113,7 @@ def _assign(params: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     torch.clear_autocast_cache()  # it holds casts of the weights that were there
 
 
-def _gradients(closure: Closure, params: Sequence[Tensor], probe: Tensor | None = None) -> tuple[Any, Gradients]:
+def _gradients(closure: Closure, params: Sequence[Tensor], probe: Tensor | None = None) -> tuple[object, Gradients]:
     """The closure's result and gradients. It must itself clear the gradient of `probe`."""
     for param in params:
         param.grad = None
@@ -106,7 +122,7 @@ def _gradients(closure: Closure, params: Sequence[Tensor], probe: Tensor | None 
         probe.grad = marker
     with torch.enable_grad():
         loss = closure()
-    if probe is not None and probe.grad is marker and _views.local(marker).isnan().all():
+    if probe is not None and marker is not None and probe.grad is marker and _views.local(marker).isnan().all():
         raise RuntimeError(
             "gradients were accumulated outside the closure, and cannot be taken again at the anchor. "
             "Accumulate inside the closure, or call zero_grad() before the step"
@@ -124,12 +140,18 @@ class Closures:
 
     def __init__(self, module: torch.nn.Module | None) -> None:
         self.module = module
-        self.left: dict[int, tuple[Any, int]] = {}  # by parameter, the gradient that the last pass left
-        self.found: list[torch.nn.Module] | None = None
+        # By the id of each parameter: the gradient that the last pass left, and that tensor's version then.
+        self._last_gradients: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self._found_owners: list[torch.nn.Module] | None = None
 
     def paired(
-        self, closure: Closure, params: Sequence[Tensor], anchors: dict[Tensor, Tensor], guard: Any, undo: list[Write]
-    ) -> tuple[Any, Gradients, Gradients]:
+        self,
+        closure: Closure,
+        params: Sequence[Tensor],
+        anchors: dict[Tensor, Tensor],
+        guard: AbstractContextManager[object],
+        undo: list[Write],
+    ) -> PairedPasses:
         """The loss and gradients at the parameters, and the gradients at the anchor.
 
         The anchor comes first, so that what stays in the model is from the pass at the parameters.
@@ -140,16 +162,18 @@ class Closures:
         _assign(moved, list(anchors.values()))
         with buffers.watching(self.module, self._owners(params)), _replayable_randomness(params), guard:
             _, at_anchor = _gradients(closure, params, probe)
-        commit(undo[-1:])
+        commit(undo[-1:])  # this puts the weights back
         undo.pop()
         # Copies, since the next pass may write into the same memory, as DDP's bucket views do.
         at_anchor = [None if h is None else h.clone() for h in at_anchor]
         buffers.restore()
         loss, at_params = _gradients(closure, params)
         self._end(params)
-        return loss, at_params, at_anchor
+        return PairedPasses(loss, at_params, at_anchor)
 
-    def single(self, closure: Closure, params: Sequence[Tensor], guard: Any, undo: list[Write]) -> Any:
+    def single(
+        self, closure: Closure, params: Sequence[Tensor], guard: AbstractContextManager[object], undo: list[Write]
+    ) -> object:
         """The loss of a pass that leaves its gradients, and no trace in the buffers."""
         buffers = self._begin(params, undo)
         with buffers.watching(self.module, self._owners(params)), guard:
@@ -160,22 +184,26 @@ class Closures:
 
     def _owners(self, params: Sequence[Tensor]) -> Iterator[torch.nn.Module]:
         """The modules that these parameters make up. They are looked for once, and only if this is iterated."""
-        if self.found is None:
-            self.found = _model.wholly_of(_model.modules_of({*params}, None), {*params})
-        yield from self.found
+        if self._found_owners is None:
+            self._found_owners = _model.wholly_of(_model.modules_of(set(params), model=None), set(params))
+        yield from self._found_owners
 
     def _begin(self, params: Sequence[Tensor], undo: list[Write]) -> Buffers:
         buffers = Buffers()
         undo += [buffers.restore, partial(_set_gradients, params, [param.grad for param in params])]
-        undo.append(partial(setattr, self, "left", self.left))
+        undo.append(partial(setattr, self, "_last_gradients", self._last_gradients))
         return buffers
 
     def _end(self, params: Sequence[Tensor]) -> None:
-        self.left = {id(p): (weakref.ref(p.grad), p.grad._version) for p in params if p.grad is not None}
+        self._last_gradients = {id(p): (weakref.ref(p.grad), version_of(p.grad)) for p in params if p.grad is not None}
 
     def _has_pending_gradient(self, param: Tensor) -> bool:
+        """Whether the user has accumulated a nonzero gradient since our last pass."""
         gradient = param.grad
-        left, version = self.left.get(id(param), (None, 0))
-        if gradient is None or gradient.is_sparse or (left and left() is gradient and version == gradient._version):
+        if gradient is None or gradient.is_sparse:
             return False
+        if id(param) in self._last_gradients:
+            last, version = self._last_gradients[id(param)]
+            if last() is gradient and version == version_of(gradient):
+                return False
         return bool(_views.local(gradient).any())

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 from trackopt._engine import engine
 from trackopt._engine.commit import Write
@@ -21,6 +20,7 @@ from trackopt._engine.engine import Cache
 from trackopt._engine.programs import schedule_of
 from trackopt._engine.run import Run
 from trackopt._engine.schedule import Reduce
+from trackopt.backends.arrays import torch_internals
 from trackopt.backends.arrays.torch import TORCH
 from trackopt.torch._groups.group import Group
 from trackopt.torch._groups.registry import Groups
@@ -65,9 +65,9 @@ class _Stepped(torch.nn.Parameter):
     @classmethod
     @uncompiled
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_internals.disable_subclass_overrides():
             result = function(*args, **(kwargs or {}))
-        is_in_backward = torch._C._current_graph_task_id() != -1
+        is_in_backward = torch_internals.is_in_backward()
         if function == Tensor.grad.__get__:  # type: ignore[union-attr]
             if not is_in_backward and not _is_harmless_look():
                 raise RuntimeError(
@@ -85,7 +85,8 @@ class _Stepped(torch.nn.Parameter):
 def _is_harmless_look() -> bool:
     """Whether it is `zero_grad` that asks for a gradient, or the compiler, which looks at every tensor's."""
     return any(
-        frame.f_code.co_name == "zero_grad" or frame.f_globals.get("__name__", "").startswith("torch._subclasses")
+        frame.f_code.co_name == "zero_grad"
+        or frame.f_globals.get("__name__", "").startswith(torch_internals.FAKE_TENSOR_PACKAGE)
         for frame, _ in islice(walk_stack(sys._getframe()), 8)
     )
 
@@ -185,7 +186,7 @@ class Block:
         group.lr()
 
     def _refuse_pre_hooks(self) -> None:
-        if self.optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks:
+        if torch_internals.has_step_pre_hooks(self.optimizer):
             raise _refusal("a step pre-hook expects all gradients")
 
     @uncompiled

@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from trackopt._engine.commit import Write
 from trackopt.backends.arrays.torch import TORCH
+from trackopt.backends.arrays.torch_internals import direct_buffers, direct_parameters, foreach_lerp
 from trackopt.torch import _model, _views
 from trackopt.torch._groups.group import States
 
@@ -35,7 +36,7 @@ class Statistic(NamedTuple):
     @property
     def buffer(self) -> Tensor | None:
         """It is looked up each time, since `module.to` replaces it."""
-        buffer = self.layer._buffers[self.name]
+        buffer = direct_buffers(self.layer)[self.name]
         return None if buffer is None or is_lazy(buffer) or buffer.is_meta else buffer
 
     def kept(self, states: States, kind: str) -> Tensor | None:
@@ -54,7 +55,7 @@ class Statistic(NamedTuple):
 
 
 def statistics_in(modules: Sequence[nn.Module], params: Collection[Tensor], model: nn.Module | None) -> list[Statistic]:
-    """Those that are this optimizer's to average, in modules that come from the smallest to the largest.
+    """The statistics that this optimizer averages. The modules must come from the smallest to the largest.
 
     No two optimizers may swap one buffer. So a layer goes with its first trained parameter or, if it has none, with
     that of the module round it. An optimizer that trains all of its `model` takes the rest too.
@@ -76,7 +77,7 @@ def statistics_in(modules: Sequence[nn.Module], params: Collection[Tensor], mode
 
 
 def _running_buffers(layer: nn.Module) -> list[str]:
-    named = [(name, buffer) for name, buffer in layer._buffers.items() if name.startswith("running_")]
+    named = [(name, buffer) for name, buffer in direct_buffers(layer).items() if name.startswith("running_")]
     return [name for name, buffer in named if buffer is not None and buffer.is_floating_point()]
 
 
@@ -85,18 +86,21 @@ def _has_only_untrained_statistics(module: nn.Module, params: Collection[Tensor]
     return all(
         _running_buffers(layer) and not (param.requires_grad or param in params)
         for layer in nn.Module.modules(module)
-        for param in layer._parameters.values()
+        for param in direct_parameters(layer).values()
         if param is not None
     )
 
 
 def taken_in(statistics: Sequence[Statistic], states: States, share: float) -> Write:
     """The write that moves each average towards its buffer. One that is new starts at its buffer."""
-    cells, averages, targets = [], [], []
+    cells: list[tuple[Tensor, str]] = []
+    averages: list[Tensor] = []
+    targets: list[Tensor] = []
     for statistic in statistics:
-        target, key = statistic.layer._buffers[statistic.name], _AVERAGE + statistic.path
+        target, key = direct_buffers(statistic.layer)[statistic.name], _AVERAGE + statistic.path
         average = states.get(statistic.owner, {}).get(key)
-        if not _are_alike(average, target):  # it is new, or the model has been cast or moved
+        if average is None or target is None or not _are_alike(average, target):
+            # The average is new, or the model has been cast or moved.
             if (buffer := statistic.buffer) is None:
                 continue
             target, kept = buffer.to(_views.state_dtype(buffer)), statistic.kept(states, _AVERAGE)
@@ -105,7 +109,7 @@ def taken_in(statistics: Sequence[Statistic], states: States, share: float) -> W
         averages.append(average)
         targets.append(target)
     with torch.no_grad():
-        new = torch._foreach_lerp(averages, targets, share) if cells else []  # type: ignore[arg-type]
+        new = foreach_lerp(averages, targets, share) if cells else ()
 
     def write() -> None:
         for (owner, key), average in zip(cells, new, strict=True):
@@ -121,6 +125,7 @@ def _are_alike(a: object, b: object) -> bool:
 
 
 def to_eval(statistics: Sequence[Statistic], states: States) -> list[Write]:
+    """The writes that set each buffer's training value aside, and put its average into it."""
     writes: list[Write] = []
     for statistic in statistics:
         buffer, average = statistic.buffer, statistic.kept(states, _AVERAGE)
@@ -130,7 +135,7 @@ def to_eval(statistics: Sequence[Statistic], states: States) -> list[Write]:
 
 
 def to_train(statistics: Sequence[Statistic], states: States) -> list[Write]:
-    """Statistics that were renewed or loaded in eval mode stand, and become the average."""
+    """The writes that undo `to_eval`. A buffer that was changed in eval mode is kept, and becomes the average."""
     writes: list[Write] = []
     for statistic in statistics:
         buffer, average, query = statistic.buffer, statistic.kept(states, _AVERAGE), statistic.kept(states, _QUERY)

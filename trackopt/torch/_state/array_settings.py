@@ -11,8 +11,11 @@ from trackopt._state.tree import Tree
 from trackopt.backends.arrays import is_array
 from trackopt.torch import _views
 
+# For one parameter, the first values of some slots, by name. Each is a column with a single row.
+InitialSlots = dict[str, list[np.ndarray]]
 
-def given_arrays(recipe: Recipe, paths: Mapping[Tensor, str]) -> dict[Tensor, dict[str, list[np.ndarray]]]:
+
+def initial_slots(recipe: Recipe, paths: Mapping[Tensor, str]) -> dict[Tensor, InitialSlots]:
     """For each of the rule's trainable parameters, the slots that array hyperparameters fill."""
     shapes = list(map(_views.real_shape, paths))
 

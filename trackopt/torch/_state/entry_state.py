@@ -29,15 +29,16 @@ QUERY = "query"
 _CODE_COUNTS = WeakTensorKeyDictionary()
 
 
-def alone(param: Tensor, path: str) -> Leaves:
+def _single_leaf(param: Tensor, path: str) -> Leaves:
     return Leaves(TORCH, [path], {PARAMS: [_views.local(param)]}, [_views.shard_of(param)])
 
 
 def spec_for(recipe: Recipe, param: Tensor) -> StateSpec:
-    return alone(param, "").spec(recipe, 0)
+    return _single_leaf(param, path="").spec(recipe, 0)
 
 
 def own_keys(recipe: Recipe, keys: Keys) -> list[str]:
+    """Every key that the rule may keep in an entry. Other tools may keep more."""
     arrays = [keys.get(name, name) for name in names_in_any_storage(recipe)]
     return [*first_values(recipe), *arrays, migrations.DIFFERENCE]
 
@@ -56,16 +57,17 @@ def is_outgrown(recipe: Recipe, keys: Keys, param: Tensor, entry: Entry) -> bool
 
 def fresh(recipe: Recipe, keys: Keys, param: Tensor, path: str, given: Given) -> Entry:
     """An entry of zeros and array hyperparameters. The stage "begin" has still to run on it."""
-    leaves = checked(alone(param, path))
+    leaves = checked(_single_leaf(param, path))
     require_fit(recipe, path, param)
-    spec, entry = leaves.spec(recipe, 0), dict[str, Any](first_values(recipe))
+    spec = leaves.spec(recipe, 0)
+    entry: Entry = dict(first_values(recipe))
     for name, (array,) in blank_state(recipe, leaves, given(param)).items():
         entry[keys.get(name, name)] = _from_local(array, param, spec.arrays[name])
     return entry
 
 
 def fit(recipe: Recipe, keys: Keys, param: Tensor, path: str, given: Given, entry: Entry) -> None:
-    """Make the entry conform and complete it, in place. What is wrong otherwise, the engine refuses."""
+    """Make the entry conform and add what it lacks, in place. The engine refuses whatever else is wrong with it."""
     spec = spec_for(recipe, param)
     new = conformed(recipe, keys, param, path, entry)
     needed = [*first_values(recipe), *[keys.get(name, name) for name in spec.arrays]]
@@ -87,7 +89,8 @@ def conformed(recipe: Recipe, keys: Keys, param: Tensor, path: str, entry: Entry
 
     It shares the tensors that were already right.
     """
-    spec, key_of = spec_for(recipe, param), {name: keys.get(name, name) for name in names_in_any_storage(recipe)}
+    spec = spec_for(recipe, param)
+    key_of = {name: keys.get(name, name) for name in names_in_any_storage(recipe)}
     old = {name: entry[key] for name, key in key_of.items() if isinstance(entry.get(key), Tensor)}
 
     def describe(name: str) -> str:
@@ -96,10 +99,11 @@ def conformed(recipe: Recipe, keys: Keys, param: Tensor, path: str, entry: Entry
     for name in old:
         if has_resized_codes(old, name):
             raise altered_codes(describe(name))
-    arrays = old
-    if any([a.holds_codes for a in spec.arrays.values()]) or any([_is_coded(name, a) for name, a in old.items()]):  # noqa: C419
-        arrays = _with_conforming_storage(spec, param, old, describe)
-    new = {key: value for key, value in entry.items() if key not in [key_of[name] for name in old.keys() - arrays]}
+    wants_codes = any(wanted.holds_codes for wanted in spec.arrays.values())
+    has_codes = any(_is_coded(name, array) for name, array in old.items())
+    arrays = _with_conforming_storage(spec, param, old, describe) if wants_codes or has_codes else old
+    dropped_keys = [key_of[name] for name in old.keys() - arrays]
+    new = {key: value for key, value in entry.items() if key not in dropped_keys}
     for name, array in arrays.items():
         new[key_of[name]] = _placed(array, param, spec.arrays[name]) if name in spec.arrays else array
         if name.endswith(EXPONENT) and name.removesuffix(EXPONENT) in arrays:
@@ -107,7 +111,8 @@ def conformed(recipe: Recipe, keys: Keys, param: Tensor, path: str, entry: Entry
     return new
 
 
-def has_resized_codes(arrays: Mapping[str, Any], name: str) -> bool:
+def has_resized_codes(arrays: Mapping[str, Tensor], name: str) -> bool:
+    """Whether nonzero codes have been cut or extended since their exponents were made."""
     exponents, size = arrays.get(name + EXPONENT), arrays[name].numel()
     return isinstance(exponents, Tensor) and _CODE_COUNTS.get(exponents, size) != size and bool(arrays[name].any())
 
@@ -118,19 +123,28 @@ def _is_coded(name: str, array: Tensor) -> bool:
 
 def _with_conforming_storage(spec: StateSpec, param: Tensor, arrays: Values, describe: Callable[[str], str]) -> Values:
     """Codes are plain tensors for this process's shard, so `conform` works on the local views of all."""
-    arrays = dict(arrays)
-    for name in list(arrays) if _views.is_distributed(param) else ():
-        is_whole = name in spec.arrays and spec.arrays[name].is_like_params and not _views.is_distributed(arrays[name])
-        if is_whole and arrays[name].shape == param.shape != spec.arrays[name].shape:  # it was sharded in mid-run
-            if recode.is_decodable(TORCH, arrays, name):
-                arrays[name] = recode.as_reals(TORCH, arrays, name, spec.dtype)
-                arrays = {other: array for other, array in arrays.items() if other != name + EXPONENT}
-            arrays[name] = _views.placed_like(arrays[name], param)
+    if _views.is_distributed(param):
+        arrays = _sharded_like(spec, param, arrays)
     views = {name: _views.local(array).to(param.device) for name, array in arrays.items()}
     return {
         name: arrays[name] if array is views.get(name) else _from_local(array, param, spec.arrays[name])
         for name, array in conform(spec, TORCH, views, describe).items()
     }
+
+
+def _sharded_like(spec: StateSpec, param: Tensor, arrays: Values) -> Values:
+    """Shard the arrays that are still whole, because their parameter was sharded in the middle of a run."""
+    new = dict(arrays)
+    for name, array in arrays.items():
+        wanted = spec.arrays.get(name)
+        if wanted is None or not wanted.is_like_params or _views.is_distributed(array):
+            continue
+        if array.shape == param.shape and param.shape != wanted.shape:
+            if recode.is_decodable(TORCH, arrays, name):
+                new[name] = recode.as_reals(TORCH, arrays, name, spec.dtype)
+                new.pop(name + EXPONENT, None)
+            new[name] = _views.placed_like(new[name], param)
+    return new
 
 
 def _from_local(array: Tensor, param: Tensor, wanted: ArraySpec) -> Tensor:
@@ -140,6 +154,7 @@ def _from_local(array: Tensor, param: Tensor, wanted: ArraySpec) -> Tensor:
 
 
 def _placed(value: Tensor, param: Tensor, wanted: ArraySpec) -> Tensor:
+    """A state tensor with the device, dtype and memory order that its parameter asks for. It may be `value` itself."""
     dtype = _views.state_dtype(param)
     if value.is_complex() and not param.is_complex():
         return value

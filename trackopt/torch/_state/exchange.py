@@ -35,8 +35,15 @@ class Functional(NamedTuple):
     params: Tree
 
 
-def _as_tree(group: Group) -> tuple[Rule, Tree, list[str]]:
-    """The group's rule, its real views as a tree, and each one's path in that."""
+class _GroupAsTree(NamedTuple):
+    """A group's rule, the real views of its parameters as a tree, and the path of each view in that tree."""
+
+    rule: Rule
+    tree: Tree
+    paths: list[str]
+
+
+def _as_tree(group: Group) -> _GroupAsTree:
     if any(map(_views.is_distributed, group.params)):
         raise ValueError("a group of DTensors has no functional form; gather it with torch.distributed.checkpoint")
     if not group.options.get("training", True):
@@ -46,10 +53,11 @@ def _as_tree(group: Group) -> tuple[Rule, Tree, list[str]]:
     rule = group.template.build({**group.options, "lr": group.lr_or_zero()})
     views = list(map(_views.local, group.params))
     if "param_names" not in group.options:
-        return rule, views, [f"/{i}" for i in range(len(views))]
+        return _GroupAsTree(rule, views, paths=[f"/{i}" for i in range(len(views))])
     if len(set(group.paths)) < len(views):
         raise ValueError("two parameters of the group have one name")
-    return rule, {path[1:]: view for path, view in zip(group.paths, views, strict=True)}, group.paths
+    by_name = {path[1:]: view for path, view in zip(group.paths, views, strict=True)}
+    return _GroupAsTree(rule, by_name, group.paths)
 
 
 def export(group: Group, states: States) -> Functional:
@@ -78,7 +86,8 @@ def export(group: Group, states: States) -> Functional:
 def take(group: Group, states: States, state: State, params: Tree) -> None:
     """Check everything, and then write the state and, if they are given, the parameters."""
     rule, tree, paths = _as_tree(group)
-    theirs, targets, host = leaves_of(tree), group.leaves_in(states), torch.empty(0, device="cpu")
+    theirs, targets = leaves_of(tree), group.leaves_in(states)
+    host = torch.empty(0, device="cpu")
     _, numbers = functional_state.read(routes_of(rule), convert(dict(state), host), {"": theirs})
     columns = {name: column for name, column in theirs.columns.items() if name != PARAMS}
     if params is not None:
@@ -103,4 +112,6 @@ def take(group: Group, states: States, state: State, params: Tree) -> None:
     ]
     writes.append(partial(np.copyto, group.counts.table, np.array([[number] for number in numbers.values()], float)))
     writes += [partial(states[param].pop, migrations.DIFFERENCE, None) for param in group.params]
-    commit([*writes, partial(group.options.update, {"refreshed": True} if group.recipe.restart else {})])
+    if group.recipe.restart:
+        writes.append(partial(group.options.update, refreshed=True))
+    commit(writes)

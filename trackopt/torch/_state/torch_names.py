@@ -1,7 +1,6 @@
 """The names that `torch.optim` and its tools use, for the rules that it has."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from trackopt._protocol.rule import Rule, layers
 from trackopt._recipe.recipe import NESTED
@@ -13,7 +12,7 @@ from trackopt.rules.momentum import Adan, AdEMAMix, Lion
 from trackopt.rules.tracking import AdaTrack
 from trackopt.rules.wrappers import Compact
 
-_SLOTS: dict[Any, dict[str, str]] = {
+_SLOTS: dict[type[Rule] | tuple[type[Rule], ...], dict[str, str]] = {
     (Adam, RAdam, AdaBound, AdaTrack): {"m": "exp_avg", "v": "exp_avg_sq", "v_max": "max_exp_avg_sq"},
     (Lion, Adan, AdEMAMix, SOAP): {"m": "exp_avg", "v": "exp_avg_sq"},
     Muon: {"m": "momentum_buffer"},
@@ -46,10 +45,11 @@ def state_keys(rule: Rule) -> dict[str, str]:
     return {prefix + slot + suffix: key + suffix for slot, key in names.items() for suffix in ("", EXPONENT)}
 
 
-def torch_class_of(options: Mapping[str, Any]) -> str:
+def torch_class_of(options: Mapping[str, object]) -> str:
+    """The name of the `torch.optim` class that saved a parameter group."""
     if options.keys() - {"param_names", "initial_lr"} == {"params", "lr", "betas", "eps", "maximize"}:
         return "SparseAdam"
-    return next((name for name, own in _OPTIONS.items() if own <= options.keys()), "another optimizer")
+    return next((name for name, keys in _OPTIONS.items() if keys <= options.keys()), "another optimizer")
 
 
 def family(name: str) -> str:
