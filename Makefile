@@ -34,6 +34,7 @@ bench bench-full: .venv/.dev
 	mkdir -p results
 	$(BIN)/pytest benchmarks -m "$(if $(filter bench,$@),not full)" -rN --quiet --benchmark-quiet --benchmark-json=results/speed.json $(ARGS)
 	$(BIN)/python -m benchmarks.report results/speed.json
+	$(BIN)/python -m benchmarks.overhead
 
 # Older pips, such as 23.2, cannot resolve the CUDA packages that torch asks for.
 $(BIN)/python:

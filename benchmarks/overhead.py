@@ -1,10 +1,8 @@
 """The fixed cost of a step: small arrays beside Adam written by hand in NumPy, and how the cost grows."""
 
 import gc
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from statistics import median
 
 import numpy as np
 import torch
@@ -12,6 +10,7 @@ import torch
 import trackopt
 import trackopt.torch
 from benchmarks.papers import _common
+from trackopt.testing._speed.turns import Stopwatch, take_turns
 
 Step = Callable[[], object]
 Arrays = dict[str, np.ndarray]
@@ -95,14 +94,17 @@ GROWING: dict[str, Callable[[int], Step]] = {
 def seconds(steps: Sequence[Step], rounds: int, calls: int) -> list[float]:
     """The median time of each step. They take turns, `calls` at a time, after a round that is not timed."""
     gc.collect()
-    times: list[list[float]] = [[] for _ in steps]
-    for _ in range(1 + rounds):
-        for step, own in zip(steps, times, strict=True):
-            start = time.perf_counter()
-            for _ in range(calls):
-                step()
-            own.append((time.perf_counter() - start) / calls)
-    return [median(own[1:]) for own in times]
+
+    def repeatedly(step: Step) -> None:
+        for _ in range(calls):
+            step()
+
+    stopwatches = [Stopwatch(partial(repeatedly, step)) for step in steps]
+    for stopwatch in stopwatches:
+        stopwatch.work()
+    for _ in range(rounds):
+        take_turns(stopwatches)
+    return [stopwatch.median().seconds / calls for stopwatch in stopwatches]
 
 
 def main(argv: Sequence[str] | None = None) -> None:

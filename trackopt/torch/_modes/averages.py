@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from trackopt._engine.commit import Write, commit
 from trackopt._engine.engine import Job, cache_if_large
+from trackopt.backends.arrays.torch_internals import direct_buffers, direct_parameters
 from trackopt.torch import _model
 from trackopt.torch._groups.group import Group, States
 from trackopt.torch._modes import running_statistics
@@ -84,7 +85,7 @@ def _note_load(averages: Averages, module: nn.Module, names: list[str]) -> None:
     """A load in eval mode is an edit, which `train` takes along, and one beside the optimizer's resumes a run."""
     if not (averages.is_in_eval_mode or averages.is_optimizer_loaded):
         for name in names:
-            if name in module._buffers:
+            if name in direct_buffers(module):
                 averages.loaded_buffers.add((module, name))
-            elif (param := module._parameters[name]) is not None:
+            elif (param := direct_parameters(module)[name]) is not None:
                 averages.loaded_params.add(param)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,7 +56,7 @@ def step(closures: Closures, groups: Groups, states: States, closure: Closure | 
     return loss
 
 
-def refresh(closures: Closures, groups: Groups, states: States, closure: Closure | None) -> object:
+def refresh(closures: Closures, groups: Groups, states: States, closure: Closure | None) -> Any:
     closure, params, guard = _prepared(closures, groups.all, states, closure, "refresh")
     undo: list[Write] = []
     try:
