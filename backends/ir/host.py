@@ -2,11 +2,21 @@
 
 import math
 from collections.abc import Callable
+from contextvars import copy_context
 from functools import lru_cache
+
+import numpy as np
 
 from trackopt.backends.ir.trace import LIBM, LIBM_BINARY, Program
 
+# The branch that a `where` drops may overflow. Running in a copy of this context is much cheaper than np.errstate.
+with np.errstate(all="ignore"):
+    QUIET = copy_context()
+
 Numbers = dict[str, float]
+_FROM_MATH = ("sqrt", "floor", "ceil", "pow", "copysign", "fmod")
+# NumPy's last bit can differ from the C library's, and a number must not depend on whether it is one of a vector.
+_FROM_NUMPY = [name for name in (*LIBM, *LIBM_BINARY) if name not in _FROM_MATH]
 _EXPRESSIONS = {
     "add": "{0} + {1}",
     "subtract": "{0} - {1}",
@@ -24,12 +34,13 @@ _EXPRESSIONS = {
     "logical_or": "{0} or {1}",
     "logical_xor": "{0} is not {1}",
     "where": "{1} if {0} else {2}",
-    **{name: name + "({0})" for name in ("sqrt", *LIBM)},
-    **{name: name + "({0}, {1})" for name in LIBM_BINARY},
+    "sqrt": "sqrt({0})",
+    **{name: name + "({0}, {1})" for name in ("pow", "copysign", "fmod")},
+    **{name: f"float(quietly({name}, {'{0}' if name in LIBM else '{0}, {1}'}))" for name in _FROM_NUMPY},
     "floor": "copysign(floor({0}), {0})",  # Python's gives an int, which has no sign at 0
     "ceil": "copysign(ceil({0}), {0})",
 }
-_FUNCTIONS = {name: getattr(math, name) for name in ("sqrt", *LIBM, *LIBM_BINARY)}
+_FUNCTIONS = {name: getattr(math, name) for name in _FROM_MATH} | {name: getattr(np, name) for name in _FROM_NUMPY}
 
 
 @lru_cache(maxsize=1024)
@@ -45,7 +56,7 @@ def compile_numbers(
         flags: The results that are booleans.
     """
     constants = [f"c{position}" for position in range(len(names), program.n_scalars)]
-    lines: list[str] = []
+    lines = ["quietly = QUIET.copy().run"] if any(op in _FROM_NUMPY for op, *_ in program.nodes) else []
     values: list[str] = []  # the variable that holds each node
     for index, (op, *operands) in enumerate(program.nodes):
         if op == "scalar" and operands[0] >= len(names):
@@ -63,6 +74,6 @@ def compile_numbers(
     source = (
         f"def with_constants({', '.join(constants)}):\n    def derive(k):\n{body}        return k\n    return derive"
     )
-    namespace = dict(_FUNCTIONS)
+    namespace = {**_FUNCTIONS, "QUIET": QUIET}
     exec(compile(source, "<the numbers of a step>", "exec"), namespace)
     return namespace["with_constants"]

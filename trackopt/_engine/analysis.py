@@ -70,9 +70,9 @@ def only_adds_to_params(recipe: Recipe) -> bool:
 
 
 def begin_run(recipe: Recipe) -> None:
-    """Refuse a rule that is not pure. Its form is traced anew, in case a global variable has changed."""
+    """Refuse a rule that is not pure. Shared traces are forgotten, in case a global variable has changed."""
     if not recipe.source.kept:
-        sharing.variants_of(recipe.source.form).clear()
+        sharing.variants_of.cache_clear()
     trace_all_segments(recipe)
 
 

@@ -4,7 +4,6 @@ They are on the host and in float64, unless the arrays' library is tracing one o
 """
 
 from collections.abc import Sequence
-from contextvars import copy_context
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,12 +14,9 @@ from trackopt._recipe.recipe import Number
 from trackopt._state.codecs import phase_after
 from trackopt.backends.arrays import Adapter
 from trackopt.backends.arrays.adapter import Differentiable
+from trackopt.backends.ir.host import QUIET
 
 Frame = dict[str, Number]
-
-# The branch that a `where` drops may overflow. Entering this context is much cheaper than np.errstate.
-with np.errstate(all="ignore"):
-    _QUIET = copy_context()
 
 
 def is_flag(value: object) -> bool:
@@ -49,7 +45,7 @@ def first_frames(schedule: Schedule, count: Number, lr: Number, carried: Sequenc
 
 def derived_on_host(function: Function, frame: Frame) -> Frame:
     k = SimpleNamespace(**{name: _as_numpy(value) for name, value in frame.items()})
-    _QUIET.copy().run(function, np, k)
+    QUIET.copy().run(function, np, k)
     return k.__dict__
 
 

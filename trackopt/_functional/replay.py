@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import repeat
-from operator import is_, methodcaller
+from operator import is_
 
 import numpy as np
 
@@ -21,8 +21,6 @@ from trackopt._state.leaves import GRADIENTS, GRADS
 from trackopt._state.tree import Tree
 from trackopt.backends.arrays import ARRAY_TYPES, Array, adapter_for
 from trackopt.backends.cpu.reader import reader_of
-
-_ITEM = methodcaller("item")
 
 
 class Replay:
@@ -42,6 +40,7 @@ class Replay:
         self.pick_numbers = picker([*self.number_keys, "format"])
         self.host = adapter_for(taken.state["step"])
         self.read_numbers = reader_of(self.host, self.pick_numbers(taken.state))
+        self.item = type(taken.state["step"]).item
         self.label_of_each: list[str] = []
 
     def _find_arrays(self, taken: Jobs, is_paired: bool) -> None:
@@ -85,7 +84,7 @@ class Replay:
             return None
         if arrays is None or self.host.why_traced(stored, False) or self.read_numbers(stored) is None:
             return None
-        numbers = [*map(_ITEM, stored)]
+        numbers = [*map(self.item, stored)]
         if numbers.pop() != FORMAT:
             return None
         for at in self.counts_at:
