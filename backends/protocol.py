@@ -11,12 +11,12 @@ from trackopt.backends.ir.signature import Signature
 
 # The values of a program's "scalar" nodes. It is one list if the tensors share them, and otherwise a float64 matrix
 # with a row for each tensor.
-Scalars = list[float] | np.ndarray
-Sums = Sequence[float]  # the first tensor's, in the order of `program.sums`, then the second tensor's, and so on
+ScalarValues = list[float] | np.ndarray
+SumValues = Sequence[float]  # the first tensor's, in the order of `program.sums`, then the second tensor's, and so on
 # A function that runs a kernel, and one that then gives its sums, or None if the program has none.
-# The first is the only one that may write. It must not fail, and after an interrupt it is called a second time,
-# when it must do only what is still left to do.
-Launch = tuple[Callable[[], object], Callable[[], Sums] | None]
+# The first is the only one that may write, and it must not fail. After an interrupt it is called a second time, even if
+# it had finished, and must not step again: compute in `bind`, and only copy in it, or note what it has done.
+Launch = tuple[Callable[[], object], Callable[[], SumValues] | None]
 
 
 class Task(NamedTuple):
@@ -43,7 +43,7 @@ class Task(NamedTuple):
 class Kernel(Protocol):
     """A compiled task. It is kept from step to step and shared between threads, so it must keep no array."""
 
-    def bind(self, arrays: list[Array], addresses: bytes, scalars: Scalars, idle: Sequence[int], /) -> Launch:
+    def bind(self, arrays: list[Array], addresses: bytes, scalars: ScalarValues, idle: Sequence[int], /) -> Launch:
         """Do all of one step's work that can fail, and write nothing.
 
         Args:

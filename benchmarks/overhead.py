@@ -117,7 +117,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     _common.print_table(["Step", "µs", "Adam by hand, µs", "Ratio"], rows)
     growth = {}
     for name, make in GROWING.items():
-        times = seconds([make(count) for count in args.counts], 1 + args.rounds // 10, 3)
+        times = [seconds([make(count)], 1 + args.rounds // 4, 1 + 1000 // count)[0] for count in args.counts]
         growth[name] = [own / count for own, count in zip(times, args.counts, strict=True)]
     rows = [[name, *[f"{1e6 * each:.2f}" for each in own]] for name, own in growth.items()]
     _common.print_table(["µs for each of", *[f"{count:,}" for count in args.counts]], rows)

@@ -19,7 +19,7 @@ import torch
 
 import trackopt
 import trackopt.torch
-from trackopt._functional.jobs import caches_of
+from trackopt._functional.jobs import remembered
 from trackopt.testing import Library
 from trackopt.testing._catalogue import catalogue
 from trackopt.testing._libraries import PATHS, probe
@@ -89,7 +89,7 @@ DISTURBED = {
 
 
 def contender_for(name: str, library: Library, path: str, load: Load) -> Contender:
-    caches_of.cache_clear()
+    remembered.cache_clear()
     if path == "peer":
         torch.compiler.reset()
         return PEERS[name](library, load)

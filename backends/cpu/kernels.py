@@ -17,7 +17,7 @@ from trackopt.backends.cpu import jit, threads
 from trackopt.backends.cpu.launcher import COUNTER_BYTES, Launcher, launcher_of
 from trackopt.backends.cpu.source import CHUNK, llvm_source
 from trackopt.backends.ir.signature import Chunks, Signature, cut, packed
-from trackopt.backends.protocol import Launch, Scalars, Sums, Task
+from trackopt.backends.protocol import Launch, ScalarValues, SumValues, Task
 
 # Waking a helper costs about as much as stepping this many values.
 VALUES_PER_THREAD = 2 * CHUNK
@@ -60,7 +60,7 @@ class Dense:
         self.is_shared = self.chunks.values >= 2 * VALUES_PER_THREAD
         self.has_one_chunk_each = self.chunks.first[-1] == len(task.places)
 
-    def bind(self, arrays: list[Array], addresses: bytes, scalars: Scalars, idle: Sequence[int]) -> Launch:
+    def bind(self, arrays: list[Array], addresses: bytes, scalars: ScalarValues, idle: Sequence[int]) -> Launch:
         chunks = self.chunks.without(idle) if idle else self.chunks
         numbers, stride = (self.pack_scalars(*scalars), 0) if type(scalars) is list else packed(scalars)
         scratch = bytearray(self.n_bytes)
@@ -74,7 +74,7 @@ class Dense:
             return work, partial(self.unpack_partials, scratch)
         return work, partial(self._totals, chunks, scratch)
 
-    def _totals(self, chunks: Chunks, scratch: bytearray) -> Sums:
+    def _totals(self, chunks: Chunks, scratch: bytearray) -> SumValues:
         partials = np.frombuffer(scratch, count=chunks.first[-1] * self.n_sums, offset=COUNTER_BYTES)
         return chunks.totals(partials.reshape(-1, self.n_sums))
 
@@ -102,7 +102,7 @@ class Strided:
         self.n_loads, self.n_sums = len(signature.loads), len(signature.program.sums)
         self.per_block = signature.per_block if signature.program.is_blocked else None
 
-    def bind(self, arrays: list[Array], addresses: bytes, scalars: Scalars, idle: Sequence[int]) -> Launch:
+    def bind(self, arrays: list[Array], addresses: bytes, scalars: ScalarValues, idle: Sequence[int]) -> Launch:
         numbers, at = packed(scalars)[0], memoryview(addresses).cast("Q")
         views = [layout.bits_at(at[place]) for layout, place in zip(self.layouts, self.places, strict=True)]
         buffers = [_BUFFERS.by_operand[place].view(view.dtype) for place, view in enumerate(views)]

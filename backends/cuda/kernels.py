@@ -13,7 +13,7 @@ from trackopt.backends.arrays.cupy import CUPY
 from trackopt.backends.arrays.layout import Layout
 from trackopt.backends.cuda import source
 from trackopt.backends.ir.signature import Signature, cut, packed
-from trackopt.backends.protocol import Launch, Scalars, Sums, Task
+from trackopt.backends.protocol import Launch, ScalarValues, SumValues, Task
 
 
 @cache
@@ -68,10 +68,10 @@ class Dense(_Kernel):
         with self.context():
             self.kernel.compile()  # now, so that a failure comes before any write
 
-    def bind(self, arrays: list[Array], addresses: bytes, scalars: Scalars, idle: Sequence[int]) -> Launch:
+    def bind(self, arrays: list[Array], addresses: bytes, scalars: ScalarValues, idle: Sequence[int]) -> Launch:
         return self.bind_operands(self.operand_addresses(addresses), scalars, idle)
 
-    def bind_operands(self, addresses: np.ndarray, scalars: Scalars, idle: Sequence[int]) -> Launch:
+    def bind_operands(self, addresses: np.ndarray, scalars: ScalarValues, idle: Sequence[int]) -> Launch:
         numbers, scalar_stride = packed(scalars)
         chunks = self.chunks.without(idle) if idle else self.chunks
         blocks, n_sums = chunks.first[-1], len(self.signature.program.sums)
@@ -80,7 +80,7 @@ class Dense(_Kernel):
             table = cupy.asarray(np.frombuffer(chunks.table + addresses.tobytes() + numbers, np.int64))
             partials = cupy.empty((blocks, n_sums), np.float64)
 
-        def sums() -> Sums:
+        def sums() -> SumValues:
             with self.context():
                 return chunks.totals(partials.get())
 
@@ -96,7 +96,7 @@ class Strided(_Kernel):
         self.dense = Dense(task) if program.sums or program.is_blocked else None
         self.is_compiled = False
 
-    def bind(self, arrays: list[Array], addresses: bytes, scalars: Scalars, idle: Sequence[int]) -> Launch:
+    def bind(self, arrays: list[Array], addresses: bytes, scalars: ScalarValues, idle: Sequence[int]) -> Launch:
         with self.context():
             arrays = list(map(_view, self.layouts, self.operand_addresses(addresses).tolist()))
             if self.dense:
@@ -110,7 +110,7 @@ class Strided(_Kernel):
                 self.is_compiled = True
         return self.once(kernel, np.True_, *arguments), None
 
-    def _on_copies(self, dense: Dense, arrays: list[Array], scalars: Scalars) -> Launch:
+    def _on_copies(self, dense: Dense, arrays: list[Array], scalars: ScalarValues) -> Launch:
         n_loads = len(self.signature.loads)
         copies = list(map(cupy.ascontiguousarray, arrays[:n_loads]))
         copies += [a if a.flags.c_contiguous else cupy.empty(a.shape, a.dtype) for a in arrays[n_loads:]]

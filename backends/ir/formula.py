@@ -7,44 +7,40 @@ from typing import NamedTuple
 Compute = Callable[[Sequence[float]], float]  # from the values of the fields
 
 
-class Guard(NamedTuple):
+class Assumption(NamedTuple):
     """A test of the fields that a trace has depended on. The trace serves the values that give the same outcome."""
 
     test: Callable[[Sequence[float]], object]
     outcome: bool
-
-    def holds(self, values: Sequence[float]) -> bool:
-        try:
-            return bool(self.test(values)) is self.outcome
-        except (ArithmeticError, ValueError):  # these values take another branch, before they come to this test
-            return False
 
 
 class Inputs:
     """The float fields during one trace.
 
     Attributes:
-        guards: What other values must satisfy.
+        assumptions: What other values must satisfy.
         followed: The positions of the fields that the rule has computed with or compared.
+        is_faithful: False if the rule has noticed that its fields are not floats.
     """
 
     def __init__(self, values: Sequence[float]) -> None:
         self.values = values
-        self.guards: list[Guard] = []
+        self.assumptions: list[Assumption] = []
         self.followed: set[int] = set()
+        self.is_faithful = True
 
     def formula(self, position: int) -> "Formula":
         return Formula(self, operator.itemgetter(position), position)
 
     def outcome_of(self, test: Callable[[Sequence[float]], object]) -> bool:
         outcome = bool(test(self.values))
-        self.guards.append(Guard(test, outcome))
+        self.assumptions.append(Assumption(test, outcome))
         return outcome
 
     def pin(self, compute: Compute) -> float:
         """The present value of a formula, which the trace now holds for alone."""
         value = compute(self.values)
-        self.guards.append(Guard(lambda values: compute(values) == value, True))
+        self.assumptions.append(Assumption(lambda values: compute(values) == value, True))
         return value
 
 
@@ -80,7 +76,7 @@ def _comparison(function: Callable[[float, float], bool]) -> Callable[["Formula"
 class Formula:
     """A number as a function of the fields, in float64.
 
-    Arithmetic gives another formula, and a comparison or an `if` records a guard. Any other use pins the value.
+    Arithmetic gives another formula, and a comparison or an `if` records an assumption. Any other use pins the value.
     """
 
     __array_ufunc__ = None
@@ -113,8 +109,8 @@ class Formula:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """`isinstance` asks for it. The answer is not a float's, so the branch taken says nothing of other values."""
-        self.pinned()
+        """`isinstance` asks for it, and would take another branch than for a float."""
+        self.inputs.is_faithful = False
         return Formula
 
 

@@ -17,6 +17,9 @@ COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_e
 LOGIC = ("logical_and", "logical_or", "logical_xor")
 LIBM = ("exp", "expm1", "log", "log1p", "log2", "log10", "sin", "cos", "tan", "atan", "tanh", "floor", "ceil")
 LIBM_BINARY = ("pow", "atan2", "hypot", "copysign", "fmod")
+_ARITHMETIC = ("add", "subtract", "multiply", "divide")
+# All that a rule's program can have, besides its leaves and a codec's words
+OPERATIONS = (*_ARITHMETIC, "negative", "abs", "sqrt", *COMPARISONS, *LOGIC, "where", *LIBM, *LIBM_BINARY)
 REDUCTIONS = ("max", "sum")  # over a sample's classes, in the programs of losses alone
 # With conditions and integers alone, these give integers.
 _INTEGRAL = ("add", "subtract", "multiply", "negative", "abs", "where")
@@ -253,7 +256,7 @@ class Tracer:
             return lambda a, b: self.emit(op, self._bool(a), self._bool(b), kind=bool)
         if op in COMPARISONS:
             return lambda a, b: self.emit(op, self._float(a), self._float(b), kind=bool)
-        if op in ("add", "subtract", "multiply", "divide", *LIBM_BINARY):
+        if op in (*_ARITHMETIC, *LIBM_BINARY):
             return lambda a, b: self._arithmetic(op, a, b)
         if op in ("negative", "abs", "sqrt", *LIBM):
             return lambda a: self._arithmetic(op, a)

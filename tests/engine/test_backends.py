@@ -10,16 +10,14 @@ from tests.support.backend import values
 from tests.support.interpreter import Interpreted, Interpreter
 from trackopt._engine import backends, reference
 from trackopt._engine.kernels import Kernels
-from trackopt._functional.jobs import caches_of
 from trackopt.testing._catalogue import catalogue
 
 
 @pytest.fixture(autouse=True)
-def _with_the_interpreter(monkeypatch):
-    monkeypatch.setattr(backends, "BACKENDS", [Kernels(Interpreter()), *backends.BACKENDS])
-    caches_of.cache_clear()
+def _with_the_interpreter():
+    backends.BACKENDS.insert(0, Kernels(Interpreter()))
     yield
-    caches_of.cache_clear()
+    del backends.BACKENDS[0]
 
 
 @pytest.mark.parametrize("name", catalogue())
@@ -55,5 +53,6 @@ def test_it_serves_a_library_that_had_no_kernel(monkeypatch):
 
 def test_what_it_declines_goes_to_the_next():
     assert [to.SGD().backend(x) for x in (np.ones(1, np.float16), torch.ones(1))] == ["llvm", "llvm"]
+    assert to.Compact(to.Adam()).backend(np.ones(2000)) == "llvm"
     assert backends.BACKENDS[-1] is reference.REFERENCE
     assert "does not know torch" in to.SGD().backend(torch.ones(1, device="meta"))

@@ -185,6 +185,22 @@ def test_one_rule_replays_several_models_in_turn(monkeypatch):
     assert [x[0] for _, x in runs] == [-6.125] * 3
 
 
+def test_a_new_rule_for_each_step_is_replayed(monkeypatch):
+    x = np.zeros(2)
+    state, _ = to.SGD(1.0, 0.5).step_inplace(to.SGD(1.0, 0.5).init(x), x, np.ones(2))
+    monkeypatch.setattr(engine, "step", None)
+    to.SGD(2.0, 0.25, maximize=True).step_inplace(state, x, np.ones(2))
+    assert x.tolist() == [0.5, 0.5]
+
+
+def test_another_order_of_keys_is_replayed_and_kept(monkeypatch):
+    rule, x = to.SGD(1.0), {"a": np.zeros(1), "b": [np.zeros(1)]}
+    state, _ = rule.step(rule.init(x), x, x)
+    monkeypatch.setattr(engine, "step", None)
+    _, moved = rule.step(state, dict(reversed(x.items())), {"b": [np.ones(1)], "a": np.full(1, 2.0)})
+    assert list(moved.items()) == [("b", [-1]), ("a", -2)]
+
+
 def test_a_replay_keeps_the_graph_of_tensors_under_autograd():
     rule, x, g = to.SGD(0.5), torch.ones(2), torch.ones(2)
     state = rule.init(x)

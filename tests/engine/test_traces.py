@@ -5,6 +5,7 @@ import math
 import weakref
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from functools import cached_property
 from random import Random
 
 import numpy as np
@@ -260,3 +261,57 @@ def test_no_cache_keeps_a_model_alive(wrap):
         assert not any(reference() is not None for reference in gone)
     finally:
         gc.enable()
+
+
+@dataclass(frozen=True)
+class Roundabout(to.Rule):
+    """Reaches its fields in ways that agree with a wrong trace at first."""
+
+    size: Enum
+    a: float = 1.0
+    options: dict = field(default_factory=lambda: {"boost": 1.0})
+    lr: float = 1.0
+
+    @cached_property
+    def half(self):
+        return self.a / 2
+
+    def inverse(self):
+        try:
+            return 1 / (self.a - 2)
+        except ZeroDivisionError:
+            return 7.0
+
+    def scalars(self, xp, k):
+        k.size = self.size.value[0](self)
+
+    def update(self, xp, k, x, g, s):
+        return x - (k.size + 10 * self.size.value[0](self)) * g
+
+
+class Size(Enum):
+    CACHED = (lambda rule: rule.half,)
+    BEHIND_ISINSTANCE = (lambda rule: rule.options["boost"] if isinstance(rule.a, float) else 1.0,)
+    BEHIND_TYPE = (lambda rule: (rule.a if type(rule.a) is float else 1.0) * rule.a,)
+    FROM_VARS = (lambda rule: vars(rule).get("a", 1.0),)
+    DICT_FROM_VARS = (lambda rule: vars(rule).get("options", {"boost": 1.0})["boost"],)
+    CAUGHT = (lambda rule: rule.inverse(),)
+
+
+@pytest.mark.parametrize("size", Size)
+def test_no_way_of_reading_a_field_leaves_it_stale(size):
+    x, g = np.zeros(1), np.ones(1)
+    state = Roundabout(size).init(x)
+    for a in (1.0, 2.0, 3.0):
+        rule = Roundabout(size, a)
+        for rule.options["boost"] in (1.0, 2.0, 3.0):
+            assert rule.step(state, x, g)[1] == -11 * size.value[0](rule)
+        assert rule.backend(x) == "llvm"
+
+
+def test_a_second_run_of_one_rule_sees_a_changed_global():
+    scale, x = [1.0], np.zeros(1)
+    rule = rule_with(lambda xp, k, x, g, s: x - k.c - scale[0], scalars=lambda self, xp, k: setattr(k, "c", scale[0]))
+    for scale[0] in (1.0, 2.0):
+        state = rule.init(x)
+        assert [rule.step(state, x, x)[1] for _ in range(3)] == [-2 * scale[0]] * 3

@@ -136,3 +136,14 @@ def test_mixing_keeps_full_precision_where_tf32_is_allowed():
         with torch.autocast("cpu", enabled=precision == "medium"):
             ends.append(rule.step(rule.init(x), x, x)[1])
     torch.testing.assert_close(*ends, rtol=1e-6, atol=1e-6)
+
+
+def test_a_norm_under_autograd_takes_every_label_off_its_kernel():
+    rule = to.Guarded(to.Routed({"a": to.SGD(1.0), "b": to.SGD(1.0)}, lambda path, x: path), 1.0)
+    params, grads = (
+        {"a": torch.zeros(3), "b": torch.zeros(1)},
+        {"a": torch.ones(3), "b": torch.ones(1).requires_grad_()},
+    )
+    moved = rule.step(rule.init(params), params, grads)[1]["a"]
+    moved.sum().backward()
+    assert (moved.tolist(), grads["b"].grad.item()) == ([-0.5] * 3, 0.375)

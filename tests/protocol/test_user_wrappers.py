@@ -131,3 +131,30 @@ def test_what_the_base_class_cannot_know_is_refused():
 def test_mistakes_are_named(namespace, message):
     with pytest.raises(TypeError, match=message):
         dataclass(frozen=True)(type("Mine", (to.Wrapper,), namespace))()
+
+
+def test_each_hook_that_is_defined_runs_once():
+    @dataclass(frozen=True)
+    class Counting(to.Wrapper):
+        rule: to.Rule
+        is_early: bool
+
+        own_carried = {"calls": 0.0, "squares": 0.0}  # noqa: RUF012
+        sums_over = "all"
+
+        @property
+        def before(self):
+            return [to.Numbers(self.scalars)] if self.is_early else []
+
+        def scalars(self, xp, k):
+            k.calls = k.calls + 1
+
+        def sums(self, xp, k, x, g, s):
+            return {"gg": (g, g)}
+
+        def settle(self, xp, k):
+            k.squares = k.squares + k.gg
+
+    for rule in (Counting(to.SGD(), is_early) for is_early in (False, True)):
+        state, _ = rule.step(rule.init(np.ones(2)), np.ones(2), np.ones(2))
+        assert (state["scalar/calls"], state["scalar/squares"]) == (1, 2)

@@ -18,7 +18,7 @@ def test_whole_trajectory(xp, name):
 
 def test_every_rule_has_an_oracle():
     public = {kind for kind in vars(to).values() if isinstance(kind, type) and issubclass(kind, to.Rule)}
-    assert oracles.kinds() == public - {to.Rule, to.Compact}  # it has no maths
+    assert oracles.kinds() == public - {to.Rule, to.Wrapper, to.Compact}  # they have no maths
 
 
 @pytest.mark.parametrize(

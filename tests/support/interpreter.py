@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from trackopt.backends.ir.trace import OPERATIONS
+
 
 class Interpreter:
     name = "interpreter"
@@ -48,5 +50,6 @@ class Interpreted:
                 elif op == "scalar":
                     values.append(adapter.xp.asarray(float(scalars[operands[0]]), dtype=adapter.dtype(dtype)))
                 else:
+                    assert op in OPERATIONS
                     values.append(getattr(adapter.xp, op)(*[values[node] for node in operands]))
         return values

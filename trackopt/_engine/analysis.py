@@ -2,8 +2,8 @@
 
 from trackopt._engine import sharing
 from trackopt._engine.element import NEW
+from trackopt._engine.lowered import lowered_stage, schedule_of
 from trackopt._engine.numbers import derived_on_host, first_frames
-from trackopt._engine.programs import programs_of, schedule_of
 from trackopt._engine.schedule import Map, Reduce, Scalars, Whole
 from trackopt._engine.traces import Trace, Untraced, storage_of
 from trackopt._recipe.recipe import Recipe, Stage
@@ -23,15 +23,15 @@ def trace_all_segments(recipe: Recipe, stage: Stage = "step", codec: Codec = EXA
     """The trace of each `Map` and `Reduce` of a stage, or why one of them has none."""
     if recipe.source.is_traced:
         return Untraced("a hyperparameter is being traced")
-    programs, columns, traces = programs_of(recipe, stage), first_columns(recipe, stage), []
-    frames = first_frames(programs.schedule, 0, 1.0, list(map(float, recipe.carried.values())))
-    for operation in programs.schedule.operations:
+    lowered, columns, traces = lowered_stage(recipe, stage), first_columns(recipe, stage), []
+    frames = first_frames(lowered.schedule, 0, 1.0, list(map(float, recipe.carried.values())))
+    for operation in lowered.schedule.operations:
         if isinstance(operation, Scalars):
             frames.append(derived_on_host(operation.derive.pass_in(recipe).function, frames[operation.derive.frame]))
         elif isinstance(operation, Whole):  # it may set any scratch array
             columns = tuple(dict.fromkeys([*columns, *[NEW + name for name in recipe.scratch]]))
         elif isinstance(operation, Map | Reduce):
-            trace = programs.segment_trace(recipe, operation, frames, storage_of(columns, (codec,)))
+            trace = lowered.segment_trace(recipe, operation, frames, storage_of(columns, (codec,)))
             if isinstance(trace, Untraced):
                 return trace
             traces.append(trace)
@@ -44,11 +44,9 @@ def trace_all_segments(recipe: Recipe, stage: Stage = "step", codec: Codec = EXA
 
 def why_not_elementwise(recipe: Recipe) -> str | None:
     """Why one of a step's elementwise passes cannot be traced."""
-    kept = recipe.source.kept
-    if "why not elementwise" not in kept:
-        traces = trace_all_segments(recipe)
-        kept["why not elementwise"] = traces.reason if isinstance(traces, Untraced) else None
-    return kept["why not elementwise"]
+    traces = recipe.source.kept.get("segments") or trace_all_segments(recipe)
+    recipe.source.kept["segments"] = traces
+    return traces.reason if isinstance(traces, Untraced) else None
 
 
 def only_adds_to_params(recipe: Recipe) -> bool:
@@ -70,10 +68,14 @@ def only_adds_to_params(recipe: Recipe) -> bool:
 
 
 def begin_run(recipe: Recipe) -> None:
-    """Refuse a rule that is not pure. Shared traces are forgotten, in case a global variable has changed."""
-    if not recipe.source.kept:
-        sharing.variants_of.cache_clear()
-    trace_all_segments(recipe)
+    """Forget all traces, in case a global variable has changed. At its first run, refuse a rule that is not pure."""
+    kept = recipe.source.kept
+    is_known_pure = "is pure" in kept
+    kept.clear()
+    sharing.variants_of.cache_clear()
+    if not is_known_pure:
+        trace_all_segments(recipe)
+    kept["is pure"] = True
 
 
 def reads_mutable_fields(recipe: Recipe) -> bool:

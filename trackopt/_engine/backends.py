@@ -2,7 +2,7 @@
 
 from trackopt._engine.kernels import Kernels
 from trackopt._engine.reference import REFERENCE
-from trackopt._engine.run import Backend, Binding
+from trackopt._engine.run import Backend, CompiledPlan
 from trackopt._state.codecs import PARAMS
 from trackopt._state.leaves import Leaves
 from trackopt.backends.arrays import Adapter, Array
@@ -33,19 +33,21 @@ def rows_by_device(adapter: Adapter, params: list[Array]) -> list[list[int]]:
     return list(rows.values())
 
 
-def bind_leaves(leaves: Leaves, inplace: bool) -> Binding | None:
-    """A binding for checked arrays. There is none if the reference has to serve any of them, which then serves all."""
+def compiled_plan_for(leaves: Leaves, inplace: bool) -> CompiledPlan | None:
+    """For checked arrays. There is none if the reference has to serve any of them, since it then serves all."""
     if leaves.adapter.why_traced(leaves.arrays(), inplace):
         return None
     chosen = []
     for rows in rows_by_device(leaves.adapter, leaves.columns[PARAMS]):
         arrays = [column[row] for column in leaves.columns.values() for row in rows if column[row] is not None]
         chosen.append((backend_for(leaves.adapter, arrays), rows))
-    return None if any(backend is REFERENCE for backend, _ in chosen) else Binding(leaves, inplace, chosen)
+    return None if any(backend is REFERENCE for backend, _ in chosen) else CompiledPlan(leaves, inplace, chosen)
 
 
-def addresses_if_bound(binding: Binding | None, leaves: Leaves, arrays: list[Array], inplace: bool) -> bytes | None:
-    """The addresses of the leaves' arrays, if they would pass the same checks as those of an earlier binding."""
-    if binding is None or binding.inplace != inplace or binding.plan.columns != [*leaves.columns]:
+def addresses_if_planned(
+    compiled: CompiledPlan | None, leaves: Leaves, arrays: list[Array], inplace: bool
+) -> bytes | None:
+    """The addresses of the leaves' arrays, if they would pass the same checks as those of an earlier plan."""
+    if compiled is None or compiled.inplace != inplace or compiled.plan.columns != [*leaves.columns]:
         return None
-    return None if leaves.adapter.why_traced(arrays, inplace) else binding.read_addresses(arrays)
+    return None if leaves.adapter.why_traced(arrays, inplace) else compiled.read_addresses(arrays)

@@ -5,8 +5,8 @@ from functools import partial
 
 from trackopt._engine import operations
 from trackopt._engine.commit import Write, commit
-from trackopt._engine.overlap import WrittenMemory, has_null_address
-from trackopt._engine.programs import programs_of
+from trackopt._engine.lowered import lowered_stage
+from trackopt._engine.overlap import Located, WrittenMemory, has_null_address
 from trackopt._engine.run import Run
 from trackopt._engine.schedule import Map, Operation, Reduce, Scalars, Skip, Whole
 
@@ -15,44 +15,51 @@ Record = Callable[[Sequence[Run]], list[Write]]  # a front's own writes, such as
 
 
 class Bound:
-    """All that was decided for some runs which have begun. It keeps no array and no rule, and never changes.
+    """All that was decided for some runs which have begun. It keeps no array and no rule, and threads may share it.
 
     Args:
         memory: What a step in place writes.
     """
 
     def __init__(self, runs: Sequence[Run], memory: WrittenMemory | None) -> None:
-        self.adapter, self.stage, self.inplace = runs[0].adapter, runs[0].programs.stage, runs[0].inplace
-        self.jobs = [(run.binding, run.programs) for run in runs]
+        self.adapter, self.stage, self.inplace = runs[0].adapter, runs[0].lowered.stage, runs[0].inplace
+        self.jobs = [(run.compiled, run.lowered) for run in runs]
         self.memory, self.actions = memory, _actions(runs)
 
     @property
     def can_run_again(self) -> bool:
-        """On the reference it cannot, since no binding tells whether new arrays are like the old."""
-        return all(binding is not None for binding, _ in self.jobs)
+        """On the reference it cannot, since no plan tells whether new arrays are like the old."""
+        return all(compiled is not None for compiled, _ in self.jobs)
 
-    def fits(self, runs: Sequence[Run]) -> bool:
-        """Whether these runs have the same schedules and layouts, and pass every check. It reads their addresses.
+    def admit(self, runs: Sequence[Run]) -> bool:
+        """Give each run its plan and its addresses, if all have the same schedules and layouts and pass every check.
 
-        Their hyperparameters and arrays may be new.
+        Their hyperparameters and arrays may be new. If it says False, the step has to be taken from scratch.
         """
-        adapter, memory = self.adapter, self.memory
-        for job, (binding, known) in enumerate(self.jobs):
+        adapter, memory, is_memory_safe = self.adapter, self.memory, True
+        for job, (compiled, known) in enumerate(self.jobs):
             run = runs[job]
-            programs = run.recipe.source.kept.get(self.stage)
-            if programs is not known:
-                programs = programs_of(run.recipe, self.stage)
-                if programs.schedule != known.schedule or run.recipe.has_shaped_slots or run.recipe.source.is_traced:
+            lowered = run.recipe.source.kept.get(self.stage)
+            if lowered is not known:
+                lowered = lowered_stage(run.recipe, self.stage)
+                if lowered.schedule is not known.schedule or run.recipe.has_shaped_slots or run.recipe.source.is_traced:
                     return False
-            if binding is None or adapter.why_traced(run.arrays, self.inplace):
+            if compiled is None or adapter.why_traced(run.arrays, self.inplace):
                 return False
-            addresses = binding.read_addresses(run.arrays)
-            if addresses is None or has_null_address(binding.plan, addresses):
+            addresses = compiled.read_addresses(run.arrays)
+            if addresses is None or has_null_address(compiled.plan, addresses):
                 return False
             if memory is not None and not memory.is_safe_for(job, addresses, run.idle):
-                return False
-            run.programs, run.binding, run.addresses = programs, binding, addresses
-        return True
+                is_memory_safe = False
+            run.lowered, run.compiled, run.addresses = lowered, compiled, addresses
+        return is_memory_safe or self._admit_other_memory(runs)
+
+    def _admit_other_memory(self, runs: Sequence[Run]) -> bool:
+        """A step in place may be on another model with the same layouts."""
+        assert self.memory is not None
+        jobs = [Located(run.leaves, plan, run.addresses) for run, plan in zip(runs, self.memory.plans, strict=True)]
+        self.memory = memory = WrittenMemory(jobs)
+        return all(memory.is_safe_for(job, run.addresses, run.idle) for job, run in enumerate(runs))
 
     def run(self, runs: Sequence[Run], record: Record | None = None) -> None:
         """Take a step with runs that fit, and whose numbers are on the host. It happens whole or not at all."""
@@ -77,9 +84,12 @@ class Bound:
 
 
 def _actions(runs: Sequence[Run]) -> list[Action]:
-    """The operations of all jobs in one order. Those that several jobs share come when all have reached them."""
+    """The operations of all jobs in one order. Those that several jobs share come when all have reached them.
+
+    Jobs share an operation if they are in one pool at its level. See `Route.pools`.
+    """
     actions: list[Action] = []
-    remaining = [list(reversed(run.programs.schedule.operations)) for run in runs]
+    remaining = [list(reversed(run.lowered.schedule.operations)) for run in runs]
     waiting = list(range(len(runs)))
     while waiting:
         for job in waiting:

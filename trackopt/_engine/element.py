@@ -76,9 +76,10 @@ class Element(ABC):
 
         It belongs at the start of the step. In the last segment it needs no array for its results.
         """
-        newest, self.values = self.values, {**self.values, **self.replaced}
+        newest = self.values
+        self.values = {**newest, **self.replaced}  # as they were before this step
         self._run(passes, frames)
-        self.changed.pop(PARAMS, None)
+        self.changed.pop(PARAMS, None)  # the point itself is not wanted
         self.values = {**newest, **self.changed}
 
     def arguments(self, level: int) -> tuple[Array, Grads, Scope]:

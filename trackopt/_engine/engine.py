@@ -6,12 +6,12 @@ from math import prod
 from typing import NamedTuple
 
 from trackopt._engine import overlap
-from trackopt._engine.backends import addresses_if_bound, bind_leaves
+from trackopt._engine.backends import addresses_if_planned, compiled_plan_for
 from trackopt._engine.bound import Bound, Record
 from trackopt._engine.commit import Write, commit
+from trackopt._engine.lowered import lowered_stage
 from trackopt._engine.overlap import Located, WrittenMemory
-from trackopt._engine.programs import programs_of
-from trackopt._engine.run import Binding, Run
+from trackopt._engine.run import CompiledPlan, Run
 from trackopt._engine.sparse import Gathered, made_dense, sparse_rows
 from trackopt._recipe.recipe import Number, Route, Stage
 from trackopt._state.codecs import PARAMS
@@ -22,11 +22,11 @@ from trackopt.backends.arrays import Array
 class Cache:
     """What a job's next step can use again, if its arrays are laid out alike."""
 
-    binding: Binding | None = None
+    compiled: CompiledPlan | None = None
     memory: WrittenMemory | None = None
 
     def fits(self, leaves: Leaves, inplace: bool) -> bool:
-        return addresses_if_bound(self.binding, leaves, leaves.arrays(), inplace) is not None
+        return addresses_if_planned(self.compiled, leaves, leaves.arrays(), inplace) is not None
 
 
 def cache_if_large(leaves: Leaves) -> Cache | None:
@@ -108,22 +108,22 @@ def _is_on_host(job: Job) -> bool:
 
 def _run_of(job: Job, stage: Stage) -> Run:
     run = Run(job.route, job.leaves.arrays(), job.count, job.lr, job.carried, job.idle)
-    run.leaves, run.programs = job.leaves, programs_of(run.recipe, stage)
+    run.leaves, run.lowered = job.leaves, lowered_stage(run.recipe, stage, job.leaves.adapter.is_compiling())
     return run
 
 
 def _begun_if_known(job: Job, inplace: bool, stage: Stage) -> Run | None:
-    """Arrays that fit the last step's binding have passed their checks."""
-    binding = job.cache.binding if job.cache else None
-    if binding is None or not _is_on_host(job):
+    """Arrays that fit the last step's plan have passed their checks."""
+    compiled = job.cache.compiled if job.cache else None
+    if compiled is None or not _is_on_host(job):
         return None
     run = _run_of(job, stage)
-    addresses = addresses_if_bound(binding, job.leaves, run.arrays, inplace)
+    addresses = addresses_if_planned(compiled, job.leaves, run.arrays, inplace)
     if addresses is None:
         return None
     if run.recipe.has_shaped_slots:  # those shapes can depend on hyperparameters
         check(run.recipe, job.leaves, inplace)
-    run.binding, run.addresses = binding, addresses
+    run.compiled, run.addresses = compiled, addresses
     run.begin(job.leaves.adapter, inplace, on_host=True)
     return run
 
@@ -134,8 +134,8 @@ def _begun(job: Job, inplace: bool, stage: Stage) -> Run:
         return run
     check(job.route.recipe, job.leaves, inplace)
     run, on_host = _run_of(job, stage), _is_on_host(job)
-    if job.cache is not None and on_host and (binding := bind_leaves(job.leaves, inplace)) is not None:
-        job.cache.binding = run.binding = binding
+    if job.cache is not None and on_host and (compiled := compiled_plan_for(job.leaves, inplace)) is not None:
+        job.cache.compiled = run.compiled = compiled
         run.addresses = array("Q", job.leaves.adapter.addresses(run.arrays)).tobytes()
     run.begin(job.leaves.adapter, inplace, on_host)
     return run
@@ -143,10 +143,10 @@ def _begun(job: Job, inplace: bool, stage: Stage) -> Run:
 
 def _has_virtual_zeros(run: Run) -> bool:
     """Refuse an array that has no memory, unless it is a gradient that stands for zeros."""
-    if run.binding is None or not overlap.has_null_address(run.binding.plan, run.addresses):
+    if run.compiled is None or not overlap.has_null_address(run.compiled.plan, run.addresses):
         return False
-    for place in overlap.places_without_memory(run.binding.plan, run.addresses):
-        name, row = run.binding.plan.cells[place]
+    for place in overlap.places_without_memory(run.compiled.plan, run.addresses):
+        name, row = run.compiled.plan.cells[place]
         if name not in GRADIENTS or not run.adapter.is_virtual_zero(run.arrays[place]):
             raise ValueError(f"{run.leaves.label(name, row)} has no memory: its storage was freed")
     return True
@@ -157,7 +157,7 @@ def _written_memory(runs: list[Run], gathered: list[Gathered], cache: Cache) -> 
     jobs: list[Located] = []
     idle: list[Collection[int]] = []
     for run in runs:
-        job = Located(run.leaves, run.binding.plan, run.addresses) if run.binding else overlap.located(run.leaves)
+        job = Located(run.leaves, run.compiled.plan, run.addresses) if run.compiled else overlap.located(run.leaves)
         if job is not None:
             jobs.append(job)
             idle.append(run.idle)

@@ -18,7 +18,7 @@ from trackopt.backends.arrays.layout import Layout
 from trackopt.backends.cpu.reader import reader_of
 from trackopt.backends.ir.signature import Signature
 from trackopt.backends.ir.trace import Program
-from trackopt.backends.protocol import Compiler, Kernel, Launch, Sums, Task
+from trackopt.backends.protocol import Compiler, Kernel, Launch, SumValues, Task
 
 
 class Kernels:
@@ -160,7 +160,7 @@ class _Calls:
             waits.append(wait)
         return partial(self._sums, waits)
 
-    def _sums(self, waits: list[Callable[[], Sums] | None]) -> NamedSums:
+    def _sums(self, waits: list[Callable[[], SumValues] | None]) -> NamedSums:
         if self.is_one_call and waits[0] is not None:
             return self.sum_names, waits[0]()
         sums = np.zeros((self.n_rows, len(self.sum_names)))

@@ -6,14 +6,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from trackopt._engine import numbers
-from trackopt._engine.backends import addresses_if_bound, bind_leaves
+from trackopt._engine.backends import addresses_if_planned, compiled_plan_for
 from trackopt._engine.commit import commit
 from trackopt._engine.element import NEW
 from trackopt._engine.numbers import Frame, is_set
 from trackopt._engine.plan import exact_storage
-from trackopt._engine.programs import Derive
 from trackopt._engine.reference import REFERENCE, ArrayLeaf, as_columns, context_of, on_each_leaf
-from trackopt._engine.run import Binding, Executable, NamedSums, Run
+from trackopt._engine.run import CompiledPlan, Executable, NamedSums, Run
 from trackopt._engine.schedule import Map, Reduce, Scalars, Skip, Whole
 from trackopt._engine.traces import Trace, Untraced
 from trackopt._recipe.recipe import Number
@@ -21,7 +20,6 @@ from trackopt._state.leaves import GRADIENTS, Columns
 from trackopt.backends.arrays import Array
 
 _ON_REFERENCE: Sequence[Executable] = (REFERENCE,)
-_UNKNOWN: Derive = dict
 
 
 def run_scalars(job: int, operation: Scalars, runs: Sequence[Run]) -> None:
@@ -30,17 +28,17 @@ def run_scalars(job: int, operation: Scalars, runs: Sequence[Run]) -> None:
         return
     frames = run.frames
     frame = frames[operation.derive.frame]
-    if run.is_compiled:
-        derive = run.programs.compiled_scalars.get(operation.number, _UNKNOWN)
-        if derive is _UNKNOWN:
-            derive = run.programs.compile_scalars(run.recipe, operation, frames)
+    if run.has_plain_numbers:
+        derive = run.lowered.compiled_scalars.get(operation.number)
+        if derive is None and operation.number not in run.lowered.compiled_scalars:
+            derive = run.lowered.compile_scalars(run.recipe, operation, frames)
         try:
             if derive is not None:
                 frames.append(derive(frame))
                 return
         except (ArithmeticError, ValueError):  # NumPy goes on with inf or NaN, as a kernel would
             pass
-        run.is_compiled = False
+        run.has_plain_numbers = False
     function = operation.derive.pass_in(run.recipe).function
     if run.on_host:
         frames.append(numbers.derived_on_host(function, frame))
@@ -65,35 +63,35 @@ def run_skip(job: int, operation: Skip, runs: Sequence[Run]) -> None:
         run.skipped = run.has_stopped = True
 
 
-def _compiled(run: Run, segment: Map | Reduce) -> tuple[Trace | Untraced, Sequence[Executable]]:
+def _executables_for(run: Run, segment: Map | Reduce) -> tuple[Trace | Untraced, Sequence[Executable]]:
     """A segment's trace, and what runs it on the run's arrays."""
-    binding, programs = run.binding, run.programs
-    if binding is None:
+    compiled, lowered = run.compiled, run.lowered
+    if compiled is None:
         if run.adapter.is_compiling():
             return Untraced("a compiler would read the tracer"), _ON_REFERENCE
-        return programs.segment_trace(run.recipe, segment, run.frames, exact_storage(run.leaves)), _ON_REFERENCE
-    storage = binding.plan.storage
-    trace = programs.compiled_segments.get((segment.number, storage)) if run.is_compiled else None
+        return lowered.segment_trace(run.recipe, segment, run.frames, exact_storage(run.leaves)), _ON_REFERENCE
+    storage = compiled.plan.storage
+    trace = lowered.compiled_segments.get((segment.number, storage)) if run.has_plain_numbers else None
     if trace is None:
-        trace = programs.segment_trace(run.recipe, segment, run.frames, storage, run.is_compiled)
+        trace = lowered.segment_trace(run.recipe, segment, run.frames, storage, run.has_plain_numbers)
     if type(trace) is not Trace:
         return trace, _ON_REFERENCE
-    return trace, binding.executables.get(trace.programs) or binding.compile(
+    return trace, compiled.executables.get(trace.programs) or compiled.compile(
         trace, type(segment) is Map and segment.is_last
     )
 
 
-def _go_on_with(run: Run, columns: Columns, after: Map | Whole, binding: Binding | None) -> None:
-    """Take an operation's new arrays, and bind them if `binding` has served the ones before."""
+def _go_on_with(run: Run, columns: Columns, after: Map | Whole, compiled: CompiledPlan | None) -> None:
+    """Take an operation's new arrays, and plan for them if `compiled` has served the ones before."""
     run.take_columns(columns)
-    if binding is None:
+    if compiled is None:
         return
-    arrays, later = run.leaves.arrays(), binding.later.get(after.number)
-    addresses = addresses_if_bound(later, run.leaves, arrays, run.inplace)
-    if addresses is None and (later := bind_leaves(run.leaves, run.inplace)) is not None:
-        binding.later[after.number], addresses = later, later.read_addresses(arrays)
+    arrays, later = run.leaves.arrays(), compiled.later.get(after.number)
+    addresses = addresses_if_planned(later, run.leaves, arrays, run.inplace)
+    if addresses is None and (later := compiled_plan_for(run.leaves, run.inplace)) is not None:
+        compiled.later[after.number], addresses = later, later.read_addresses(arrays)
     if addresses is not None:
-        run.binding, run.arrays, run.addresses = later, arrays, addresses
+        run.compiled, run.arrays, run.addresses = later, arrays, addresses
 
 
 def run_map(job: int, operation: Map, runs: Sequence[Run]) -> None:
@@ -101,13 +99,13 @@ def run_map(job: int, operation: Map, runs: Sequence[Run]) -> None:
     run = runs[job]
     if run.has_stopped or _stop_if_idle(run):
         return
-    trace, executables = _compiled(run, operation)
+    trace, executables = _executables_for(run, operation)
     columns: Columns = {}
     for executable in executables:
         executable.map(run, operation, trace, columns)
     commit(run.launches)
     run.launches = []
-    _go_on_with(run, columns, operation, run.binding)
+    _go_on_with(run, columns, operation, run.compiled)
 
 
 def _stop_if_idle(run: Run) -> bool:
@@ -123,7 +121,7 @@ def run_last_map(job: int, operation: Map, runs: Sequence[Run]) -> None:
         if not run.inplace:
             run.columns = _copies_of_given(run)
         return
-    trace, executables = _compiled(run, operation)
+    trace, executables = _executables_for(run, operation)
     columns: Columns = {}
     for executable in executables:
         executable.map(run, operation, trace, columns)
@@ -177,13 +175,12 @@ def run_reduce(members: Sequence[tuple[int, Reduce]], runs: Sequence[Run]) -> No
     for (run, operation, _), (names, values) in zip(started, taken):  # noqa: B905
         sums = _per_tensor(run, operation, names, values) if totals is None else totals
         run.frames.append(run.frames[operation.passes[-1].frame] | sums)
-        if run.binding is None or len(started) > 1:
-            is_traced = any(map(run.adapter.is_traced, sums.values()))
-            run.on_host, run.is_compiled = run.on_host and not is_traced, run.is_compiled and not is_traced
+        if (run.compiled is None or len(started) > 1) and any(map(run.adapter.is_traced, sums.values())):
+            run.hand_to_library()
 
 
 def _start_sums(run: Run, operation: Reduce) -> Callable[[], NamedSums]:
-    trace, executables = _compiled(run, operation)
+    trace, executables = _executables_for(run, operation)
     if len(executables) == 1:
         return executables[0].reduce(run, operation, trace)
     waits = [executable.reduce(run, operation, trace) for executable in executables]
@@ -208,9 +205,11 @@ def _over_all(taken: list[NamedSums]) -> Frame:
 
 
 def _per_tensor(run: Run, operation: Reduce, names: list[str], values: Array) -> Frame:
-    if run.is_compiled and len(values) == len(names) and not operation.may_be_carried:  # a lone tensor needs no vectors
+    if (
+        run.has_plain_numbers and len(values) == len(names) and not operation.may_be_carried
+    ):  # a lone tensor needs no vectors
         return dict(zip(names, values))  # noqa: B905
-    run.is_per_tensor, run.is_compiled = True, False
+    run.is_per_tensor, run.has_plain_numbers = True, False
     values = np.array(values) if isinstance(values, list | tuple) else values
     return {name: values[first :: len(names)] for first, name in enumerate(names)}
 
@@ -238,10 +237,10 @@ def run_whole(job: int, operation: Whole, runs: Sequence[Run]) -> None:
         return
     flag = True if operation.when is None else run.frames[operation.passes[0].frame][operation.when]
     if not run.on_host or is_set(flag):
-        binding = run.binding
+        compiled = run.compiled
         run.arrays = []  # so that an array is freed as soon as the pass has replaced it
         columns = on_each_leaf(run, operation, whole=True, copies=operation.copy, flag=flag)
-        _go_on_with(run, columns, operation, binding)
+        _go_on_with(run, columns, operation, compiled)
 
 
 def run_whole_on_all(members: Sequence[tuple[int, Whole]], runs: Sequence[Run]) -> None:
@@ -273,4 +272,4 @@ def run_whole_on_all(members: Sequence[tuple[int, Whole]], runs: Sequence[Run]) 
             leaf.foreign = foreign
             with context_of(run, leaf.row):
                 outputs[leaf.row] = leaf.outputs(operation)
-        _go_on_with(run, as_columns(run.recipe, run.leaves, outputs), operation, run.binding)
+        _go_on_with(run, as_columns(run.recipe, run.leaves, outputs), operation, run.compiled)

@@ -1,14 +1,14 @@
 """Holds that a step in place writes each element once, and no gradient before it is read."""
 
 from array import array
-from bisect import bisect_right
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from trackopt._engine.plan import Plan
 from trackopt._state.leaves import GRADIENTS, Leaves
 from trackopt.backends.arrays.layout import overlapping_pairs
+from trackopt.backends.cpu import intervals
 
 _NULL = bytes(8)
 
@@ -70,13 +70,14 @@ class WrittenMemory:
         _refuse_repeated_elements(jobs)
         if any(later[0] < earlier[1] for earlier, later in pairwise(spans)):  # they may only be interleaved
             _refuse_shared_elements(jobs)
-        self.edges: list[int] = []
+        self.edges = array("q")
         for first, end in spans:
             if self.edges and first <= self.edges[-1]:
                 self.edges[-1] = max(self.edges[-1], end)
             else:
-                self.edges += [first, end]
-        self.edges.append(2**64)
+                self.edges.extend((first, end))
+        self.edges.append(2**63 - 1)
+        self.finders = [self._finder(plan, ()) for plan in self.plans]
 
     def is_that_of(self, jobs: Sequence[Located]) -> bool:
         return self.plans == [job.plan for job in jobs] and self.written == [job.written for job in jobs]
@@ -85,13 +86,11 @@ class WrittenMemory:
         """Whether a job's arrays write this memory, and none of their gradients lies in it."""
         if not addresses.startswith(self.written[job]):
             return False
-        plan, edges, numbers = self.plans[job], self.edges, _numbers(addresses)
-        for place in range(plan.n_written, len(numbers)):
-            address, (first, end) = numbers[place], plan.extents[place]
-            after = bisect_right(edges, address + first)
-            if (after % 2 or edges[after] < address + end) and end > first and plan.cells[place][1] not in idle:
-                return False
-        return True
+        find = self._finder(self.plans[job], idle) if idle else self.finders[job]
+        return find(addresses) is None
+
+    def _finder(self, plan: Plan, idle: Collection[int]) -> Callable[[bytes], object]:
+        return intervals.finder(self.edges, b"".join([own for row, own in plan.gradient_extents if row not in idle]))
 
 
 def _refuse_repeated_elements(jobs: Sequence[Located]) -> None:

@@ -5,12 +5,14 @@ gradient arrays cost no new plan.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from operator import itemgetter
 
 from trackopt._engine.traces import Storage, storage_of
 from trackopt._state.codecs import EXACT, PARAMS, codec_of, is_companion
 from trackopt._state.leaves import GRADIENTS, Columns, Leaves
 from trackopt.backends.arrays import Array
+from trackopt.backends.cpu import intervals
 
 
 class Plan:
@@ -37,6 +39,12 @@ class Plan:
         self.devices = [str(self.adapter.device(x)) for x in leaves.columns[PARAMS]]
         self.codecs = [codec_of({name: self.layouts[at].dtype for name, at in row.items()}) for row in self.places]
         self.storage = storage_of(_without_companions(leaves), tuple(dict.fromkeys(self.codecs)))
+
+    @cached_property
+    def gradient_extents(self) -> list[tuple[int, bytes]]:
+        """The row and the extent of each gradient that has any element."""
+        places = [place for place in range(self.n_written, len(self.cells)) if self.layouts[place].size]
+        return [(self.cells[place][1], intervals.extent(place, *self.extents[place])) for place in places]
 
     def leaves(self, arrays: list[Array]) -> Leaves:
         columns: Columns = {name: [None] * len(self.paths) for name in self.columns}

@@ -43,7 +43,7 @@ class Reference:
     def reduce(self, run: Run, operation: Reduce, trace: Trace | Untraced) -> Callable[[], NamedSums]:
         is_unknown, n_rows, found = type(trace) is Untraced, len(run.leaves.paths), {}
         if is_unknown:  # the next step's sums may have other names
-            run.is_compiled = False
+            run.has_plain_numbers = False
         for row in run.rows:
             with context_of(run, row):
                 leaf = ArrayLeaf(run.recipe, run.leaves, row, whole=is_unknown, copies=is_unknown)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Protocol
 
 from trackopt._engine.commit import Write
+from trackopt._engine.lowered import LoweredStage
 from trackopt._engine.numbers import Frame, first_frames
 from trackopt._engine.plan import Plan
-from trackopt._engine.programs import Programs
 from trackopt._engine.schedule import CarriedRef, Map, Reduce, Skip
 from trackopt._engine.traces import Trace, Untraced
 from trackopt._recipe.recipe import Number, Route
@@ -32,7 +32,7 @@ class Run:
         skipped: Whether a guard has abandoned the step. Under a tracer it is an array.
         columns: The new arrays, unless the step is in place.
         guards: Those that were reached, each with `skipped` as it was before.
-        binding: That of `arrays`. Without one, everything runs on the reference.
+        compiled: The compiled plan that `arrays` fit. Without one, everything runs on the reference.
         launches: The kernels that complete the step.
         copies: The other writes that complete it.
     """
@@ -40,10 +40,12 @@ class Run:
     # The engine sets these as the step begins.
     adapter: Adapter
     inplace: bool
-    programs: Programs
+    lowered: LoweredStage
     frames: list[Frame]
     on_host: bool  # whether no library is tracing a number
-    is_compiled: bool  # whether the numbers are Python's floats, from compiled operations alone
+    # Whether the frames hold only Python's floats and booleans, under names that are the same on every step. That is
+    # so until an operation has had to run as it is written, or has given vectors.
+    has_plain_numbers: bool
     is_per_tensor: bool  # whether some numbers are vectors
 
     def __init__(
@@ -58,7 +60,7 @@ class Run:
         self.route, self.recipe, self.arrays = route, route.recipe, arrays
         self.count, self.lr, self.carried = count, lr, carried
         self.idle, self.addresses = idle, b""
-        self.binding: Binding | None = None
+        self.compiled: CompiledPlan | None = None
         self.skipped: bool | Array = False
         self.has_stopped = self.has_new_columns = False
         self.guards: list[tuple[Skip, Number]] = []
@@ -69,18 +71,18 @@ class Run:
         self._leaves: Leaves | None = None
 
     def begin(self, adapter: Adapter, inplace: bool, on_host: bool) -> None:
-        """It needs its `programs`, and any `binding`."""
+        """It needs `lowered`, and `compiled` if there is one."""
         self.adapter, self.inplace, self.on_host = adapter, inplace, on_host
-        self.frames = first_frames(self.programs.schedule, self.count, self.lr, self.carried)
+        self.frames = first_frames(self.lowered.schedule, self.count, self.lr, self.carried)
         self.is_per_tensor = on_host and type(self.count) is not int
-        self.is_compiled = self.binding is not None and not self.is_per_tensor
+        self.has_plain_numbers = self.compiled is not None and not self.is_per_tensor
 
     @property
     def leaves(self) -> Leaves:
         """The arrays as columns, which a step that stays in kernels never needs."""
         if self._leaves is None:
-            assert self.binding is not None
-            self._leaves = self.binding.plan.leaves(self.arrays)
+            assert self.compiled is not None
+            self._leaves = self.compiled.plan.leaves(self.arrays)
         return self._leaves
 
     @leaves.setter
@@ -97,9 +99,14 @@ class Run:
         return self._given or self.leaves
 
     def take_columns(self, columns: Columns) -> None:
-        """Go on with more arrays, or newer ones. The binding no longer fits."""
+        """Go on with more arrays, or newer ones. The plan no longer fits."""
         self._given, self._leaves = self.given, self.leaves.with_columns(columns)
-        self.binding, self.arrays, self.has_new_columns = None, [], True
+        self.compiled, self.arrays, self.has_new_columns = None, [], True
+
+    def hand_to_library(self) -> None:
+        """A library is tracing one of the numbers, so it must see all that follows."""
+        self._leaves = self.leaves
+        self.compiled, self.on_host, self.has_plain_numbers = None, False, False
 
     @property
     def rows(self) -> list[int]:
@@ -111,8 +118,8 @@ class Run:
         return self.count + self.adapter.cast(~self.skipped, "int32")
 
     def new_carried(self) -> list[Number]:
-        carried, frames = self.programs.schedule.carried_out, self.frames
-        if self.is_compiled and not self.has_stopped:
+        carried, frames = self.lowered.schedule.carried_out, self.frames
+        if self.has_plain_numbers and not self.has_stopped:
             return [frames[frame][own] for _, own, frame, _ in carried]
         numbers = list(self.carried) if self.has_stopped else [self._carried(ref, self.skipped) for ref in carried]
         for ref, number in self.reports().items():
@@ -155,23 +162,23 @@ class Backend(Protocol):
     def compile(self, plan: Plan, rows: list[int], trace: Trace, in_place: bool, is_last: bool, /) -> Executable: ...
 
 
-class Binding:
+class CompiledPlan:
     """A plan, the back end of each of its rows, and what those have compiled for it.
 
     Attributes:
         read_addresses: Gives the addresses of arrays that fit the plan, and None for any others.
         executables: By a trace's programs.
-        later: By an operation's number, the last binding of the arrays that it left.
+        later: By an operation's number, the last compiled plan for the arrays that it left.
     """
 
     def __init__(self, leaves: Leaves, inplace: bool, backends: list[tuple[Backend, list[int]]]) -> None:
         self.plan, self.inplace, self.backends = Plan(leaves), inplace, backends
         self.read_addresses = reader_of(leaves.adapter, leaves.arrays())
         self.executables: dict[tuple[Program, ...], list[Executable]] = {}
-        self.later: dict[int, Binding] = {}
+        self.later: dict[int, CompiledPlan] = {}
 
     def compile(self, trace: Trace, is_last: bool) -> list[Executable]:
         in_place = self.inplace and is_last
-        compiled = [backend.compile(self.plan, rows, trace, in_place, is_last) for backend, rows in self.backends]
-        self.executables[trace.programs] = compiled
-        return compiled
+        executables = [backend.compile(self.plan, rows, trace, in_place, is_last) for backend, rows in self.backends]
+        self.executables[trace.programs] = executables
+        return executables

@@ -8,7 +8,8 @@ with a frame for each level, and then, in compact storage, one with the phase of
 `Reduce` appends one more. A frame never changes, so a pass that runs late still sees the numbers of its own place.
 """
 
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from trackopt._recipe import passes
 from trackopt._recipe.passes import Over, Pass
@@ -122,33 +123,57 @@ class Schedule(NamedTuple):
         return [operation for operation in self.operations if isinstance(operation, Reduce | Whole)]
 
 
-def lower(recipe: Recipe, stage: Stage) -> Schedule:
+class _Outline(NamedTuple):
+    """All that a schedule depends on.
+
+    Attributes:
+        passes: Each with its level, its class, and its fields other than the function.
+        averaging: The level of each pass that takes the weights into an average.
+    """
+
+    stage: Stage
+    passes: tuple[tuple[int, type, tuple[Any, ...]], ...]
+    averaging: tuple[int, ...]
+    carried: tuple[str, ...]
+    is_compact: bool
+
+
+def lower(recipe: Recipe, stage: Stage, is_compiling: bool = False) -> Schedule:
+    """Recipes with one outline get one object, unless `torch.compile` is reading this, which can use no cache."""
+    outline = _Outline(
+        stage,
+        tuple([(level, type(step), step[1:]) for level, step in getattr(recipe, stage)]),
+        tuple([level for level, _ in recipe.averaging_in(stage)]),
+        tuple(recipe.carried),
+        recipe.is_compact,
+    )
+    return _lower(outline) if is_compiling else _lower_once(outline)
+
+
+def _lower(outline: _Outline) -> Schedule:
     """Elementwise passes wait until a result is needed, and then run as one."""
-    averaging = recipe.averaging_in(stage)
-    levels = [level for level, _ in (*getattr(recipe, stage), *averaging)] + list(map(level_of, recipe.carried))
-    n_levels = 1 + max([0, *levels])
+    stage, carrying = outline.stage, list(map(level_of, outline.carried))
+    n_levels = 1 + max([0, *[level for level, _, _ in outline.passes], *outline.averaging, *carrying])
     newest = list(range(n_levels))  # each level's frame
-    n_frames = n_levels + recipe.is_compact
+    n_frames = n_levels + outline.is_compact
 
     def carried_now() -> tuple[CarriedRef, ...]:
-        names = enumerate(recipe.carried)
+        names = enumerate(outline.carried)
         return tuple([CarriedRef(name, without_level(name), newest[level_of(name)], at) for at, name in names])
 
     carried_in = carried_now()
     operations: list[Operation] = []
     waiting: tuple[PassRef, ...] = ()
-    for place, (level, step) in enumerate(getattr(recipe, stage)):
-        ref, kind = PassRef(stage, place, level, newest[level]), type(step)
+    for place, (level, kind, options) in enumerate(outline.passes):
+        ref = PassRef(stage, place, level, frame=newest[level])
         if kind is passes.Numbers:
             operations.append(Scalars(len(operations), ref))
         elif kind is passes.Sums:
-            operations.append(
-                Reduce(len(operations), (*waiting, ref), step.over, level in map(level_of, recipe.carried))
-            )
+            operations.append(Reduce(len(operations), (*waiting, ref), options[0], may_be_carried=level in carrying))
         elif kind is passes.Whole:
             if waiting:
                 operations.append(Map(len(operations), stage, waiting))
-            operations.append(Whole(len(operations), (ref,), step.over, step.copy, step.when))
+            operations.append(Whole(len(operations), (ref,), *options))
             waiting = ()
         elif kind is passes.Skip:
             reports = tuple([number for number in carried_now() if level_of(number.name) == level])
@@ -157,10 +182,14 @@ def lower(recipe: Recipe, stage: Stage) -> Schedule:
             waiting = (*waiting, ref)
         if kind is passes.Numbers or kind is passes.Sums:
             newest[level], n_frames = n_frames, n_frames + 1
-    first_frames = tuple([PassRef("point", place, level, level) for place, (level, _) in enumerate(averaging)])
-    phase = n_levels if recipe.is_compact else None
-    operations.append(Map(len(operations), stage, waiting, is_last=True, averaging=first_frames, phase=phase))
-    return Schedule(tuple(operations), n_levels, recipe.is_compact, carried_in, carried_now())
+    # An average takes in the last step's point, so it sees its level's first frame, with the numbers of that step.
+    averaging = tuple([PassRef("point", place, level, frame=level) for place, level in enumerate(outline.averaging)])
+    phase = n_levels if outline.is_compact else None
+    operations.append(Map(len(operations), stage, waiting, is_last=True, averaging=averaging, phase=phase))
+    return Schedule(tuple(operations), n_levels, outline.is_compact, carried_in, carried_now())
+
+
+_lower_once = lru_cache(maxsize=1024)(_lower)
 
 
 def frames_read(operation: Scalars | Segment) -> list[int]:

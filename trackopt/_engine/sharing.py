@@ -1,11 +1,18 @@
 """Lets rules that differ only in their floats share a trace, so that a new `betas` costs none.
 
-A trace is made with the float fields as inputs. It is kept if it equals the trace of the rule itself, and then serves
-every rule of the same form whose floats pass its guards.
+Take `g + self.decay*x if self.decay else g`, with `decay=0.1`. The rule is traced twice:
+
+1. As it is, which gives a program with the constant 0.1.
+2. As a copy whose `decay` is a `Formula`. That gives the same program, with the constant "field 0" and the assumption
+   "field 0 is not zero".
+
+Since the two agree, also at a slightly smaller `decay`, the second is kept, and a rule with `decay=0.2`
+only has its constant computed. One with `decay=0` fails the assumption, and is traced in the same way.
+If the two disagree, nothing is shared.
 """
 
 import struct
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import lru_cache
 from operator import itemgetter
 from typing import NamedTuple
@@ -13,7 +20,7 @@ from typing import NamedTuple
 from trackopt._engine.traces import Trace, Untraced
 from trackopt._recipe.recipe import Recipe
 from trackopt._recipe.source import TracedFields, can_change
-from trackopt.backends.ir.formula import Compute, Guard, Inputs, computation
+from trackopt.backends.ir.formula import Assumption, Compute, Inputs, computation
 from trackopt.backends.ir.trace import InPlaceWrite, Untraceable
 
 TraceOf = Callable[[Recipe], Trace]
@@ -30,16 +37,21 @@ class Found(NamedTuple):
 class _Variant(NamedTuple):
     """A trace whose constants are functions of the floats. It refers to no rule."""
 
-    guards: list[Guard]
+    assumptions: list[Assumption]
     trace: Trace
     constants: tuple[list[Compute], ...]
 
-    def serves(self, floats: Sequence[float]) -> bool:
-        return all([guard.holds(floats) for guard in self.guards])  # noqa: C419
-
-    def at(self, floats: Sequence[float]) -> Trace:
+    def at(self, floats: Sequence[float]) -> Trace | None:
+        """The trace for these floats, if it serves them."""
         programs, named, _, flags = self.trace
-        return Trace(programs, named, tuple([[float(f(floats)) for f in own] for own in self.constants]), flags)
+        try:
+            for test, outcome in self.assumptions:
+                if bool(test(floats)) is not outcome:
+                    return None
+            constants = tuple([[float(compute(floats)) for compute in own] for own in self.constants])
+        except (ArithmeticError, TypeError, ValueError):  # the rule itself may catch that, or take another branch
+            return None
+        return Trace(programs, named, constants, flags)
 
 
 @lru_cache(maxsize=256)
@@ -52,15 +64,15 @@ def find(recipe: Recipe, key: Hashable, make: TraceOf) -> Found:
     source = recipe.source
     variants = variants_of(source.form).setdefault(key, [])
     for variant in variants:
-        if variant.serves(source.floats):
-            return Found(variant.at(source.floats))
+        if (trace := variant.at(source.floats)) is not None:
+            return Found(trace)
     exact = attempt(make, recipe)
     if isinstance(exact, Untraced):
         return Found(exact)
     inputs = Inputs(source.floats)
     fields = TracedFields(inputs.formula)
     general = _generalised(recipe, make, inputs, fields)
-    if general is not None and _are_equal(general.at(source.floats), exact):
+    if general is not None and _agrees(general, exact, recipe, make, inputs.followed):
         if not fields.has_read_mutable:
             variants[:] = [*variants[-_MOST_VARIANTS:], general]
         return Found(exact, lasts=not fields.has_read_mutable)
@@ -75,14 +87,29 @@ def find(recipe: Recipe, key: Hashable, make: TraceOf) -> Found:
 def _generalised(recipe: Recipe, make: TraceOf, inputs: Inputs, fields: TracedFields) -> _Variant | None:
     try:
         remade = recipe.source.remake(fields)
-        fields.floats_read.clear()  # those that went into the recipe have left guards, or come up again in a pass
+        fields.floats_read.clear()  # those that went into the recipe have left assumptions, or come up in a pass
         trace = make(remade)
-    except Exception:  # it does to a float what a formula cannot
+    except Exception:  # it does to a float what a formula cannot, such as `//`, and gets a trace for each value
+        return None
+    if not inputs.is_faithful or fields.n_floats != len(inputs.values):  # it may have gained an attribute
         return None
     constants = tuple([list(map(computation, own)) for own in trace.constants])
-    for position in fields.floats_read - inputs.followed:  # it has looked at these in a way that leaves no mark
+    # A float that was read, but neither computed with nor compared, was looked at by `is` or `type`.
+    for position in fields.floats_read - inputs.followed:
         inputs.pin(itemgetter(position))
-    return _Variant(inputs.guards, trace._replace(constants=()), constants)
+    return _Variant(inputs.assumptions, trace._replace(constants=()), constants)
+
+
+def _agrees(general: _Variant, exact: Trace, recipe: Recipe, make: TraceOf, followed: Collection[int]) -> bool:
+    """At the rule's own floats, and at others near them, since a value such as 1 can hide a wrong branch."""
+    floats = recipe.source.floats
+    if not _are_equal(general.at(floats), exact):
+        return False
+    near = [value * (1 - 2**-20) if position in followed else value for position, value in enumerate(floats)]
+    expected = general.at(near)
+    if expected is None or near == floats:
+        return True
+    return _are_equal(attempt(lambda _: make(recipe.source.remake(TracedFields(near.__getitem__))), recipe), expected)
 
 
 def attempt(make: TraceOf, recipe: Recipe) -> Trace | Untraced:
@@ -100,8 +127,8 @@ def _untraced(recipe: Recipe, cause: str) -> Untraced:
     return Untraced(f"{recipe.name} cannot be traced: {cause}")
 
 
-def _are_equal(one: Trace | Untraced, other: Trace) -> bool:
-    if isinstance(one, Untraced) or one._replace(constants=()) != other._replace(constants=()):
+def _are_equal(one: Trace | Untraced | None, other: Trace) -> bool:
+    if not isinstance(one, Trace) or one._replace(constants=()) != other._replace(constants=()):
         return False
     return list(map(_bits, one.constants)) == list(map(_bits, other.constants))
 

@@ -3,32 +3,32 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain
+from math import prod
 
 import numpy as np
 
 from trackopt._engine import analysis, backends, engine
-from trackopt._engine.bound import Bound
 from trackopt._engine.commit import Write
 from trackopt._engine.engine import Job
 from trackopt._engine.run import Run
 from trackopt._functional.jobs import Jobs, by_label, jobs_of, new_params, new_slots
 from trackopt._functional.paired import Paired, gradient_trees
-from trackopt._functional.replay import replay_of
+from trackopt._functional.replay import replay_of, replays_of_like_rules
 from trackopt._recipe.checks import require_count
 from trackopt._recipe.recipe import Recipe, Routes, Stage
 from trackopt._state import keys, migrations
 from trackopt._state import state as states
 from trackopt._state import tree as trees
 from trackopt._state.adopt import adopted
-from trackopt._state.codecs import PARAMS
+from trackopt._state.codecs import PARAMS, codec_for
 from trackopt._state.keys import State
 from trackopt._state.leaves import GRADS, Leaves, blank_state, checked, complex_rows, leaves_of, matcher
 from trackopt._state.tree import Tree
-from trackopt.backends.arrays import NUMPY, Array, adapter_for
+from trackopt.backends.arrays import ARRAY_TYPES, NUMPY, Array, adapter_for
 
 __all__ = ["Paired", "by_label"]
 
-_MOST_REPLAYS = 4  # one rule may step several models in turn, as in a GAN
+_MOST_REPLAYS = 16  # one rule may step several models in turn, as in a GAN
 
 
 def init(routes: Routes, params: Tree, full_grads: Tree, n_batches: int | None) -> State:
@@ -59,10 +59,17 @@ def init(routes: Routes, params: Tree, full_grads: Tree, n_batches: int | None) 
 
 def step(routes: Routes, state: State, params: Tree, grads: Tree, inplace: bool) -> tuple[State, Tree]:
     """With the `Bound` of an earlier step if one fits, and otherwise from scratch."""
+    if not routes.replays and _may_be_replayed(state):
+        routes.replays[:] = replays_of_like_rules(routes)
     for replay in routes.replays:
         if replay.inplace is inplace and (result := replay.step(routes, state, params, grads)):
             return result
     return step_from_scratch(routes, state, params, grads, inplace, fuse=True)
+
+
+def _may_be_replayed(state: State) -> bool:
+    count = state.get("step") if type(state) is dict else None
+    return type(count) in ARRAY_TYPES and not adapter_for(count).is_traced(count)
 
 
 def step_from_scratch(
@@ -75,20 +82,13 @@ def step_from_scratch(
     if inplace:
         _check_writable(state, params, leaves, taken)
     runs, _, bound, _ = engine.step(taken.jobs, inplace, partial(_record, state, taken) if inplace else None)
-    if bound is not None:
-        _remember(routes, taken, state, params, grads, bound)
+    if bound is not None and (replay := replay_of(routes, taken, state, params, grads, bound)):
+        for replays in (routes.replays, replays_of_like_rules(routes)):
+            replays[:] = [replay, *replays[: _MOST_REPLAYS - 1]]
     if inplace:
         return state, params
     numbers = keys.host_entries(leaves.adapter, taken.numbers_after(runs))
     return {**taken.state, **numbers, **new_slots(runs)}, new_params(params, leaves, runs)
-
-
-def _remember(routes: Routes, taken: Jobs, state: State, params: Tree, grads: Tree, bound: Bound) -> None:
-    """From a rule's second step on, since a loop that makes a new rule for each step would never use a replay."""
-    kept = routes.any.source.kept
-    if "has stepped" in kept and (replay := replay_of(routes, taken, state, params, grads, bound)):
-        routes.replays[:] = [replay, *routes.replays[: _MOST_REPLAYS - 1]]
-    kept["has stepped"] = True
 
 
 def _record(state: State, taken: Jobs, runs: Sequence[Run]) -> list[Write]:
@@ -186,6 +186,10 @@ def path_taken(recipes: list[Recipe], params: list[Array]) -> str:
         return "reference: every parameter is frozen"
     adapter = adapter_for(params[0])
     by_device = [[params[row] for row in rows] for rows in backends.rows_by_device(adapter, params)]
+    if not adapter.why_traced(params, False):  # a back end may decline the codes that the state will have
+        kinds = {(adapter.dtype_name(x), prod(x.shape)) for x in params}
+        codes = {code for recipe in recipes for kind in kinds for code in codec_for(recipe, *kind).dtypes.values()}
+        by_device = [[*own, *[adapter.zeros((1,), code, own[0]) for code in codes]] for own in by_device]
     reasons = chain(
         [adapter.why_traced(params, False)],
         (backends.why_no_kernel(adapter, arrays) for arrays in by_device),

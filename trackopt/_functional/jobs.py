@@ -1,14 +1,15 @@
 """Turns trees and a state into a job for each label, and the finished runs back into those."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from trackopt._engine.backends import BACKENDS
 from trackopt._engine.engine import Cache, Job
 from trackopt._engine.run import Run
 from trackopt._recipe.checks import checked_lr
-from trackopt._recipe.recipe import Number, Route, Routes
+from trackopt._recipe.recipe import Number, Routes
 from trackopt._state import keys
 from trackopt._state import state as states
 from trackopt._state import tree as trees
@@ -25,7 +26,7 @@ class Label(NamedTuple):
         size: The values in its parameters, on which a default `lr` may depend.
     """
 
-    route: Route
+    name: str
     count_at: int
     carried_at: list[int]
     size: int
@@ -76,10 +77,19 @@ def labels_of(routes: Routes, paths: Sequence[str], params: Sequence[Tree]) -> l
     return [routes.label(path[1:], x) for path, x in zip(paths, params, strict=True)]
 
 
-@lru_cache(maxsize=64)
-def caches_of(*likely_the_same_model: object) -> dict[str, Cache]:
-    """By label. They serve the new rule that each step brings, if a loop makes one with `dataclasses.replace`."""
-    return {}
+class Remembered:
+    """What outlives a rule, for the new one that each step brings if a loop calls `dataclasses.replace`.
+
+    Attributes:
+        caches: By label.
+    """
+
+    def __init__(self) -> None:
+        self.caches: dict[str, Cache] = {}
+        self.replays: list[Any] = []
+
+
+remembered: Callable[[tuple[object, ...]], Remembered] = lru_cache(maxsize=128)(lambda key: Remembered())
 
 
 def jobs_of(
@@ -92,12 +102,13 @@ def jobs_of(
     sizes = [sum([prod(getattr(x, "shape", ())) for x in part.columns[PARAMS]]) for part in parts.values()]
     caches = None
     if inplace is not None and not adapter.is_compiling():
-        caches = caches_of(adapter, inplace, routes.name, routes.any.is_compact, sum(sizes), *leaves.paths)
+        likely_the_same_model = adapter, inplace, routes.name, routes.any.is_compact, sum(sizes), *leaves.paths
+        caches = remembered((*BACKENDS, *likely_the_same_model)).caches
     jobs, labels, positions = [], [], {key: position for position, key in enumerate(numbers)}
     for (name, part), size in zip(parts.items(), sizes, strict=True):
         route = routes.by_label[name]
         count_key, carried_keys = keys.count_key(name), [keys.carried_key(route, own) for own in route.recipe.carried]
-        labels.append(Label(route, positions[count_key], [positions[key] for key in carried_keys], size))
+        labels.append(Label(name, positions[count_key], [positions[key] for key in carried_keys], size))
         count, carried = numbers[count_key], [numbers[key] for key in carried_keys]
         lr = checked_lr(route.recipe.learning_rate(count, size)) if gradients else 0.0
         jobs.append(Job(route, part, count, lr, carried, None if caches is None else caches.setdefault(name, Cache())))

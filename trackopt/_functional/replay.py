@@ -7,15 +7,16 @@ from operator import is_
 
 import numpy as np
 
+from trackopt._engine.backends import BACKENDS
 from trackopt._engine.bound import Bound
 from trackopt._engine.commit import Write
 from trackopt._engine.plan import picker
 from trackopt._engine.run import Run
-from trackopt._functional.jobs import Jobs, advance, labels_of
+from trackopt._functional.jobs import Jobs, advance, labels_of, remembered
 from trackopt._functional.structure import structure_of
 from trackopt._recipe.checks import checked_lr
 from trackopt._recipe.recipe import Number, Routes
-from trackopt._state.codecs import PARAMS
+from trackopt._state.codecs import PARAMS, is_companion
 from trackopt._state.keys import FORMAT, RULE, SCALAR, State
 from trackopt._state.leaves import GRADIENTS, GRADS
 from trackopt._state.tree import Tree
@@ -41,6 +42,7 @@ class Replay:
         self.host = adapter_for(taken.state["step"])
         self.read_numbers = reader_of(self.host, self.pick_numbers(taken.state))
         self.item = type(taken.state["step"]).item
+        self.may_be_in_a_graph = self.inplace and hasattr(taken.jobs[0].leaves.columns[PARAMS][0], "grad_fn")
         self.label_of_each: list[str] = []
 
     def _find_arrays(self, taken: Jobs, is_paired: bool) -> None:
@@ -59,6 +61,9 @@ class Replay:
         self.slot_keys = [
             {name: [name + path for path in job.leaves.paths] for name in job.leaves.columns} for job in taken.jobs
         ]
+        # A codec's column has None in the rows of other codecs.
+        all_keys = [key for own in self.slot_keys for name in own if is_companion(name) for key in own[name]]
+        self.absent_keys = [key for key in all_keys if key not in taken.state]
 
     def gathered(self, state: State, params: Tree, grads: Tree) -> list[Array] | None:
         arrays: list[Array] = []
@@ -92,7 +97,9 @@ class Replay:
                 return None
         if routes.label and labels_of(routes, self.params.paths, arrays[: self.n_params]) != self.label_of_each:
             return None
-        runs = self._runs(arrays, numbers)
+        if self.may_be_in_a_graph and any(getattr(x, "grad_fn", None) for x in arrays[: self.n_params]):
+            return None
+        runs = self._runs(routes, arrays, numbers)
         if runs is None:
             return None
         if self.inplace:
@@ -102,12 +109,13 @@ class Replay:
         advance(numbers, self.labels, runs)
         return self._new_state(state, numbers, runs), self._new_params(params, arrays, runs)
 
-    def _runs(self, arrays: list[Array], numbers: list[Number]) -> list[Run] | None:
+    def _runs(self, routes: Routes, arrays: list[Array], numbers: list[Number]) -> list[Run] | None:
         runs = []
-        for job, (route, count_at, carried_at, _) in enumerate(self.labels):
+        for job, (label, count_at, carried_at, _) in enumerate(self.labels):
             pick, carried = self.pickers[job], [*map(numbers.__getitem__, carried_at)] if carried_at else ()
-            runs.append(Run(route, arrays if pick is None else [*pick(arrays)], numbers[count_at], 0.0, carried))
-        if not self.bound.fits(runs):
+            own = arrays if pick is None else [*pick(arrays)]
+            runs.append(Run(routes.by_label[label], own, numbers[count_at], 0.0, carried))
+        if not self.bound.admit(runs):
             return None
         for job, run in enumerate(runs):  # only now, so that a schedule is asked once
             lr = run.lr = checked_lr(run.recipe.learning_rate(run.count, self.labels[job].size))
@@ -121,15 +129,13 @@ class Replay:
 
     def _new_state(self, state: State, numbers: list[Number], runs: list[Run]) -> State:
         new = state.copy()
-        for at, key in enumerate(self.number_keys):
-            new[key] = self.host.host_scalar(numbers[at], self.number_dtypes[at])
+        new.update(zip(self.number_keys, map(self.host.host_scalar, numbers, self.number_dtypes)))  # noqa: B905
         for job, run in enumerate(runs):
             for name, column in run.columns.items():
                 if name != PARAMS:
-                    keys = self.slot_keys[job][name]
-                    for row, array in enumerate(column):
-                        if array is not None:
-                            new[keys[row]] = array
+                    new.update(zip(self.slot_keys[job][name], column))  # noqa: B905
+        for key in self.absent_keys:
+            new.pop(key, None)
         return new
 
     def _new_params(self, params: Tree, arrays: list[Array], runs: list[Run]) -> Tree:
@@ -140,6 +146,16 @@ class Replay:
             for row, x in enumerate(run.columns[PARAMS]):
                 new[self.param_places[job][row]] = x
         return self.params.build(params, iter(new))
+
+
+def replays_of_like_rules(routes: Routes) -> list[Replay]:
+    """The list that all rules share which keep the same state, and ask nothing of their parameters' shapes."""
+    key: list[object] = [*BACKENDS, routes.name, routes.any.second_gradient]
+    for label, (recipe, pools) in routes.by_label.items():
+        if recipe.why_unfit or recipe.has_shaped_slots:
+            return []
+        key += label, pools, recipe.is_compact, recipe.shared, *recipe.slots.items(), *recipe.carried
+    return remembered(tuple(key)).replays
 
 
 def replay_of(routes: Routes, taken: Jobs, state: State, params: Tree, grads: Tree, bound: Bound) -> Replay | None:

@@ -29,7 +29,7 @@ class Structure:
 
 
 class _Plain(Structure):
-    """A dict with its keys in one order, a list or a tuple."""
+    """A dict, a list or a tuple."""
 
     def __init__(self, tree: Tree, path: str) -> None:
         self.kind, self.size = type(tree), len(tree)
@@ -43,9 +43,12 @@ class _Plain(Structure):
         if type(tree) is not self.kind or len(tree) != self.size:
             return False
         if self.keys is not None:
-            if [*tree] != self.keys:
+            if [*tree] == self.keys:
+                tree = tree.values()
+            elif all(map(tree.__contains__, self.keys)):
+                tree = map(tree.__getitem__, self.keys)
+            else:
                 return False
-            tree = tree.values()
         if self.children is None:
             leaves += tree
             return True
@@ -59,9 +62,13 @@ class _Plain(Structure):
         if self.children is None:
             items = islice(leaves, self.size)
         else:
-            branches = like if self.keys is None else like.values()
+            branches = like if self.keys is None else map(like.__getitem__, self.keys)
             items = [child.build(branch, leaves) for child, branch in zip(self.children, branches)]  # noqa: B905
-        return self.kind(items) if self.keys is None else dict(zip(like, items))  # noqa: B905
+        if self.keys is None:
+            return self.kind(items)
+        built = like.copy()  # for its order of keys
+        built.update(zip(self.keys, items))  # noqa: B905
+        return built
 
 
 class _Other(Structure):

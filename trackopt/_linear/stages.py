@@ -1,8 +1,8 @@
 """A step's schedule as the stages of the native loop, so that the loop can take it without Python."""
 
 from trackopt._engine.analysis import first_columns
+from trackopt._engine.lowered import lowered_stage
 from trackopt._engine.numbers import Frame, first_frames
-from trackopt._engine.programs import programs_of
 from trackopt._engine.schedule import Map, Reduce, Scalars
 from trackopt._engine.traces import Trace, Untraced, storage_of
 from trackopt._linear.epoch import Stage
@@ -20,8 +20,8 @@ class Stages:
     """
 
     def __init__(self, recipe: Recipe) -> None:
-        programs = programs_of(recipe)
-        schedule, storage = programs.schedule, storage_of(first_columns(recipe), (EXACT,))
+        lowered = lowered_stage(recipe)
+        schedule, storage = lowered.schedule, storage_of(first_columns(recipe), (EXACT,))
         if recipe.is_compact or recipe.has_shaped_slots:
             raise Untraceable("its slots are coded, or have shapes of their own")
         if schedule.can_skip:
@@ -38,14 +38,14 @@ class Stages:
         for operation in schedule.operations:
             prefix = f"{operation.number} "
             if isinstance(operation, Scalars):
-                trace = self._add(programs.scalars_trace(recipe, operation, self.frames).trace, prefix, True)
+                trace = self._add(lowered.scalars_trace(recipe, operation, self.frames).trace, prefix, True)
                 derived = {name: name in trace.flags or 1.0 for name, _ in trace.programs[0].stores}
                 self._add_frame(operation.derive.frame, derived, prefix)
             elif isinstance(operation, Reduce):
-                trace = self._add(programs.segment_trace(recipe, operation, self.frames, storage), prefix)
+                trace = self._add(lowered.segment_trace(recipe, operation, self.frames, storage), prefix)
                 self._add_frame(operation.passes[-1].frame, dict.fromkeys(trace.programs[0].sum_names, 1.0), prefix)
             elif isinstance(operation, Map):
-                self._add(programs.segment_trace(recipe, operation, self.frames, storage), "")
+                self._add(lowered.segment_trace(recipe, operation, self.frames, storage), "")
         self.carried = {
             name: (f"carried {name}", self.names[frame][own])
             for name, own, frame, _ in schedule.carried_out

@@ -278,7 +278,9 @@ class Rule(Settings):
     def __post_init__(self) -> None:
         for field in fields_of(type(self)):
             given = getattr(self, field.name)
-            value = given if type(given) in (float, bool) else plain(given)
+            if type(given) is type(field.default) and type(given) in (float, bool, int, str) and field.name != "lr":
+                continue
+            value = plain(given)
             if type(field.default) is bool and value not in (True, False):
                 raise TypeError(f"{field.name} must be True or False, not {value!r}")
             if field.name == "lr" and not callable(value) and not (value is None and field.default is None):

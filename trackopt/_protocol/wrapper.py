@@ -61,7 +61,9 @@ class Wrapper(Composite):
 
     It may define these hooks of `Rule`: `check`, `why_unfit`, `scratch`, `initial_arrays`, `begin`, `point`,
     `point_share`, `forget` and `has_momentum`; and `scalars`, `sums`, `settle` and `update`, which run after the step
-    of `rule`. Its `slots` and `carried` list all that the nest stores, so it names its own in `own_slots` and
+    of `rule`. `x` and `g` are shared by all rules of the nest.
+
+    Its `slots` and `carried` list all that the nest stores, so it names its own in `own_slots` and
     `own_carried`.
     """
 
@@ -89,9 +91,17 @@ class Wrapper(Composite):
 
     @property
     def after(self) -> Sequence[Pass]:
-        """The passes after the step of `rule`, which see the new `x`. If there is an `update`, they are `passes`."""
-        has_passes = type(self).update is not Rule.update or type(self).passes is not Rule.passes
-        return self.passes if has_passes else ()
+        """The passes after the step of `rule`, which see the new `x`.
+
+        By default they are those of `scalars`, `sums`, `settle` and `update` that are defined, and not in `before`.
+        """
+        undefined = (Rule.scalars, Rule.settle, Rule.update)
+        taken = [getattr(step, "function", None) for step in self.before]
+        return [
+            step
+            for step in self.passes
+            if getattr(step.function, "__func__", None) not in undefined and step.function not in taken
+        ]
 
     @property
     def keeps_descent(self) -> bool:
@@ -137,8 +147,11 @@ class Wrapper(Composite):
     def _branches(self) -> dict[str, Branch]:
         branches = {}
         for label, (inner, pools) in self._inner._branches().items():
-            rule = self if inner is self._inner else copy_of(self, rule=inner)
-            branches[label] = Branch(inner and rule, pools if self._is_transparent else ("", *pools))
+            pools = pools if self._is_transparent else ("", *pools)  # every label shares this wrapper
+            if inner is None:  # the label is frozen
+                branches[label] = Branch(None, pools)
+            else:
+                branches[label] = Branch(self if inner is self._inner else copy_of(self, rule=inner), pools)
         return branches
 
     def _recipe(self) -> Recipe:

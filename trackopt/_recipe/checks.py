@@ -63,6 +63,8 @@ def is_known_nonzero(value: Any) -> bool:
 
 def require(name: str, value: Any, low: float = 0, high: float = inf, bounds: str = "[)") -> None:
     """Refuse all but a number in the interval. NaN is in none. What is being traced cannot be checked."""
+    if type(value) is float and type(high) in (float, int) and low < value < high:
+        return
     if type(value) is not float and is_traced(value):
         return
     high = inf if is_traced(high) else high

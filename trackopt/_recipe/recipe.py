@@ -175,8 +175,9 @@ class Route(NamedTuple):
     """The recipe of the parameters that have one label."""
 
     recipe: Recipe
-    # For each level, the labels that lead to it. Routes with the same ones there share that rule, and its sums over
-    # all parameters.
+    # For each level, the labels that lead to its rule. Routes with the same ones there share that rule, and its sums
+    # over all parameters. In Guarded(Routed({"a": Guarded(Adam), "b": SGD})), "a" has ("", "a", "a") and "b" ("", "b"):
+    # both are in the outer guard's norm, and only "a" is in the inner guard's.
     pools: tuple[Hashable, ...]
 
 

@@ -1,11 +1,13 @@
 """Takes a rule's hyperparameters apart into a form and floats, and puts them together as a trace's inputs."""
 
+from collections import UserDict
 from collections.abc import Callable, Iterator
 from dataclasses import Field, fields
 from enum import Enum
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import isfinite
-from typing import Any, TypeVar
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
 
 CACHED = "_routes"  # the attribute in which a rule keeps its recipes
 MUTABLE = object()  # in a form, stands for a value that may change or be anything, such as a dict or a function
@@ -27,9 +29,18 @@ S = TypeVar("S", bound=Settings)
 fields_of: Callable[[type], tuple[Field[object], ...]] = lru_cache(maxsize=256)(fields)
 
 
+def _cached_names(kind: type) -> list[str]:
+    members = [member for base in kind.__mro__ for member in vars(base).items()]
+    return [CACHED, *[name for name, member in members if isinstance(member, cached_property)]]
+
+
+_derived_names: Callable[[type], list[str]] = lru_cache(maxsize=256)(_cached_names)
+
+
 def _attributes(settings: Settings) -> dict[str, object]:
     found = vars(settings).copy()
-    found.pop(CACHED, None)
+    for name in _derived_names(type(settings)):
+        found.pop(name, None)
     if hasattr(settings, "__slots__"):
         found |= {field.name: getattr(settings, field.name) for field in fields_of(settings.__class__)}
     return found
@@ -69,6 +80,12 @@ def can_change(form: object) -> bool:
     return form is MUTABLE or (type(form) is tuple and any(map(can_change, form)))
 
 
+class _Field(NamedTuple):
+    value: object
+    positions: range  # of its floats
+    is_mutable: bool
+
+
 class TracedFields:
     """Makes the copy of a rule that a trace runs on. Its fields are inputs, which a pass declares by reading them.
 
@@ -78,27 +95,28 @@ class TracedFields:
     """
 
     def __init__(self, float_at: Callable[[int], object]) -> None:
-        self._float_at, self._n_floats = float_at, 0
+        self._float_at, self.n_floats = float_at, 0
         self.floats_read: set[int] = set()
         self.has_read_mutable = False
 
     def copy_of(self, settings: S) -> S:
         static: dict[str, object] = {}
-        inputs: dict[str, tuple[object, range, bool]] = {}
+        inputs: dict[str, _Field] = {}
         for name, value in _attributes(settings).items():
-            first, parts = self._n_floats, list(_parts(value))
+            first, parts = self.n_floats, list(_parts(value))
             is_mutable = any(form_of(part, []) is MUTABLE for part in parts)
             value = self._replaced(value)
             if is_mutable or any(type(part) is float for part in parts):
-                inputs[name] = value, range(first, self._n_floats), is_mutable
+                inputs[name] = _Field(value, range(first, self.n_floats), is_mutable)
             else:
                 static[name] = value
-        return _instance(_subclass_with_inputs(type(settings), tuple(inputs)), {**static, _FIELDS: (self, inputs)})
+        kind = _subclass_with_inputs(type(settings), tuple(inputs))
+        return _instance(kind, {**static, _FIELDS: _Fields(self, static, inputs)})
 
     def _replaced(self, value: Any) -> object:
         if type(value) is float and isfinite(value):
-            self._n_floats += 1
-            return self._float_at(self._n_floats - 1)
+            self.n_floats += 1
+            return self._float_at(self.n_floats - 1)
         if type(value) is tuple and len(value) <= _LONGEST:
             return tuple([self._replaced(item) for item in value])
         return self.copy_of(value) if isinstance(value, Settings) else value
@@ -112,20 +130,24 @@ def _parts(value: object) -> Iterator[object]:
         yield value
 
 
-class _Input:
-    def __init__(self, name: str) -> None:
-        self.name = name
+class _Fields(UserDict[str, object]):
+    """The attributes of a traced rule, which is what `vars` gives for it."""
 
-    def __get__(self, settings: Settings, kind: type) -> object:
-        traced, inputs = vars(settings)[_FIELDS]
-        value, positions, is_mutable = inputs[self.name]
-        traced.floats_read.update(positions)
-        traced.has_read_mutable |= is_mutable
-        return value
+    def __init__(self, traced: TracedFields, static: dict[str, object], inputs: dict[str, _Field]) -> None:
+        super().__init__(static | {name: field.value for name, field in inputs.items()})
+        self.traced, self.inputs = traced, inputs
+
+    def __getitem__(self, name: str) -> object:
+        if name in self.inputs:
+            self.traced.floats_read.update(self.inputs[name].positions)
+            self.traced.has_read_mutable |= self.inputs[name].is_mutable
+        return self.data[name]
 
 
 def _with_inputs(kind: type, names: tuple[str, ...]) -> Any:
-    return type(kind)(kind.__name__, (kind,), {name: _Input(name) for name in names})
+    members = {name: property(lambda self, name=name: vars(self)[name]) for name in names}  # type: ignore[misc]
+    members["__dict__"] = property(attrgetter(_FIELDS))
+    return type(kind)(kind.__name__, (kind,), members)
 
 
 _subclass_with_inputs: Callable[[type, tuple[str, ...]], Any] = lru_cache(maxsize=256)(_with_inputs)

@@ -184,10 +184,6 @@ class Tracked(Wrapper):
     def before(self) -> Sequence[Pass]:
         return [Numbers(self.scalars), Update(self.track)]
 
-    @property
-    def after(self) -> Sequence[Pass]:
-        return [Update(self.update)]
-
     def _adjusted(self, recipe: Recipe, inner: Recipe) -> Recipe:
         if inner.estimated_at() is None:
             raise ValueError(f"Tracked cannot wrap {inner.name}, which has no Gradient pass for its estimate")

@@ -117,10 +117,6 @@ class Averaged(Wrapper):
         if self.decay is not None:
             require("decay", self.decay, 0, 1, "[]")
 
-    @property
-    def after(self) -> Sequence[Pass]:
-        return [Numbers(self.scalars)]
-
     def _adjusted(self, recipe: Recipe, inner: Recipe) -> Recipe:
         at_rest = own(Numbers(self.scalars), Numbers(self.count_rest))
         return recipe._replace(rest=(*inner.rest, *at_rest), averages=("", *inner.averages))
@@ -185,10 +181,6 @@ class ScheduleFree(Wrapper):
     @property
     def before(self) -> Sequence[Pass]:
         return [Numbers(self.scalars), Update(self.hold)]
-
-    @property
-    def after(self) -> Sequence[Pass]:
-        return [Update(self.update)]
 
     def _adjusted(self, recipe: Recipe, inner: Recipe) -> Recipe:
         if inner.point:

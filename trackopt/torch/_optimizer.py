@@ -32,7 +32,7 @@ from trackopt.torch._modes.closure_passes import Closure, Closures
 from trackopt.torch._modes.in_backward import Block, InBackward
 from trackopt.torch._state import exchange, loading, saving
 from trackopt.torch._state.bookkeeping import CHOICE_KEY, FORMAT_KEY, ROUTE_KEY, add_missing_bookkeeping
-from trackopt.torch._update import Update
+from trackopt.torch._update import OptimizerStep
 
 Loss = TypeVar("Loss")
 SWITCHES = ("compact", "foreach", "fused", "capturable", "differentiable")
@@ -220,7 +220,7 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
             self._before_stepping()
         self._groups.followed(self.param_groups)
-        Update(self._groups, self.state, stepped=self._in_backward.stepped).take()
+        OptimizerStep(self._groups, self.state, stepped=self._in_backward.stepped).take()
         return loss
 
     _step_observed = torch.optim.Optimizer.profile_hook_step(_step)

@@ -1,4 +1,14 @@
-"""Turns the parameter groups and their gradients into the jobs of one step."""
+"""Turns the parameter groups and their gradients into the jobs of one step.
+
+What happens to a parameter without a gradient:
+
+- If it has no state, as when it has always been frozen, it is among `group.others`, and in no job.
+- If it is trainable and its rule is in lockstep, it steps with a gradient of zeros.
+- If others of its group have a gradient, it is an idle row of the group's job.
+- If none has, the group is resting. It then has no job, unless it shares a guard or a count with a group that steps.
+
+Under `Averaged`, one that does not step then takes the stage "rest", which keeps its average up with the others.
+"""
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
@@ -12,7 +22,7 @@ from torch import Tensor
 from trackopt._engine import engine
 from trackopt._engine.commit import Write, commit
 from trackopt._engine.engine import Job
-from trackopt._engine.programs import schedule_of
+from trackopt._engine.lowered import schedule_of
 from trackopt._engine.run import Run
 from trackopt._recipe.recipe import level_of
 from trackopt.backends.arrays import Array
@@ -24,7 +34,7 @@ Getter = Callable[[Tensor], Tensor | None]
 _GRAD = (attrgetter("grad"),)
 
 
-class Update:
+class OptimizerStep:
     """One step of the followed groups.
 
     Args:
@@ -67,7 +77,7 @@ class Update:
         self.stepping = last.stepping
         if last.has_lockstep:
             _check_lockstep(self.stepping, runs)
-        if not last.bound.fits(runs):
+        if not last.bound.admit(runs):
             return False
         last.bound.run(runs, self._record)
         return True
@@ -97,16 +107,20 @@ class Update:
         """The writes that keep the counts, the carried numbers and the averages up with these runs."""
         writes: list[Write] = []
         tables: dict[Group, np.ndarray] = {}
-        reports, is_taken = None, bool(self.stepped)
+        reports, is_taken, has_averages = None, bool(self.stepped), self.groups.averages.follow_steps(self.groups.all)
         for job, run in enumerate(runs):
             group = self.stepping[job]
-            if run.guards and reports is None:
-                reports = _common_reports(runs)
-            tables[group] = group.counts.table_after(run, group.counts.table, reports[job] if reports else {})
+            counts = group.counts
+            if counts.names or counts.shared or run.idle or run.is_per_tensor or has_averages:
+                if run.guards and reports is None:
+                    reports = _common_reports(runs)
+                tables[group] = counts.table_after(run, counts.table, reports[job] if reports else {})
+            else:
+                writes.append(partial(counts.steps.fill, run.new_count()))
             is_taken = is_taken or not run.skipped
             if group.needs_views:  # the engine sees only the views
                 writes.append(partial(TORCH.mark_written, [group.params[row] for row in run.rows]))
-        if is_taken and self.groups.averages.follow_steps(self.groups.all):
+        if is_taken and has_averages:
             writes += self._for_averages(dict(zip(self.stepping, runs, strict=True)), tables)
         for group, table in tables.items():
             writes.append(group.counts.writer(table))
@@ -123,8 +137,9 @@ class Update:
             run = runs.get(group)
             if not (group.members and group.recipe.point_share) or (run and run.skipped):
                 continue
-            job = self._job_at_rest(group, run) if group.recipe.rest else None
-            if job is not None and (rows := [row for row in job.idle if group.params[row] not in self.stepped]):
+            job = self._job_for_rest(group, run) if group.recipe.rest else None
+            without_gradient = run.idle if run else range(len(group.params))
+            if job is not None and (rows := [r for r in without_gradient if group.params[r] not in self.stepped]):
                 rest, own = group.prepared("rest", job, rows)
                 tables[group] = group.counts.table_after(rest, tables.get(group, group.counts.table), {})
                 writes += own
@@ -132,12 +147,11 @@ class Update:
                 averaged[group] = tables.get(group, group.counts.table)
         return writes + self.groups.averages.after_step(self.groups.all, self.states, averaged)
 
-    def _job_at_rest(self, group: Group, run: Run | None) -> Job | None:
-        """A job whose idle rows are those of the group that have no gradient, if there may be any."""
+    def _job_for_rest(self, group: Group, run: Run | None) -> Job | None:
+        """The group's job, if any of its parameters may have stood still."""
         if run is not None:
             return group.job_on(run.given, run.idle) if run.idle else None
-        job = None if all(param in self.stepped for param in group.members) else self._job_if_stateful(group)
-        return job and job._replace(idle=range(len(group.params)))
+        return None if all(param in self.stepped for param in group.members) else self._job_if_stateful(group)
 
     def _job_if_stateful(self, group: Group) -> Job | None:
         """The job of a group without any gradient, if one of its parameters has state."""

@@ -9,7 +9,7 @@ from math import prod
 from typing import Literal, NamedTuple, Protocol
 
 from trackopt._engine.analysis import trace_all_segments
-from trackopt._engine.programs import schedule_of
+from trackopt._engine.lowered import schedule_of
 from trackopt._engine.traces import Untraced
 from trackopt._functional import Paired
 from trackopt._protocol.rule import Rule, routes_of

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trackopt._engine import analysis
-from trackopt._engine.programs import schedule_of
+from trackopt._engine.lowered import schedule_of
 from trackopt._protocol.rule import Rule, layers, recipe_of
 from trackopt._recipe.recipe import Route
 from trackopt._recipe.source import copy_of
@@ -82,6 +82,7 @@ def _amended(rule: Any, amendments: Mapping[str, Any]) -> Rule:
 
 
 def _with_lr(rule: Rule, lr: object) -> Rule:
-    """A copy with a learning rate that cannot pass for a stale one."""
-    inner = rule._wrapped()
-    return copy_of(rule, lr=lr) if inner is None else copy_of(rule, rule=_with_lr(inner, lr))
+    """Give a rule that we have just built a learning rate that cannot pass for a stale one."""
+    *_, innermost = layers(rule)
+    object.__setattr__(innermost, "lr", lr)
+    return rule

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from trackopt._engine.analysis import why_not_elementwise
-from trackopt._engine.programs import schedule_of
+from trackopt._engine.lowered import schedule_of
 from trackopt._engine.schedule import Reduce
 from trackopt.backends.arrays.torch_internals import is_flattened_by_fsdp1
 from trackopt.torch._groups.group import Group

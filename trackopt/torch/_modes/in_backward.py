@@ -17,7 +17,7 @@ from torch import Tensor
 from trackopt._engine import engine
 from trackopt._engine.commit import Write
 from trackopt._engine.engine import Cache
-from trackopt._engine.programs import schedule_of
+from trackopt._engine.lowered import schedule_of
 from trackopt._engine.run import Run
 from trackopt._engine.schedule import Reduce
 from trackopt.backends.arrays import torch_internals

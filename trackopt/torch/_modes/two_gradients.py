@@ -17,7 +17,7 @@ from trackopt.torch._groups.group import Group, States
 from trackopt.torch._groups.registry import Groups
 from trackopt.torch._modes import closure_passes
 from trackopt.torch._modes.closure_passes import Closure, Closures
-from trackopt.torch._update import Update
+from trackopt.torch._update import OptimizerStep
 
 
 def step(closures: Closures, groups: Groups, states: States, closure: Closure | None) -> object:
@@ -49,7 +49,7 @@ def step(closures: Closures, groups: Groups, states: States, closure: Closure | 
     try:
         loss, *both = closures.paired(closure, params, anchors, guard, undo)
         g, h = (dict(zip(params, column, strict=True)) for column in both)
-        Update(groups, states, (g.get, h.get), conclude).take()
+        OptimizerStep(groups, states, (g.get, h.get), conclude).take()
     except BaseException:
         commit(undo)
         raise

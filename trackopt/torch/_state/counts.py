@@ -57,6 +57,9 @@ class Counts:
 
     def of(self, idle: Collection[int]) -> tuple[Number, list[Number]]:
         """The count and the carried numbers: scalars if all rows but the idle ones agree, and else vectors."""
+        if not (idle or self.names):
+            counts = self.steps.tolist()
+            return int(counts[0]) if counts.count(counts[0]) == len(counts) else self.steps.copy(), []
         firsts = []
         for values in self.table.tolist():
             if idle:
@@ -73,7 +76,7 @@ class Counts:
         Args:
             reports: The numbers of a guard, by their position among the carried ones. Idle parameters get them too.
         """
-        table, stage = before.copy(), run.programs.stage
+        table, stage = before.copy(), run.lowered.stage
         if stage == "step":
             table[0] = run.new_count()
         if self.names:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
+import numpy as np
+
 from trackopt._engine import sharing
 from trackopt._engine.numbers import Frame, is_flag
 from trackopt._engine.schedule import Scalars, Schedule, Segment, frames_read, lower
@@ -11,10 +13,11 @@ from trackopt._recipe.recipe import Recipe, Stage
 from trackopt.backends.ir.host import compile_numbers
 
 Derive = Callable[[Frame], Frame]
+_IS_FLAG = {float: False, np.float64: False, bool: True, np.bool_: True}  # for the types that settle it
 
 
-class Programs:
-    """Those of one stage of one recipe. The recipe holds this, so it is passed in, and neither keeps the other alive.
+class LoweredStage:
+    """The recipe holds this, and is passed to each method, so that the two are in no cycle.
 
     A program depends on which numbers its frames have, and on which of those are flags. While every `Scalars` of a
     step has run compiled, that is the same on every step, and the two public dicts need no look at the frames.
@@ -24,8 +27,8 @@ class Programs:
         compiled_segments: By an operation's number and its storage, its trace.
     """
 
-    def __init__(self, recipe: Recipe, stage: Stage) -> None:
-        self.stage, self.schedule = stage, lower(recipe, stage)
+    def __init__(self, stage: Stage, schedule: Schedule) -> None:
+        self.stage, self.schedule = stage, schedule
         self.compiled_scalars: dict[int, Derive | None] = {}
         self.compiled_segments: dict[tuple[int, Storage], Trace | Untraced] = {}
         self._found: dict[Hashable, sharing.Found] = {}
@@ -44,9 +47,14 @@ class Programs:
         return derive
 
     def segment_trace(
-        self, recipe: Recipe, segment: Segment, frames: Sequence[Frame], storage: Storage, is_compiled: bool = False
+        self,
+        recipe: Recipe,
+        segment: Segment,
+        frames: Sequence[Frame],
+        storage: Storage,
+        has_plain_numbers: bool = False,
     ) -> Trace | Untraced:
-        """`is_compiled` says that the frames have come from compiled operations alone."""
+        """`has_plain_numbers` says that the frames have come from compiled operations alone."""
         key, make = (segment, storage, _kinds(segment, frames)), partial(trace_segment, segment, frames, storage)
         found = self._found.get(key)
         if found is None:
@@ -56,7 +64,7 @@ class Programs:
             trace = found.trace if found.lasts else sharing.attempt(make, recipe)
         if isinstance(trace, Untraced) and trace.is_impure and self.stage == "step":
             raise TypeError(trace.reason)
-        if is_compiled and found.lasts:
+        if has_plain_numbers and found.lasts:
             self.compiled_segments[segment.number, storage] = trace
         return trace
 
@@ -65,17 +73,20 @@ def _kinds(operation: Scalars | Segment, frames: Sequence[Frame]) -> Hashable:
     """Each number that an operation can see, and whether it is a flag."""
     kinds = []
     for index in frames_read(operation):
-        kinds.append(frozenset([(name, type(n) is not float and is_flag(n)) for name, n in frames[index].items()]))
+        frame = frames[index]
+        types = tuple(map(type, frame.values()))
+        flags = map(_IS_FLAG.get, types) if _IS_FLAG.keys() >= {*types} else map(is_flag, frame.values())
+        kinds.append(frozenset(zip(frame, flags, strict=True)))
     return tuple(kinds)
 
 
-def programs_of(recipe: Recipe, stage: Stage = "step") -> Programs:
-    kept = recipe.source.kept
-    if stage not in kept:
-        kept[stage] = Programs(recipe, stage)
-    return kept[stage]
+def lowered_stage(recipe: Recipe, stage: Stage = "step", is_compiling: bool = False) -> LoweredStage:
+    lowered = recipe.source.kept.get(stage)
+    if lowered is None:
+        lowered = recipe.source.kept[stage] = LoweredStage(stage, lower(recipe, stage, is_compiling))
+    return lowered
 
 
 def schedule_of(recipe: Recipe) -> Schedule:
     """That of a step."""
-    return programs_of(recipe).schedule
+    return lowered_stage(recipe).schedule
