@@ -29,7 +29,9 @@ def finder(edges: "array[int]", arrays: bytes) -> Callable[[bytes], object]:
         arrays: The `extent` of each, joined.
     """
     record = array("q", [len(edges), edges.buffer_info()[0], len(arrays) // (8 * _ARRAY_SIZE)]).tobytes() + arrays
-    return cpython.builtin("find_overlap", jit.function_address(_source(), "find"), record, keep_alive=edges)
+    return cpython.builtin(
+        "find_overlap", jit.function_address(_source(), "find", optimise=False), record, keep_alive=edges
+    )
 
 
 @cache

@@ -42,10 +42,13 @@ def has_symbol(name: str) -> bool:
         return bool(_llvm().address_of_symbol(name))
 
 
-def function_address(source: str, name: str) -> int:
-    """Where the function `name` of this source is. Its machine code is never freed, so the address stays good."""
+def function_address(source: str, name: str, optimise: bool = True) -> int:
+    """Where the function `name` of this source is. Its machine code is never freed, so the address stays good.
+
+    Code that mostly calls other functions gains little from `optimise`, and compiles much sooner without it.
+    """
     with _using_llvm:
-        return _engine_for(source).get_function_address(name)
+        return _engine_for(source, optimise).get_function_address(name)
 
 
 def compile_function(source: str, name: str, prototype: Callable[[int], Function]) -> Function:
@@ -53,13 +56,13 @@ def compile_function(source: str, name: str, prototype: Callable[[int], Function
     return prototype(function_address(source, name))
 
 
-def _engine_for(source: str) -> Any:
+def _engine_for(source: str, optimise: bool = False) -> Any:
     if source not in _engines:
         llvm = _llvm()
         module = llvm.parse_assembly(source)
         module.verify()
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-            cpu=llvm.get_host_cpu_name(), features=cpu_features().flatten(), opt=2, jit=True
+            cpu=llvm.get_host_cpu_name(), features=cpu_features().flatten(), opt=2 if optimise else 0, jit=True
         )
         engine = llvm.create_mcjit_compiler(module, machine)
         engine.finalize_object()

@@ -17,7 +17,8 @@ Launcher = Callable[[Arguments], object]
 
 def launcher_of(kernel: int) -> Launcher:
     """For the kernel at this address."""
-    return cpython.builtin("launch", jit.function_address(_source(), "launch"), array("Q", [kernel]).tobytes(), None)
+    launch = jit.function_address(_source(), "launch", optimise=False)
+    return cpython.builtin("launch", launch, array("Q", [kernel]).tobytes(), None)
 
 
 @cache

@@ -22,7 +22,7 @@ def reader_of(adapter: Adapter, arrays: Sequence[Array]) -> AddressReader:
     it is writeable. It holds no reference to an array.
     """
     if adapter.name == "numpy":
-        return _native_reader(arrays, jit.function_address(reader_source(), "describe_numpy"))
+        return _native_reader(arrays, jit.function_address(reader_source(), "describe_numpy", optimise=False))
     kind: type = type(arrays[0])
     describe = describer(kind) if adapter.name == "torch" else None
     if describe is None:
@@ -34,7 +34,7 @@ def reader_of(adapter: Adapter, arrays: Sequence[Array]) -> AddressReader:
 
 
 def _native_reader(arrays: Sequence[Array], describe: int) -> AddressReader:
-    read = jit.function_address(reader_source(), "read")
+    read = jit.function_address(reader_source(), "read", optimise=False)
     types = set(map(type, arrays))  # a new type could take the address of a freed one
     return cpython.builtin("read_addresses", read, record_of(arrays, describe), keep_alive=types)
 

@@ -41,9 +41,11 @@ class Bound:
             run = runs[job]
             lowered = run.recipe.source.kept.get(self.stage)
             if lowered is not known:
-                lowered = lowered_stage(run.recipe, self.stage)
+                is_new, lowered = lowered is None, lowered_stage(run.recipe, self.stage)
                 if lowered.schedule is not known.schedule or run.recipe.has_shaped_slots or run.recipe.source.is_traced:
                     return False
+                if is_new:
+                    lowered.follow(known, run.recipe.source)
             if compiled is None or adapter.why_traced(run.arrays, self.inplace):
                 return False
             addresses = compiled.read_addresses(run.arrays)

@@ -9,7 +9,7 @@ from trackopt._engine import sharing
 from trackopt._engine.numbers import Frame, is_flag
 from trackopt._engine.schedule import Scalars, Schedule, Segment, frames_read, lower
 from trackopt._engine.traces import Storage, Trace, Untraced, trace_scalars, trace_segment
-from trackopt._recipe.recipe import Recipe, Stage
+from trackopt._recipe.recipe import Recipe, Source, Stage
 from trackopt.backends.ir.host import compile_numbers
 
 Derive = Callable[[Frame], Frame]
@@ -32,17 +32,38 @@ class LoweredStage:
         self.compiled_scalars: dict[int, Derive | None] = {}
         self.compiled_segments: dict[tuple[int, Storage], Trace | Untraced] = {}
         self._found: dict[Hashable, sharing.Found] = {}
+        # Where the entries of the two public dicts came from
+        self._variants: dict[int | tuple[int, Storage], sharing.Variant | None] = {}
+        self._shared: object = None
+
+    def follow(self, earlier: "LoweredStage", source: Source) -> None:
+        """Take over the programs of a recipe that differed only in its floats, if they all serve these floats."""
+        if earlier._shared is not sharing.variants_of(source.form):
+            return
+        traces = {}
+        for key, variant in earlier._variants.copy().items():
+            if variant is None or (trace := variant.at(source.floats)) is None:
+                return
+            traces[key] = trace
+        for key, trace in traces.items():
+            if isinstance(key, int):
+                self.compiled_scalars[key] = _function_of(trace)
+            else:
+                self.compiled_segments[key] = trace
+
+    def _note(self, key: int | tuple[int, Storage], found: sharing.Found, source: Source) -> None:
+        self._variants[key] = found.variant
+        if self._shared is None:
+            self._shared = sharing.variants_of(source.form)
 
     def scalars_trace(self, recipe: Recipe, operation: Scalars, frames: Sequence[Frame]) -> sharing.Found:
         key = operation, _kinds(operation, frames)
         return sharing.find(recipe, key, partial(trace_scalars, operation, frames))
 
     def compile_scalars(self, recipe: Recipe, operation: Scalars, frames: Sequence[Frame]) -> Derive | None:
-        trace, lasts = self.scalars_trace(recipe, operation, frames)
-        derive = None
-        if lasts and isinstance(trace, Trace):
-            names = tuple([name for _, name in trace.named[0]])
-            derive = compile_numbers(trace.programs[0], names, trace.flags)(*trace.constants[0])
+        found = self.scalars_trace(recipe, operation, frames)
+        derive = _function_of(found.trace) if found.lasts and isinstance(found.trace, Trace) else None
+        self._note(operation.number, found, recipe.source)
         self.compiled_scalars[operation.number] = derive
         return derive
 
@@ -66,7 +87,13 @@ class LoweredStage:
             raise TypeError(trace.reason)
         if has_plain_numbers and found.lasts:
             self.compiled_segments[segment.number, storage] = trace
+            self._note((segment.number, storage), found, recipe.source)
         return trace
+
+
+def _function_of(trace: Trace) -> Derive:
+    names = tuple([name for _, name in trace.named[0]])
+    return compile_numbers(trace.programs[0], names, trace.flags)(*trace.constants[0])
 
 
 def _kinds(operation: Scalars | Segment, frames: Sequence[Frame]) -> Hashable:

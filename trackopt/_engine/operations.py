@@ -74,6 +74,8 @@ def _executables_for(run: Run, segment: Map | Reduce) -> tuple[Trace | Untraced,
     trace = lowered.compiled_segments.get((segment.number, storage)) if run.has_plain_numbers else None
     if trace is None:
         trace = lowered.segment_trace(run.recipe, segment, run.frames, storage, run.has_plain_numbers)
+        if (segment.number, storage) not in lowered.compiled_segments:  # its next trace may have other sums
+            run.has_plain_numbers = False
     if type(trace) is not Trace:
         return trace, _ON_REFERENCE
     return trace, compiled.executables.get(trace.programs) or compiled.compile(

@@ -143,7 +143,7 @@ def lower(recipe: Recipe, stage: Stage, is_compiling: bool = False) -> Schedule:
     outline = _Outline(
         stage,
         tuple([(level, type(step), step[1:]) for level, step in getattr(recipe, stage)]),
-        tuple([level for level, _ in recipe.averaging_in(stage)]),
+        tuple([level for level, _ in recipe.averaging_in(stage)]) if recipe.averages else (),
         tuple(recipe.carried),
         recipe.is_compact,
     )

@@ -27,14 +27,7 @@ TraceOf = Callable[[Recipe], Trace]
 _MOST_VARIANTS = 16
 
 
-class Found(NamedTuple):
-    """A recipe's trace. It `lasts` unless the rule has read a field that can change, such as a dict."""
-
-    trace: Trace | Untraced
-    lasts: bool = True
-
-
-class _Variant(NamedTuple):
+class Variant(NamedTuple):
     """A trace whose constants are functions of the floats. It refers to no rule."""
 
     assumptions: list[Assumption]
@@ -54,8 +47,21 @@ class _Variant(NamedTuple):
         return Trace(programs, named, constants, flags)
 
 
+class Found(NamedTuple):
+    """A recipe's trace.
+
+    Attributes:
+        lasts: False if the rule has read a field that can change, such as a dict.
+        variant: What gives it for other floats, if anything does.
+    """
+
+    trace: Trace | Untraced
+    lasts: bool = True
+    variant: Variant | None = None
+
+
 @lru_cache(maxsize=256)
-def variants_of(form: Hashable) -> dict[Hashable, list[_Variant]]:
+def variants_of(form: Hashable) -> dict[Hashable, list[Variant]]:
     return {}
 
 
@@ -65,7 +71,7 @@ def find(recipe: Recipe, key: Hashable, make: TraceOf) -> Found:
     variants = variants_of(source.form).setdefault(key, [])
     for variant in variants:
         if (trace := variant.at(source.floats)) is not None:
-            return Found(trace)
+            return Found(trace, variant=variant)
     exact = attempt(make, recipe)
     if isinstance(exact, Untraced):
         return Found(exact)
@@ -73,9 +79,10 @@ def find(recipe: Recipe, key: Hashable, make: TraceOf) -> Found:
     fields = TracedFields(inputs.formula)
     general = _generalised(recipe, make, inputs, fields)
     if general is not None and _agrees(general, exact, recipe, make, inputs.followed):
-        if not fields.has_read_mutable:
-            variants[:] = [*variants[-_MOST_VARIANTS:], general]
-        return Found(exact, lasts=not fields.has_read_mutable)
+        if fields.has_read_mutable:
+            return Found(exact, lasts=False)
+        variants[:] = [*variants[-_MOST_VARIANTS:], general]
+        return Found(exact, variant=general)
     # The rule needs its floats themselves. A second trace shows whether it depends on anything else.
     fields = TracedFields(source.floats.__getitem__)
     again = attempt(lambda same: make(source.remake(fields) if can_change(source.form) else same), recipe)
@@ -84,7 +91,7 @@ def find(recipe: Recipe, key: Hashable, make: TraceOf) -> Found:
     return Found(_untraced(recipe, "its numbers change from call to call, and a kernel would freeze them"))
 
 
-def _generalised(recipe: Recipe, make: TraceOf, inputs: Inputs, fields: TracedFields) -> _Variant | None:
+def _generalised(recipe: Recipe, make: TraceOf, inputs: Inputs, fields: TracedFields) -> Variant | None:
     try:
         remade = recipe.source.remake(fields)
         fields.floats_read.clear()  # those that went into the recipe have left assumptions, or come up in a pass
@@ -97,10 +104,10 @@ def _generalised(recipe: Recipe, make: TraceOf, inputs: Inputs, fields: TracedFi
     # A float that was read, but neither computed with nor compared, was looked at by `is` or `type`.
     for position in fields.floats_read - inputs.followed:
         inputs.pin(itemgetter(position))
-    return _Variant(inputs.assumptions, trace._replace(constants=()), constants)
+    return Variant(inputs.assumptions, trace._replace(constants=()), constants)
 
 
-def _agrees(general: _Variant, exact: Trace, recipe: Recipe, make: TraceOf, followed: Collection[int]) -> bool:
+def _agrees(general: Variant, exact: Trace, recipe: Recipe, make: TraceOf, followed: Collection[int]) -> bool:
     """At the rule's own floats, and at others near them, since a value such as 1 can hide a wrong branch."""
     floats = recipe.source.floats
     if not _are_equal(general.at(floats), exact):

@@ -1,6 +1,7 @@
 """The protocol that every optimizer is written in, and how it becomes a recipe."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import Field
 from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -45,6 +46,7 @@ from trackopt.backends.arrays import Array, Namespace
 LearningRate = float | Callable[[Number], Number]
 _RESERVED = (PARAMS, RESIDUAL, DIFFERENCE, *GRADIENTS, "format", "step", "scalar", "rule", "query")
 _HOLDING = {"exact": Slot(), "mean": Slot(holds="mean"), "square": Slot(holds="square")}
+_NEED_NO_CARE = {float, bool, int, str}  # in a field whose default has the same type
 _GIVEN = "_given_arrays"
 AT_ANCHOR = own(Update(lambda xp, k, x, g, s: s.anchor))
 
@@ -278,18 +280,20 @@ class Rule(Settings):
     def __post_init__(self) -> None:
         for field in fields_of(type(self)):
             given = getattr(self, field.name)
-            if type(given) is type(field.default) and type(given) in (float, bool, int, str) and field.name != "lr":
-                continue
-            value = plain(given)
-            if type(field.default) is bool and value not in (True, False):
-                raise TypeError(f"{field.name} must be True or False, not {value!r}")
-            if field.name == "lr" and not callable(value) and not (value is None and field.default is None):
-                value = checked_lr(value)
-            if value is not given:
-                object.__setattr__(self, field.name, value)
-            if type(given) is not float and holds_scalar_arrays(given):
-                self.__dict__[_GIVEN] = Given({**given_arrays(self), field.name: given})
+            if type(given) is not type(field.default) or type(given) not in _NEED_NO_CARE or field.name == "lr":
+                self._take_field(field, given)
         self.check()
+
+    def _take_field(self, field: Field[object], given: object) -> None:
+        value = plain(given)
+        if type(field.default) is bool and value not in (True, False):
+            raise TypeError(f"{field.name} must be True or False, not {value!r}")
+        if field.name == "lr" and not callable(value) and not (value is None and field.default is None):
+            value = checked_lr(value)
+        if value is not given:
+            object.__setattr__(self, field.name, value)
+        if type(given) is not float and holds_scalar_arrays(given):
+            self.__dict__[_GIVEN] = Given({**given_arrays(self), field.name: given})
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != CACHED}
@@ -382,7 +386,7 @@ def require_rule(name: str, rule: object) -> None:
 
 
 def checked_slots(
-    rule: Rule, declared: Sequence[str] | Mapping[str, Slot | str], carried: Iterable[str], passes: Sequence[Pass]
+    rule: Rule, declared: Sequence[str] | Mapping[str, Slot | str], carried: Collection[str], passes: Sequence[Pass]
 ) -> dict[str, Slot]:
     """Refuse a rule that is defined wrongly, and give a `Slot` for each that it has declared."""
     kind, name = type(rule), type(rule).__name__
@@ -401,13 +405,14 @@ def checked_slots(
     for slot in (*slots, *rule.scratch):
         if slot in _RESERVED or not slot.isidentifier():
             raise ValueError(f"{name} cannot have a slot named {slot!r}")
-    if not all(map(str.isidentifier, carried)):
+    if carried and not all(map(str.isidentifier, carried)):
         raise ValueError(f"the carried numbers of {name} need names that are identifiers, not {list(carried)}")
     has_unused_sums = kind.sums is not Rule.sums and Sums not in map(type, passes)
     if has_unused_sums and kind.sums_over is Rule.sums_over and kind.passes is Rule.passes:
         raise TypeError(f'{name} defines sums, so it must set sums_over to "all" or "tensor"')
     for step in passes:
-        _check_pass(name, step)
+        if type(step) is not Numbers and type(step) is not Update:
+            _check_pass(name, step)
     return slots
 
 
@@ -430,7 +435,9 @@ def recipe_of(rule: Rule) -> Recipe:
     floats: list[float] = []
     given = [value for layer in layers(rule) for name, value in given_arrays(layer).items() if name != "lr"]
     form = form_of(rule, floats)
-    source = Source(form, floats, is_traced(given), lambda fields: fields.copy_of(rule)._recipe(), kept={})
+    source = Source(
+        form, floats, bool(given) and is_traced(given), lambda fields: fields.copy_of(rule)._recipe(), kept={}
+    )
     return rule._recipe()._replace(source=source)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from math import inf, log, prod
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,12 @@ import numpy as np
 from trackopt.backends.arrays import adapter_for, is_array
 from trackopt.backends.ir.formula import Formula, applied
 
+_PLAIN = {float, int, bool, str, NoneType}
+
 
 def plain(value: Any) -> Any:
     """NumPy scalars and 0-d arrays as Python numbers, so that they promote nothing; lists as tuples."""
-    if type(value) in (float, int, bool, str):
+    if type(value) in _PLAIN or (type(value) is tuple and _PLAIN.issuperset(map(type, value))):
         return value
     if type(value) in (list, tuple) or _is_config_list(value):
         return tuple(map(plain, value))
@@ -33,7 +36,7 @@ def _is_scalar_array(value: Any) -> bool:
 def holds_scalar_arrays(value: Any) -> bool:
     """Whether a number, or one of a few, is an array of a library other than NumPy."""
     if type(value) in (tuple, list):
-        return len(value) < 9 and any(type(item) is not float and holds_scalar_arrays(item) for item in value)
+        return len(value) < 9 and not _PLAIN.issuperset(map(type, value)) and any(map(holds_scalar_arrays, value))
     return (
         type(value) not in (bool, int, str)
         and _is_scalar_array(value)
@@ -63,7 +66,7 @@ def is_known_nonzero(value: Any) -> bool:
 
 def require(name: str, value: Any, low: float = 0, high: float = inf, bounds: str = "[)") -> None:
     """Refuse all but a number in the interval. NaN is in none. What is being traced cannot be checked."""
-    if type(value) is float and type(high) in (float, int) and low < value < high:
+    if type(value) is float and type(high) in (float, int) and low <= value < high and bounds == "[)":
         return
     if type(value) is not float and is_traced(value):
         return

@@ -5,13 +5,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import Field, fields
 from enum import Enum
 from functools import cached_property, lru_cache
+from itertools import repeat
 from math import isfinite
 from operator import attrgetter
+from types import NoneType
 from typing import Any, NamedTuple, TypeVar
 
 CACHED = "_routes"  # the attribute in which a rule keeps its recipes
 MUTABLE = object()  # in a form, stands for a value that may change or be anything, such as a dict or a function
 _LONGEST = 32  # a longer tuple is data, such as a covariance
+_IMMUTABLE = {bool, int, str, float, NoneType}
 _FIELDS = "_traced_fields"
 
 
@@ -64,13 +67,13 @@ def form_of(value: Any, floats: list[float]) -> object:
     if kind is float and isfinite(value):
         floats.append(value)
         return kind
-    if kind is bool or kind is int or kind is str or kind is float or value is None:
+    if kind in _IMMUTABLE:
         return kind, value
     if kind is tuple and len(value) <= _LONGEST:
-        return tuple([form_of(item, floats) for item in value])
+        return tuple(map(form_of, value, repeat(floats)))
     if issubclass(kind, Settings):
         attributes = _attributes(value)
-        return kind, *attributes, *[form_of(item, floats) for item in attributes.values()]
+        return kind, *attributes, *map(form_of, attributes.values(), repeat(floats))
     if kind is Given:
         return kind, *value
     return (kind, value) if issubclass(kind, Enum) else MUTABLE
