@@ -81,7 +81,7 @@ def plant(monkeypatch):
 
     def forget():
         cpu.compile_kernel.cache_clear()
-        to._functional._plan_cache.cache_clear()
+        to._functional.jobs.remembered.cache_clear()
 
     yield replace
     forget()

@@ -262,7 +262,7 @@ def engines(rank, size, folder):
             checkpoint_id=folder / name,
         )
         results["FSDP2", name] = train(model, optimizer, range(SAVED_AT, STEPS), rank, size)
-        assert all(group.cache.plans for group in optimizer._groups.all)
+        assert all(group.cache.compiled for group in optimizer._groups.all)
         assert all(
             a.placements == p.placements
             for p in model.parameters()
