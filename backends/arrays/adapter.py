@@ -105,12 +105,12 @@ class Adapter:
 
     def reader(self, arrays: Sequence[Array]) -> Reader:
         """A function that gives the addresses of arrays with the traits of these, and None for any other objects."""
-        known = list(map(self.traits, arrays))
+        types, known = list(map(type, arrays)), list(map(self.traits, arrays))
 
         def read(others: list[Array]) -> list[int] | None:
             try:
-                fits = len(others) == len(known) and all(map(eq, map(self.traits, others), known))
-            except (AttributeError, RuntimeError):  # not a dense array of this library
+                fits = list(map(type, others)) == types and all(map(eq, map(self.traits, others), known))
+            except RuntimeError:  # a sparse tensor has no strides
                 return None
             return self.addresses(others) if fits else None
 

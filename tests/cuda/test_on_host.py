@@ -28,7 +28,7 @@ TORCHS_STREAM = 0x7000
 
 @pytest.fixture(autouse=True)
 def _without_plans_or_kernels():
-    caches = (_functional._plan_cache, kernels.multi_tensor_kernel, kernels.elementwise_kernel, cuda.why_unusable)
+    caches = (_functional.jobs.remembered, kernels.multi_tensor_kernel, kernels.elementwise_kernel, cuda.why_unusable)
     for cached in caches:
         cached.cache_clear()
     yield
