@@ -22,7 +22,7 @@ _SIGN, _SIZE, _INF, _NAN = -(2**31), 2**31 - 1, 0x7F800000, 0x7FC00000
 _LARGEST_CODED = 0x7F700000
 _OCTAVE = 1 << 23
 _LOWEST_BASE = 3  # so that even the least code is a normal float32, which no library flushes
-_FLOAT16_NORMAL, _FLOAT16_NORMAL_BITS = 2.0**-14, 113 * _OCTAVE
+_FLOAT16_NORMAL = 2.0**-14
 # The dither has the 20 bits that a code drops. Over steps and over elements it advances by irrational shares of that.
 _DITHER_BITS, _PER_STEP, _PER_ELEMENT, _PER_ARRAY = 20, 0x9E377, 0xC13FB, 0x6A09F
 
@@ -101,9 +101,9 @@ def _dither(w: Words, like: Array, phase: Array, salt: int) -> Array:
     return (w.index(like) * _PER_ELEMENT + (w.whole(phase) + salt * _PER_ARRAY)) & (2**_DITHER_BITS - 1)
 
 
-def _folded(w: Words, size: Array, least_bits: Array, half_least: Array) -> Array:
+def _folded(w: Words, size: Array, half_least: Array) -> Array:
     """Maps all below the least normal value into the octave under it, where dropping bits gives subnormals' grid."""
-    return w.where(size < least_bits, w.bits(w.real(size) * 0.5 + half_least), size)
+    return w.maximum(size, w.bits(w.real(size) * 0.5 + half_least))
 
 
 def _unfolded(w: Words, size: Array, least: Array) -> Array:
@@ -116,7 +116,7 @@ def _unfolded(w: Words, size: Array, least: Array) -> Array:
 
 def _weight_size(w: Words, half: str, bits: Array) -> Array:
     size = bits & _SIZE
-    return _folded(w, size, _FLOAT16_NORMAL_BITS, _FLOAT16_NORMAL / 2) if half == "float16" else size
+    return _folded(w, size, _FLOAT16_NORMAL / 2) if half == "float16" else size
 
 
 def _weight(w: Words, half: str, size: Array, signed: Array) -> Array:
@@ -136,7 +136,8 @@ def exact_weight(w: Words, half: str, near: Array, residual: Array, dtype: str) 
     A residual is at most half of the weight's last place, so it never undoes a user's edit.
     """
     bits, low = w.bits(near), _shifted(residual, _SPARE_BITS[half] - 8 * BYTES[dtype])
-    low = w.where(((bits & _SIZE) > 0) & ((bits & _SIZE) < _INF), low, 0)
+    is_finite_and_not_zero = (bits & _SIZE) + _OCTAVE > _OCTAVE  # from infinity up, the sum wraps round
+    low = w.where(is_finite_and_not_zero, low, 0)
     exact = _weight(w, half, _weight_size(w, half, bits) + low, bits) if half == "float16" else w.real(bits + low)
     return w.with_derivative_of(near, exact)
 
@@ -174,11 +175,13 @@ def decoded(w: Words, dtype: str, codes: Array, exponents: Array) -> Array:
 def encoded(w: Words, dtype: str, real: Array, phase: Array, salt: int) -> tuple[Array, Array]:
     bits = w.bits(w.without_derivative(real))
     size = bits & _SIZE if dtype == "int8" else w.where(real < 0, _NAN, bits & _SIZE)
-    size = w.where(size < _INF, w.minimum(size, _LARGEST_CODED), w.minimum(size, _NAN))
-    top = (w.block_max(size) + (2**_DITHER_BITS - 1)) >> 23  # the dither may round it up
+    largest = w.block_max(size)
+    limit = w.where(largest < _INF, _LARGEST_CODED, w.minimum(largest, _NAN))
+    top = (w.minimum(largest, limit) + (2**_DITHER_BITS - 1)) >> 23  # the dither may round it up
     exponents = w.maximum(top - (_OCTAVES[dtype] + _LOWEST_BASE), 0)
     base = _base(w, exponents, size)
-    codes = (_folded(w, size, base + _OCTAVE, w.real(base)) - base + _dither(w, size, phase, salt)) >> _DITHER_BITS
+    folded = w.minimum(_folded(w, size, w.real(base)), w.spread(limit, size))
+    codes = (folded - base + _dither(w, size, phase, salt)) >> _DITHER_BITS
     if dtype == "int8":
         return codes | ((bits >> 24) & -128), exponents
     # A square that was stored as 0 would lengthen a step without bound.
