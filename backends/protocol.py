@@ -17,6 +17,7 @@ SumValues = Sequence[float]  # the first tensor's, in the order of `program.sums
 # The first is the only one that may write, and it must not fail. After an interrupt it is called a second time, even if
 # it had finished, and must not step again: compute in `bind`, and only copy in it, or note what it has done.
 Launch = tuple[Callable[[], object], Callable[[], SumValues] | None]
+OTHER_DEVICE = "no kernels are for this device"  # a reason to decline, which is shown only if there is no other
 
 
 class Task(NamedTuple):
@@ -30,7 +31,9 @@ class Task(NamedTuple):
         adapter: The arrays' library.
         places: For each tensor, the position of each operand in the `arrays` that `Kernel.bind` gets.
         layouts: For each tensor, the shape, strides and dtype of each operand. They are the same on every step.
+            An array with fewer elements than its tensor, such as a slot for each row, has its broadcast layout.
         is_dense: Whether the operands of each tensor fill blocks of memory in one order. If not, there is one tensor.
+        has_aligned_results: Whether the stored arrays are new ones that start at multiples of 64 bytes.
     """
 
     signature: Signature
@@ -38,6 +41,7 @@ class Task(NamedTuple):
     places: Sequence[Sequence[int]]
     layouts: Sequence[Sequence[Layout]]
     is_dense: bool
+    has_aligned_results: bool = False
 
 
 class Kernel(Protocol):

@@ -1,6 +1,7 @@
 """trackopt's rules as optax transformations."""
 
 from collections.abc import Container
+from contextvars import copy_context
 from typing import NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import optax
 
 from trackopt import _functional
 from trackopt._engine.analysis import only_adds_to_params
+from trackopt._engine.in_xla import KEEPS_PARAMS
 from trackopt._protocol.rule import Rule, require_rule, routes_of
 from trackopt._state import keys as state_keys
 from trackopt._state import migrations
@@ -80,7 +82,9 @@ def transform(rule: Rule) -> optax.GradientTransformationExtraArgs:
             leaves = trees.Ordered((path, jnp.zeros_like(g)) for path, g in grads.items())
         else:
             raise ValueError(f"this {routes.name} needs the parameters: call update(grads, state, params)")
-        stepped, moved = rule.step(_state_of(flat, leaves), _as_stepped(flat, leaves), grads)
+        context = copy_context()
+        context.run(KEEPS_PARAMS.set, True)
+        stepped, moved = context.run(rule.step, _state_of(flat, leaves), _as_stepped(flat, leaves), grads)
         changes = {}
         for path, x in leaves.items():
             changes[path] = moved[path].astype(jnp.promote_types(x.dtype, grads[path].dtype)) - x

@@ -12,6 +12,8 @@ import numpy as np
 
 from trackopt.backends.arrays.layout import HALF, ITEMSIZE, Layout
 
+_SLAB = 2**22  # more values than this would get new pages from the system for each temporary
+
 Array = Any
 Namespace = Any
 Reader = Callable[[list[Array]], list[int] | None]
@@ -143,6 +145,10 @@ class Adapter:
         """A function that does `empty_like` again and again, and does not keep `like` alive."""
         return partial(self.xp.empty, like.shape, dtype=self.dtype(dtype), device=self.device(like))
 
+    def recycling_maker(self, like: Array, dtype: str) -> Callable[[], Array]:
+        """As `maker`, for a step's results. It is a `Recycler` where new memory is slow to come by."""
+        return self.maker(like, dtype)
+
     def copy(self, array: Array) -> Array:
         """A copy in C order, which every saver stores rightly."""
         return self.xp.reshape(self.xp.reshape(array, (-1,), copy=True), array.shape)
@@ -166,6 +172,25 @@ class Adapter:
         wide_a = self.cast(a, "float32") if self.is_half(a) else a
         wide_b = self.cast(b, "float32") if self.is_half(b) else b
         return self.function("matmul")(wide_a, wide_b)
+
+    def mean_squares(self, array: Array) -> tuple[Array, Array]:
+        """The means of the squares along the last axis, and along the one before it. Both axes are kept."""
+        xp, n_rows, size = self.xp, array.shape[-2], prod(array.shape)
+        if self.is_traced(array) or size <= _SLAB or n_rows == 1:
+            squares = array * array
+            return xp.mean(squares, axis=-1, keepdims=True), xp.mean(squares, axis=-2, keepdims=True)
+        of_rows, of_columns, step = [], 0.0, max(1, _SLAB * n_rows // size)
+        for first in range(0, n_rows, step):
+            slab = array[..., first : min(first + step, n_rows), :]
+            squares = slab * slab
+            of_rows.append(xp.mean(squares, axis=-1, keepdims=True))
+            of_columns = of_columns + xp.sum(squares, axis=-2, keepdims=True)
+        return xp.concat(of_rows, axis=-2), of_columns / n_rows
+
+    def sum_of_squares(self, array: Array) -> float:
+        """It may overflow or underflow, and in float32 is good to about six digits."""
+        wide = self.cast(array, self.widest())
+        return float(self.xp.sum(wide * wide))
 
     def rounded(self, array: Array, dtype: str) -> Array:
         """A float32 array's nearest values of a half-precision dtype, still as float32."""
@@ -278,6 +303,10 @@ class Adapter:
         """Tell the library of a write that it did not see."""
 
     def thread_limit(self) -> int | None:
+        return None
+
+    def thread_pool(self) -> int | None:
+        """The address of the `GOMP_parallel` that the library's own operations run on, if a kernel may use it now."""
         return None
 
     def stream(self, gpu: int) -> Stream:

@@ -17,6 +17,11 @@ INDEX_PERIOD = 2**16  # a codec sees an element's position modulo this, so that 
 _MAX_WORK: Any = 100_000
 
 
+def channels_last_axes(rank: int) -> tuple[int, ...]:
+    """The axes from slowest to fastest, if the second is last in memory."""
+    return 0, *range(2, rank), 1
+
+
 class Layout(NamedTuple):
     """All that a kernel must know of an array, but for its address."""
 
@@ -54,6 +59,17 @@ class Layout(NamedTuple):
                 return self.size > 0
             reach += stride * (n - 1)
         return False
+
+    def permuted(self, axes: Sequence[int]) -> "Layout":
+        return self._replace(shape=tuple(self.shape[a] for a in axes), strides=tuple(self.strides[a] for a in axes))
+
+    def broadcast_to(self, shape: tuple[int, ...]) -> "Layout | None":
+        """None if the shapes do not allow it."""
+        extra = len(shape) - len(self.shape)
+        if extra < 0 or any(own not in (1, n) for own, n in zip(self.shape, shape[extra:], strict=True)):
+            return None
+        strides = [0 if own == 1 else stride for own, stride in zip(self.shape, self.strides, strict=True)]
+        return self._replace(shape=shape, strides=(0,) * extra + tuple(strides))
 
     def contiguous(self) -> "Layout":
         strides = (BYTES[self.dtype] * prod(self.shape[a + 1 :]) for a in range(len(self.shape)))

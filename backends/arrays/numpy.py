@@ -7,8 +7,11 @@ from functools import cache, partial
 import array_api_compat.numpy as xp
 import numpy as np
 
+from trackopt.backends.arrays import recycling
 from trackopt.backends.arrays.adapter import Adapter, Array, complex_dtype
-from trackopt.backends.arrays.layout import Layout
+from trackopt.backends.arrays.layout import BYTES, Layout
+
+_PIECE = 8192
 
 
 @cache
@@ -62,6 +65,23 @@ class NumpyAdapter(Adapter):
 
     def maker(self, like: Array, dtype: str) -> Callable[[], Array]:
         return partial(np.empty, like.shape, numpy_dtype(dtype))
+
+    def recycling_maker(self, like: Array, dtype: str) -> Callable[[], Array]:
+        n_bytes = like.size * BYTES[dtype]
+        if n_bytes < recycling.LEAST_BYTES:
+            return self.maker(like, dtype)
+        return recycling.Recycler(n_bytes, partial(np.ndarray, like.shape, numpy_dtype(dtype)))  # type: ignore[arg-type]
+
+    def sum_of_squares(self, array: Array) -> float:
+        """In pieces, which keeps its digits, and keeps BLAS from starting threads that would spin beside ours."""
+        if array.itemsize < 4:
+            array = array.astype(np.float32)
+        if array.size <= _PIECE:
+            return float(np.vdot(array, array))
+        flat = array.ravel("K")
+        pieces, rest = flat[flat.size % _PIECE :].reshape(-1, _PIECE), flat[: flat.size % _PIECE]
+        with np.errstate(all="ignore"):
+            return float(np.vecdot(pieces, pieces).sum(dtype=np.float64)) + float(np.vdot(rest, rest))
 
     def write_number(self, target: Array, number: float) -> None:
         target[()] = number

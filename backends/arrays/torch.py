@@ -2,9 +2,10 @@
 
 import ctypes
 import mmap
+import os
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import array_api_compat.torch as xp
@@ -14,9 +15,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.cuda import is_initialized as is_cuda_initialized
 
-from trackopt.backends.arrays import torch_internals
+from trackopt.backends.arrays import recycling, torch_internals
 from trackopt.backends.arrays.adapter import CAPTURE_REFUSAL, Adapter, Allocator, Array, Stream
-from trackopt.backends.arrays.layout import Layout
+from trackopt.backends.arrays.layout import BYTES, Layout
 from trackopt.backends.arrays.torch_internals import (
     count_dispatch_modes,
     increment_version,
@@ -24,6 +25,7 @@ from trackopt.backends.arrays.torch_internals import (
     is_transform_active,
 )
 
+_IMPORTING_PROCESS = os.getpid()
 _LEAST_FOR_HUGE_PAGES = 2**20  # values
 _PLAIN = (Tensor, torch.nn.Parameter)
 # array-api-compat's versions of these call torch.result_type, at which torch.compile breaks its graph.
@@ -53,6 +55,19 @@ def _ask_for_huge_pages(array: Tensor) -> None:
     start = -(-array.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
     length = array.data_ptr() + array.nbytes - start
     ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+
+
+def _tensor_on(shape: torch.Size, dtype: torch.dtype, memory: np.ndarray) -> Tensor:
+    """It is resized and not reshaped, so that it is no view, which autograd would treat otherwise."""
+    return torch.frombuffer(memory, dtype=dtype).resize_(shape)
+
+
+@cache
+def _openmp_pool() -> int | None:
+    with suppress(AttributeError, OSError):  # as on Windows, whose OpenMP has another interface
+        if torch.backends.openmp.is_available():
+            return ctypes.cast(ctypes.CDLL(torch_internals.LIBRARY_PATH).GOMP_parallel, ctypes.c_void_p).value
+    return None
 
 
 class _Stream(NamedTuple):
@@ -127,6 +142,17 @@ class TorchAdapter(Adapter):
     def maker(self, like: Array, dtype: str) -> Callable[[], Array]:
         make = partial(torch.empty, like.shape, dtype=self.dtype(dtype), device=like.device)
         return (lambda: self._with_huge_pages(make())) if like.numel() >= _LEAST_FOR_HUGE_PAGES else make
+
+    def recycling_maker(self, like: Array, dtype: str) -> Callable[[], Array]:
+        n_bytes = like.numel() * BYTES[dtype]
+        if n_bytes < recycling.LEAST_BYTES or not like.is_cpu:  # torch keeps a GPU's memory at hand itself
+            return self.maker(like, dtype)
+        return recycling.Recycler(n_bytes, partial(_tensor_on, like.shape, self.dtype(dtype)))
+
+    def sum_of_squares(self, array: Array) -> float:
+        flat = array.detach().reshape(-1)
+        flat = flat.float() if flat.itemsize < 4 else flat
+        return sum(float(torch.dot(piece, piece)) for piece in flat.split(2**20 if flat.is_cpu else 2**30))
 
     def _with_huge_pages(self, empty: Tensor) -> Tensor:
         if empty.is_cpu and hasattr(mmap, "MADV_HUGEPAGE") and self.has_addresses([empty]):
@@ -253,6 +279,10 @@ class TorchAdapter(Adapter):
 
     def thread_limit(self) -> int | None:
         return torch.get_num_threads()
+
+    def thread_pool(self) -> int | None:
+        # A forked child has the pool's records but not its threads, and would wait for those for ever.
+        return _openmp_pool() if os.getpid() == _IMPORTING_PROCESS else None
 
     def stream(self, gpu: int) -> Stream:
         import cupy

@@ -37,6 +37,10 @@ def is_transform_active() -> bool:
     return _is_func_transform_active() or forward_ad._current_level >= 0
 
 
+# The library through which the OpenMP that torch runs on can be found. No public name leads to its threads.
+LIBRARY_PATH = torch._C.__file__
+
+
 # Autograd, autocast and subclasses
 
 # The public `torch.autograd.graph.increment_version` wraps this and takes 40% longer, on every step.

@@ -3,14 +3,30 @@
 from math import prod
 
 from trackopt.backends.arrays.adapter import Adapter, Array
-from trackopt.backends.arrays.layout import BLOCK, INDEX_PERIOD
+from trackopt.backends.arrays.layout import BLOCK, INDEX_PERIOD, channels_last_axes
 
 
 class Words:
-    """Blocks and indices run over an array in C order, wherever its elements lie. Reals have `dtype`."""
+    """Blocks and indices run over an array in C order, wherever its elements lie. Reals have `dtype`.
 
-    def __init__(self, adapter: Adapter, dtype: str) -> None:
-        self.adapter, self.xp, self.dtype = adapter, adapter.xp, dtype
+    With `channels_last` they run as if the second axis were the last, and an array of blocks has a last axis of 1.
+    """
+
+    def __init__(self, adapter: Adapter, dtype: str, channels_last: bool = False) -> None:
+        self.adapter, self.xp, self.dtype, self.channels_last = adapter, adapter.xp, dtype, channels_last
+
+    def flattened(self, array: Array) -> Array:
+        """Its elements in the order of the blocks."""
+        if self.channels_last:
+            array = self.xp.permute_dims(array, channels_last_axes(array.ndim))
+        return self.xp.reshape(array, (-1,))
+
+    def shaped(self, flat: Array, shape: tuple[int, ...]) -> Array:
+        """The reverse of `flattened`."""
+        if not self.channels_last:
+            return self.xp.reshape(flat, shape)
+        moved = self.xp.reshape(flat, tuple(shape[axis] for axis in channels_last_axes(len(shape))))
+        return self.xp.permute_dims(moved, (0, len(shape) - 1, *range(1, len(shape) - 1)))
 
     def bits(self, real: Array) -> Array:
         """The bits of the nearest float32."""
@@ -36,19 +52,23 @@ class Words:
         size = prod(like.shape)
         period = self.adapter.count_up(min(size, INDEX_PERIOD), like)
         rows = self.xp.broadcast_to(period, (-(-size // INDEX_PERIOD), period.shape[0]))
-        return self.xp.reshape(self.xp.reshape(rows, (-1,))[:size], like.shape)
+        return self.shaped(self.xp.reshape(rows, (-1,))[:size], like.shape)
 
     def block_max(self, word: Array) -> Array:
         """The largest word of each block. The words must not be negative."""
-        flat = self.xp.reshape(word, (-1,))
+        flat = self.flattened(word)
         if flat.shape[0] % BLOCK:
             flat = self.xp.concat([flat, self.adapter.count_up(-flat.shape[0] % BLOCK, word) * 0])
-        return self.xp.max(self.xp.reshape(flat, (-1, BLOCK)), axis=1) if flat.shape[0] else flat
+        return (
+            self.xp.max(self.xp.reshape(flat, (-1, BLOCK)), axis=1, keepdims=self.channels_last)
+            if flat.shape[0]
+            else flat
+        )
 
     def spread(self, blocks: Array, like: Array) -> Array:
         """Repeat each block's word for all of the block's elements."""
-        rows = self.xp.broadcast_to(blocks[:, None], (blocks.shape[0], BLOCK))
-        return self.xp.reshape(self.xp.reshape(rows, (-1,))[: prod(like.shape)], like.shape)
+        rows = self.xp.broadcast_to(self.xp.reshape(blocks, (blocks.shape[0], 1)), (blocks.shape[0], BLOCK))
+        return self.shaped(self.xp.reshape(rows, (-1,))[: prod(like.shape)], like.shape)
 
     def with_derivative_of(self, source: Array, real: Array) -> Array:
         """Give `real`, which is `source` rounded, the derivative of `source`. Operations on bits have none."""

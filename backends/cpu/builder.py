@@ -54,7 +54,7 @@ POINTER = Type("ptr", 64)
 
 Operand: TypeAlias = "Value | int | float"
 Index: TypeAlias = "Value | int"
-Ordering = Literal["monotonic", "acquire", "release"]
+Ordering = Literal["monotonic", "acquire", "release", "acq_rel"]
 
 _STRUCT_FORMATS = {"half": "e", "float": "f", "double": "d"}
 _FUSABLE = ("fadd", "fsub", "fmul")
@@ -124,6 +124,15 @@ class Value:
 
     def sqrt(self) -> "Value":
         return self._intrinsic("sqrt")
+
+    def floor(self) -> "Value":
+        return self._intrinsic("floor")
+
+    def ceil(self) -> "Value":
+        return self._intrinsic("ceil")
+
+    def copysign(self, other: Operand) -> "Value":
+        return self._intrinsic("copysign", other)
 
     def maximum(self, other: Operand) -> "Value":
         """Of a NaN and a number, it is the number."""
@@ -210,6 +219,11 @@ class Value:
             return self
         return self.builder._emit(self.type.with_lanes(1), f"extractelement {self}, i32 {lane}")
 
+    def some_lanes(self, first: int, count: int) -> "Value":
+        if count == self.lanes:
+            return self
+        return self.builder._shuffle(self, self, range(first, first + count))
+
     def largest_lane(self) -> "Value":
         """For integers."""
         if self.lanes == 1:
@@ -261,6 +275,12 @@ class Memory:
         else:
             alignment = b.constant(1, I32)
             b.call(f"llvm.masked.store.{stored.type.suffix}.p0", VOID, [stored, address, alignment, mask])
+
+    def stream(self, index: Index, value: Value, lanes: int) -> None:
+        """Store past the cache, which saves reading the line first. The address must be a multiple of the size."""
+        stored = self.builder.as_value(value, self.element).broadcast(lanes)
+        alignment = min(lanes * self.element.bits // 8, 64)
+        self.builder._emit(VOID, f"store {stored}, {self.address(index)}, align {alignment}, !nontemporal !{{i32 1}}")
 
     def prefetch(self, index: Index) -> None:
         """Ask for a line to read, in all levels of the cache. An index out of bounds cannot fault."""
@@ -354,6 +374,10 @@ class Builder:
             raise TypeError(f"expected {type.kind}, not {operand.type.kind}")
         return operand
 
+    def address_of(self, function: str) -> Value:
+        """A function of the module."""
+        return Value(self, POINTER, f"@{function}", is_constant=True)
+
     def lane_numbers(self, lanes: int) -> Value:
         """0, 1, 2 and so on, as I32."""
         if lanes == 1:
@@ -368,6 +392,22 @@ class Builder:
         for lane, scalar in enumerate(scalars):
             vector = self._emit(vector.type, f"insertelement {vector}, {scalar}, i32 {lane}")
         return vector
+
+    def joined(self, vectors: Sequence[Value]) -> Value:
+        """One vector, of a power of two of vectors that are alike."""
+        if len(vectors) == 1:
+            return vectors[0]
+        half = len(vectors) // 2
+        low, high = self.joined(vectors[:half]), self.joined(vectors[half:])
+        return self._shuffle(low, high, range(2 * low.lanes))
+
+    def _shuffle(self, low: Value, high: Value, lanes: range) -> Value:
+        mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+        return self._emit(low.type.with_lanes(len(lanes)), f"shufflevector {low}, {high}, {mask}")
+
+    def fence(self) -> None:
+        """Make all earlier stores visible, streamed ones too, before any later one."""
+        self._emit(VOID, "fence seq_cst")
 
     def select(self, condition: Value, if_true: Value, if_false: Operand) -> Value:
         lanes = max(condition.lanes, if_true.lanes)

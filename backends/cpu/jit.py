@@ -27,10 +27,25 @@ def _llvm() -> ModuleType:
     return llvmlite.binding
 
 
+def cpu_name() -> str:
+    return _llvm().get_host_cpu_name()
+
+
 @cache
 def cpu_features() -> Any:
     with _using_llvm:
         return _llvm().get_host_cpu_features()
+
+
+@cache
+def load_library(name: str) -> bool:
+    """Let compiled code call this library, and say whether the system has it."""
+    with _using_llvm:
+        try:
+            _llvm().load_library_permanently(name)
+        except RuntimeError:
+            return False
+        return True
 
 
 @cache
@@ -62,7 +77,7 @@ def _engine_for(source: str, optimise: bool = False) -> Any:
         module = llvm.parse_assembly(source)
         module.verify()
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-            cpu=llvm.get_host_cpu_name(), features=cpu_features().flatten(), opt=2 if optimise else 0, jit=True
+            cpu=cpu_name(), features=cpu_features().flatten(), opt=2 if optimise else 0, jit=True
         )
         engine = llvm.create_mcjit_compiler(module, machine)
         engine.finalize_object()

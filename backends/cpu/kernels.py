@@ -4,7 +4,7 @@ import struct
 import threading
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
 from math import prod
 from types import EllipsisType
@@ -12,15 +12,18 @@ from types import EllipsisType
 import numpy as np
 
 from trackopt.backends.arrays import Adapter, Array
-from trackopt.backends.arrays.layout import BLOCK
+from trackopt.backends.arrays.layout import BLOCK, BYTES, Layout
 from trackopt.backends.cpu import jit, threads
-from trackopt.backends.cpu.launcher import COUNTER_BYTES, Launcher, launcher_of
-from trackopt.backends.cpu.source import CHUNK, llvm_source
+from trackopt.backends.cpu.launcher import COUNTER_BYTES, Arguments, launcher_of
+from trackopt.backends.cpu.rows import Rows, rows_of
+from trackopt.backends.cpu.source import CHUNK, DENSE, Access, llvm_source
 from trackopt.backends.ir.signature import Chunks, Signature, cut, packed
-from trackopt.backends.protocol import Launch, ScalarValues, SumValues, Task
+from trackopt.backends.protocol import OTHER_DEVICE, Kernel, Launch, ScalarValues, SumValues, Task
 
 # Waking a helper costs about as much as stepping this many values.
 VALUES_PER_THREAD = 2 * CHUNK
+# Smaller results may still be in the cache when the next step reads them.
+LEAST_STREAMED_BYTES = 2**24
 
 
 class Llvm:
@@ -32,51 +35,98 @@ class Llvm:
         if reason := adapter.why_no_kernel(arrays):
             return reason
         if adapter.layout(arrays[0]).gpu is not None:
-            return "LLVM's kernels are for the CPU"
-        if not jit.cpu_features().get("f16c", True) and "float16" in map(adapter.dtype_name, arrays):
+            return OTHER_DEVICE
+        if not has_instructions_for(map(adapter.dtype_name, arrays)):
             return "float16 kernels need a processor with F16C"
         return None
 
-    def compile(self, task: Task) -> "Dense | Strided":
-        return Dense(task) if task.is_dense else Strided(task)
+    def compile(self, task: Task) -> Kernel:
+        if task.is_dense:
+            return Dense(task)
+        program, (layouts,) = task.signature.program, task.layouts
+        if program.is_blocked:
+            return Strided(task)
+        if not program.sums:
+            rows = rows_of(layouts)
+            return Strided(task) if rows is None else Dense(task, rows)
+        in_c_order = [own if own.repeats_elements() else own.contiguous() for own in layouts]
+        rows = rows_of(in_c_order) if any(own.repeats_elements() for own in layouts) else None
+        return Strided(task) if rows is None else SumsOfRows(task, in_c_order, rows)
+
+
+def has_instructions_for(dtypes: Iterable[str]) -> bool:
+    return jit.cpu_features().get("f16c", True) or "float16" not in dtypes
 
 
 @cache
-def compile_kernel(signature: Signature) -> Launcher:
-    return launcher_of(jit.function_address(llvm_source(signature), "kernel"))
+def compile_kernel(signature: Signature, access: Access = DENSE) -> int:
+    """Its address."""
+    return jit.function_address(llvm_source(signature, access), "kernel")
+
+
+def _n_stored_bytes(task: Task) -> int:
+    return sum(own.size * BYTES[own.dtype] for layouts in task.layouts for own in layouts[len(task.signature.loads) :])
 
 
 class Dense:
-    """One call for any number of tensors, each of which lies alike in all its arrays."""
+    """One call for any number of tensors, each of which lies alike in all its arrays; or for one tensor's `rows`."""
 
-    def __init__(self, task: Task) -> None:
-        self.kernel, self.adapter = compile_kernel(task.signature), task.adapter
+    def __init__(self, task: Task, rows: Rows | None = None) -> None:
+        access = Access(streams=task.has_aligned_results and _n_stored_bytes(task) >= LEAST_STREAMED_BYTES)
+        kernel = compile_kernel(task.signature, access if rows is None else Access(is_constant=rows.is_constant))
+        self.kernel, self.adapter, pool = launcher_of(kernel), task.adapter, task.adapter.thread_pool()
+        self.on_pool = launcher_of(kernel, pool) if pool else None
         self.chunks = cut([max(layout.size for layout in own) for own in task.layouts], CHUNK)
-        self.places = array("q", [place for own in task.places for place in own]).tobytes()
+        self.places = array(
+            "q", [place for own in task.places for place in own] + (rows.table() if rows else [])
+        ).tobytes()
         self.n_sums = len(task.signature.program.sums)
         self.pack_scalars = struct.Struct(f"{task.signature.program.n_scalars}d").pack
         partials = struct.Struct(f"{COUNTER_BYTES}x{self.chunks.first[-1] * self.n_sums}d")
         self.n_bytes, self.unpack_partials = partials.size, partials.unpack
-        self.is_shared = self.chunks.values >= 2 * VALUES_PER_THREAD
+        self.is_shared = self.chunks.values >= (VALUES_PER_THREAD if pool else 2 * VALUES_PER_THREAD)
         self.has_one_chunk_each = self.chunks.first[-1] == len(task.places)
 
     def bind(self, arrays: list[Array], addresses: bytes, scalars: ScalarValues, idle: Sequence[int]) -> Launch:
         chunks = self.chunks.without(idle) if idle else self.chunks
         numbers, stride = (self.pack_scalars(*scalars), 0) if type(scalars) is list else packed(scalars)
         scratch = bytearray(self.n_bytes)
-        work: threads.Work = partial(self.kernel, (chunks.table, self.places, addresses, numbers, stride, scratch))
-        if self.is_shared:
-            limit = self.adapter.thread_limit() or threads.default_limit()
-            work = threads.shared(work, min(limit, chunks.values // VALUES_PER_THREAD))
+        arguments = chunks.table, self.places, addresses, numbers, stride, scratch
+        work = self._shared(arguments, chunks.values) if self.is_shared else partial(self.kernel, arguments)
         if not self.n_sums:
             return work, None
         if self.has_one_chunk_each and not idle:
             return work, partial(self.unpack_partials, scratch)
         return work, partial(self._totals, chunks, scratch)
 
+    def _shared(self, arguments: Arguments, n_values: int) -> threads.Work:
+        """The library's own threads may still be spinning after its last operation, and would hold up any others."""
+        limit = self.adapter.thread_limit() or threads.default_limit()
+        if self.on_pool and limit > 1 and self.adapter.thread_pool():
+            return partial(self.on_pool, arguments)
+        return threads.shared(partial(self.kernel, arguments), min(limit, n_values // VALUES_PER_THREAD))
+
     def _totals(self, chunks: Chunks, scratch: bytearray) -> SumValues:
         partials = np.frombuffer(scratch, count=chunks.first[-1] * self.n_sums, offset=COUNTER_BYTES)
         return chunks.totals(partials.reshape(-1, self.n_sums))
+
+
+class SumsOfRows:
+    """One tensor's sums, with operands that broadcast. The others are taken in C order, which fixes the sums' bits."""
+
+    def __init__(self, task: Task, in_c_order: list[Layout], rows: Rows) -> None:
+        (self.layouts,), (self.places,) = task.layouts, task.places
+        self.to_copy = [at for at, own in enumerate(self.layouts) if own.order() != in_c_order[at].order()]
+        self.dense = Dense(task._replace(places=[list(range(len(in_c_order)))], layouts=[in_c_order]), rows)
+
+    def bind(self, arrays: list[Array], addresses: bytes, scalars: ScalarValues, idle: Sequence[int]) -> Launch:
+        starts = array("Q", [memoryview(addresses).cast("Q")[place] for place in self.places])
+        copies = {at: self.layouts[at].bits_at(starts[at]).copy() for at in self.to_copy}
+        for at, copy in copies.items():
+            starts[at] = copy.ctypes.data
+        launch, sums = self.dense.bind(arrays, starts.tobytes(), scalars, idle)
+        launch()  # at once, since it writes nothing, and so that the copies need not outlive this call
+        return lambda: None, sums
 
 
 _Index = slice | tuple[int | slice | EllipsisType, ...]
@@ -97,7 +147,7 @@ class Strided:
 
     def __init__(self, task: Task) -> None:
         signature = task.signature
-        self.kernel, (self.layouts,), (self.places,) = compile_kernel(signature), task.layouts, task.places
+        self.kernel, (self.layouts,), (self.places,) = launcher_of(compile_kernel(signature)), task.layouts, task.places
         self.in_order = array("q", range(len(self.places))).tobytes()
         self.n_loads, self.n_sums = len(signature.loads), len(signature.program.sums)
         self.per_block = signature.per_block if signature.program.is_blocked else None

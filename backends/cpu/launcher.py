@@ -5,8 +5,9 @@ from collections.abc import Callable
 from functools import cache
 
 from trackopt.backends.cpu import cpython, jit
-from trackopt.backends.cpu.builder import I8, I64, POINTER, VOID, Memory, Module
+from trackopt.backends.cpu.builder import I8, I32, I64, POINTER, VOID, Memory, Module
 from trackopt.backends.cpu.cpython import call_api, return_none
+from trackopt.backends.cpu.source import PARAMETERS
 
 COUNTER_BYTES = 16
 # The kernel's `chunks`, `places`, `addresses`, `scalars` and `scalar_stride`; and its `counters`, which start at 0,
@@ -15,23 +16,44 @@ Arguments = tuple[bytes, bytes, bytes, bytes, int, bytearray]
 Launcher = Callable[[Arguments], object]
 
 
-def launcher_of(kernel: int) -> Launcher:
-    """For the kernel at this address."""
-    launch = jit.function_address(_source(), "launch", optimise=False)
-    return cpython.builtin("launch", launch, array("Q", [kernel]).tobytes(), None)
+def launcher_of(kernel: int, pool: int = 0) -> Launcher:
+    """For the kernel at this address.
+
+    Args:
+        pool: The address of OpenMP's `GOMP_parallel`, to run the kernel on every thread of that pool.
+    """
+    launch, enter = (jit.function_address(_source(), name, optimise=False) for name in ("launch", "enter"))
+    return cpython.builtin("launch", launch, array("Q", [kernel, pool, enter]).tobytes(), None)
 
 
 @cache
 def _source() -> str:
     module = Module()
+    _write_enter(module)
     b = module.function("launch", POINTER, {"record": POINTER, "arguments": POINTER})
-    kernel = Memory(call_api(b, "PyBytes_AsString", POINTER, b.arguments["record"]), POINTER).load()
+    record = Memory(call_api(b, "PyBytes_AsString", POINTER, b.arguments["record"]), POINTER)
+    kernel, pool, enter = map(record.load, range(3))
     items = [call_api(b, "PyTuple_GetItem", POINTER, b.arguments["arguments"], b.constant(i, I64)) for i in range(6)]
     tables = [call_api(b, "PyBytes_AsString", POINTER, item) for item in items[:4]]
     stride = call_api(b, "PyLong_AsLongLong", I64, items[4])
     counters = call_api(b, "PyByteArray_AsString", POINTER, items[5])
+    call = b.allocate(POINTER, 1 + len(PARAMETERS))
+    for position, value in enumerate([kernel, *tables, stride, counters, Memory(counters, I8).address(COUNTER_BYTES)]):
+        call.viewed_as(value.type).store(position, value)
+
     thread = call_api(b, "PyEval_SaveThread", POINTER)
-    b.call(kernel, VOID, [*tables, stride, counters, Memory(counters, I8).address(COUNTER_BYTES)])
+    with b.only_if(pool.equals(0)):
+        b.call(enter, VOID, [call.start])
+    with b.only_if(pool.differs_from(0)):  # on all its threads, since OpenMP would end those that a team leaves out
+        b.call(pool, VOID, [enter, call.start, b.constant(0, I32), b.constant(0, I32)])
     call_api(b, "PyEval_RestoreThread", VOID, thread)
     return_none(b)
     return module.source()
+
+
+def _write_enter(module: Module) -> None:
+    """Its argument holds a kernel's address, and then that kernel's arguments."""
+    b = module.function("enter", VOID, {"call": POINTER})
+    call = Memory(b.arguments["call"], POINTER)
+    b.call(call.load(0), VOID, [call.viewed_as(own).load(1 + at) for at, own in enumerate(PARAMETERS.values())])
+    b.return_()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from trackopt.backends.cpu import jit
 from trackopt.backends.cpu.builder import DOUBLE, FLOAT, I32, Type, Value
+from trackopt.backends.cpu.vector_math import vector_call
 from trackopt.backends.ir.trace import LIBM, LIBM_BINARY
 
 WORD = I32  # what codecs compute with
@@ -25,6 +26,9 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "negative": operator.neg,
     "abs": Value.abs,
     "sqrt": Value.sqrt,
+    "floor": Value.floor,
+    "ceil": Value.ceil,
+    "copysign": Value.copysign,
     "less": operator.lt,
     "less_equal": operator.le,
     "greater": operator.gt,
@@ -51,14 +55,15 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
 }
 
 
-def lower(op: str, operands: Sequence[Value], real: Type) -> Value:
+def lower(op: str, operands: Sequence[Value], real: Type, uses_vector_math: bool = False) -> Value:
     """The result has the lanes of the widest operand. `real` is the float that the program computes in."""
     if op in _OPERATIONS:
         return _OPERATIONS[op](*operands)
     if op == "real":
         return operands[0].reinterpret(FLOAT).convert(real)
     if op in LIBM or op in LIBM_BINARY:
-        return _call_for_each_lane(op, operands)
+        result = vector_call(op, operands) if uses_vector_math else None
+        return _call_for_each_lane(op, operands) if result is None else result
     raise ValueError(f"no instruction is known for {op!r}")
 
 

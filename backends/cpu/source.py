@@ -8,6 +8,8 @@ in `addresses`. `scalars` has a row for each tensor too; a stride of 0 shares on
 for each chunk. `counters` has the chunks drawn and those finished. A call returns when all are finished, whichever
 thread drew them, and a later one touches no array.
 
+A kernel for `Rows` takes one tensor, whose `Rows.table` follows its row of `places`.
+
 The vectors are written out, not left to the optimiser. That needs no promise about aliasing, so one kernel
 serves pure and in-place steps, and it fixes the order of every sum whatever the processor.
 """
@@ -27,9 +29,10 @@ LANES = 16
 PREFETCH_BYTES = 2048  # the hardware stops prefetching at each page
 
 _CACHE_LINE_BYTES = 64
+_LEAST_STREAMED_BYTES = 32
 _DRAWN, _FINISHED = 0, 1  # the counters
 _YIELD = "SwitchToThread" if os.name == "nt" else "sched_yield"
-_PARAMETERS = {
+PARAMETERS = {
     "chunks": POINTER,
     "places": POINTER,
     "addresses": POINTER,
@@ -40,9 +43,24 @@ _PARAMETERS = {
 }
 
 
-def llvm_source(signature: Signature) -> str:
+class Access(NamedTuple):
+    """How a kernel reaches its arrays.
+
+    Attributes:
+        streams: Whether it stores past the cache. The stored arrays must then start at multiples of 64 bytes.
+        is_constant: If it walks `Rows`, their field of this name.
+    """
+
+    streams: bool = False
+    is_constant: tuple[bool, ...] | None = None
+
+
+DENSE = Access()
+
+
+def llvm_source(signature: Signature, access: Access = DENSE) -> str:
     module = Module()
-    _KernelWriter(module, signature).write()
+    _KernelWriter(module, signature, access).write()
     return module.source()
 
 
@@ -50,6 +68,7 @@ class _Array(NamedTuple):
     memory: Memory
     dtype: str
     is_per_block: bool
+    is_constant: bool = False
 
 
 class _Tensor(NamedTuple):
@@ -58,6 +77,9 @@ class _Tensor(NamedTuple):
     loaded: dict[str, _Array]
     stored: list[_Array]
     scalars: list[Value]
+
+
+_Sums = tuple[list[Value], list[Value]]  # those of the wide loop, and those of the tail
 
 
 class _Span(NamedTuple):
@@ -72,8 +94,9 @@ class _Span(NamedTuple):
 
 
 class _KernelWriter:
-    def __init__(self, module: Module, signature: Signature) -> None:
-        self.b = module.function("kernel", VOID, _PARAMETERS)
+    def __init__(self, module: Module, signature: Signature, access: Access) -> None:
+        self.access = access
+        self.b = module.function("kernel", VOID, PARAMETERS)
         self.signature = signature
         self.program = signature.program
         self.real = DOUBLE if signature.double else FLOAT
@@ -97,6 +120,8 @@ class _KernelWriter:
             start = (chunk - first_chunks.load(row)) * CHUNK
             stop = sizes.load(row).minimum(start + CHUNK)
             self.run_chunk(chunk, self.tensor_in(row), start, stop)
+            if self.access.streams:
+                b.fence()
             counters.atomic_add(_FINISHED, 1, "release")
             last_row.next = row
 
@@ -134,21 +159,59 @@ class _KernelWriter:
     # One chunk
 
     def run_chunk(self, chunk: Value, tensor: _Tensor, start: Value, stop: Value) -> None:
-        # A block's elements share an exponent, so even a short block is one vector.
-        lanes, tail_lanes = (BLOCK, BLOCK) if self.program.is_blocked else (LANES, 1)
-        wide_stop = stop & -lanes
-        wide_sums = self.run_elements("wide", tensor, start, wide_stop, lanes, is_masked=False)
-        tail_sums = self.run_elements("tail", tensor, wide_stop, stop, tail_lanes, is_masked=tail_lanes > 1)
+        # A block's elements share an exponent, so even a short block is one vector. Rows have too many ends for less.
+        lanes = BLOCK if self.program.is_blocked else LANES
+        tail_lanes = lanes if self.program.is_blocked or self.access.is_constant else 1
+        wide_sums, tail_sums = (
+            [self.b.constant(0.0, DOUBLE.with_lanes(own))] * len(self.program.sums) for own in (lanes, tail_lanes)
+        )
+        run = self.run_range if self.access.is_constant is None else self.run_rows
+        wide_sums, tail_sums = run(tensor, start, stop, (lanes, tail_lanes), (wide_sums, tail_sums))
 
         partials = Memory(self.b.arguments["partials"], DOUBLE).starting_at(chunk * len(self.program.sums))
         for column, (tail, wide) in enumerate(zip(tail_sums, wide_sums, strict=True)):
             terms = [vector.lane(lane) for vector in (tail, wide) for lane in range(vector.lanes)]
             partials.store(column, sum(terms[1:], start=terms[0]))
 
+    def run_rows(self, tensor: _Tensor, start: Value, stop: Value, lanes: tuple[int, int], sums: _Sums) -> _Sums:
+        """The parts of rows that lie in a chunk, which counts elements row by row."""
+        b, is_constant = self.b, self.access.is_constant or ()
+        table = Memory(b.arguments["places"], I64).starting_at(len(is_constant))
+        length, n_inner = table.load(0), table.load(1)
+        with b.loop("row"):
+            position, carried = b.carry(start), [[b.carry(total) for total in own] for own in sums]
+            b.leave_unless(position.value < stop)
+            row = position.value.unsigned_divide(length)
+            outer = row.unsigned_divide(n_inner)
+            inner, first = row - outer * n_inner, position.value - row * length
+            end = length.minimum(first + (stop - position.value))
+            arrays = []
+            for column, array in enumerate([*tensor.loaded.values(), *tensor.stored]):
+                offset = outer * table.load(2 + 2 * column) + inner * table.load(3 + 2 * column)
+                memory = array.memory.viewed_as(I8).starting_at(offset).viewed_as(array.memory.element)
+                arrays.append(array._replace(memory=memory, is_constant=is_constant[column]))
+            in_row = _Tensor(
+                dict(zip(tensor.loaded, arrays, strict=False)), arrays[len(tensor.loaded) :], tensor.scalars
+            )
+            so_far = [total.value for total in carried[0]], [total.value for total in carried[1]]
+            for own, totals in zip(carried, self.run_range(in_row, first, end, lanes, so_far), strict=True):
+                for variable, total in zip(own, totals, strict=True):
+                    variable.next = total
+            position.next = position.value + (end - first)
+        return so_far
+
+    def run_range(self, tensor: _Tensor, start: Value, stop: Value, lanes: tuple[int, int], sums: _Sums) -> _Sums:
+        wide_stop = stop - ((stop - start) & (lanes[0] - 1))
+        return (
+            self.run_elements("wide", tensor, start, wide_stop, lanes[0], sums[0]),
+            self.run_elements("tail", tensor, wide_stop, stop, lanes[1], sums[1]),
+        )
+
     def run_elements(
-        self, name: str, tensor: _Tensor, start: Value, stop: Value, lanes: int, is_masked: bool
+        self, name: str, tensor: _Tensor, start: Value, stop: Value, lanes: int, sums: list[Value]
     ) -> list[Value]:
-        """One loop over elements. Returns the program's sums, lane by lane."""
+        """One loop over elements. Returns `sums` plus the program's, lane by lane."""
+        is_masked = name == "tail" and lanes > 1
         b = self.b
         tensor = tensor._replace(scalars=[scalar.broadcast(lanes) for scalar in tensor.scalars])
         with b.for_range(start, stop, lanes, name) as index:
@@ -160,8 +223,8 @@ class _KernelWriter:
             for array, (_, position) in zip(tensor.stored, self.program.stores, strict=True):
                 self.store(array, span, values[position])
             totals = []
-            for _, left, right in self.program.sums:
-                total = b.carry(b.constant(0.0, DOUBLE.with_lanes(lanes)))
+            for (_, left, right), so_far in zip(self.program.sums, sums, strict=True):
+                total = b.carry(so_far)
                 product = values[left].convert(DOUBLE) * values[right].convert(DOUBLE)
                 total.next = total.value + span.zero_missing_lanes(product)
                 totals.append(total.value)
@@ -181,11 +244,13 @@ class _KernelWriter:
             return first + self.b.lane_numbers(span.lanes)
         if op == "block_max":
             return span.zero_missing_lanes(values[operands[0]]).largest_lane()
-        return lower(op, [values[position] for position in operands], self.real)
+        return lower(op, [values[position] for position in operands], self.real, uses_vector_math=True)
 
     def load(self, array: _Array, span: _Span) -> Value:
         if array.is_per_block:
             return from_stored(array.memory.load(span.start.unsigned_divide(BLOCK)), array.dtype, self.real)
+        if array.is_constant:
+            return from_stored(array.memory.load(), array.dtype, self.real)
         elements = array.memory.starting_at(span.start)
         if span.lanes > 1 and span.mask is None:
             for offset in range(0, span.lanes * BYTES[array.dtype], _CACHE_LINE_BYTES):
@@ -196,5 +261,7 @@ class _KernelWriter:
         element = to_stored(value, array.dtype)
         if array.is_per_block:
             array.memory.store(span.start.unsigned_divide(BLOCK), element)
+        elif self.access.streams and span.mask is None and span.lanes * BYTES[array.dtype] >= _LEAST_STREAMED_BYTES:
+            array.memory.stream(span.start, element, span.lanes)
         else:
             array.memory.store(span.start, element, span.lanes, span.mask)

@@ -1,4 +1,4 @@
-"""Python threads for the CPU kernels, which release the GIL. No OpenMP, so torch's pool is left alone."""
+"""Python threads for the CPU kernels, which release the GIL. They serve where no library has a pool to borrow."""
 
 import os
 from collections import deque

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from trackopt.backends.arrays import Adapter, Array
-from trackopt.backends.protocol import Kernel, Task
+from trackopt.backends.protocol import OTHER_DEVICE, Kernel, Task
 
 
 class Cuda:
@@ -16,7 +16,7 @@ class Cuda:
         if reason := adapter.why_no_kernel(arrays):
             return reason
         gpu = adapter.layout(arrays[0]).gpu
-        return "CUDA kernels are for GPUs" if gpu is None else why_unusable(gpu)
+        return OTHER_DEVICE if gpu is None else why_unusable(gpu)
 
     def compile(self, task: Task) -> Kernel:
         from trackopt.backends.cuda import kernels

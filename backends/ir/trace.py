@@ -1,6 +1,6 @@
 """Runs array API code on symbols, and records it as a program for one element."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from math import e, inf, nan, pi
@@ -55,6 +55,26 @@ class Program:
     def is_blocked(self) -> bool:
         """Whether an element's place counts, so that the arrays must be walked in C order."""
         return bool(self.per_block) or ("index",) in self.nodes
+
+    def without_store(self, dropped: str) -> "Program":
+        """What computes the other stores, from the same scalars. It is for programs without sums and blocks."""
+        stores = [(name, index) for name, index in self.stores if name != dropped]
+        moved = _places_of_needed(self.nodes, {index for _, index in stores})
+        nodes = tuple(
+            (op, *(operands if op in LEAVES else [moved[i] for i in operands]))
+            for op, *operands in (self.nodes[old] for old in moved)
+        )
+        loads = tuple(node[1] for node in nodes if node[0] == "load")
+        return _intern(nodes, tuple((name, moved[i]) for name, i in stores), (), loads, self.n_scalars, frozenset())
+
+
+def _places_of_needed(nodes: Sequence[Node], results: set[int]) -> dict[int, int]:
+    """For each node that the results depend on, its position once the others are gone."""
+    needed = set(results)
+    for index in reversed(range(len(nodes))):
+        if index in needed and nodes[index][0] not in LEAVES:
+            needed.update(nodes[index][1:])
+    return {old: new for new, old in enumerate(sorted(needed))}
 
 
 _intern = cache(Program)
@@ -199,11 +219,7 @@ class Tracer:
         stored = [(name, self._float(value)) for name, value in stores.items()]
         summed = [(name, self._float(a), self._float(b)) for name, (a, b) in sums.items()]
         nodes = list(self._nodes)
-        needed = {i for _, i in stored} | {i for _, a, b in summed for i in (a, b)}
-        for index in reversed(range(len(nodes))):
-            if index in needed and nodes[index][0] not in LEAVES:
-                needed.update(nodes[index][1:])
-        moved = {old: new for new, old in enumerate(sorted(needed))}
+        moved = _places_of_needed(nodes, {i for _, i in stored} | {i for _, a, b in summed for i in (a, b)})
         used = [nodes[old][1] for old in moved if nodes[old][0] == "scalar"]
         used.sort(key=lambda source: type(self._sources[source]) is not tuple)
         sources = [self._sources[source] for source in used]

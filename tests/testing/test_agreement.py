@@ -72,8 +72,8 @@ def plant(monkeypatch):
     """Edits the source of the CPU kernels."""
 
     def replace(old, new, only_if=""):
-        def source(signature):
-            text = llvm_source.llvm_source(signature)
+        def source(signature, access):
+            text = llvm_source.llvm_source(signature, access)
             return text.replace(old, new) if only_if in text else text
 
         monkeypatch.setattr(cpu, "llvm_source", source)

@@ -96,13 +96,12 @@ def test_storage_follows_the_group_a_cast_and_a_new_option():
         assert dtypes(optimizer, weight) == expected
 
 
-@pytest.mark.parametrize("compact", [False, True])
-def test_channels_last_changes_no_bit(compact):
+def test_channels_last_changes_no_bit_of_exact_state():
     ends = []
     for layout in (torch.contiguous_format, torch.channels_last):
         torch.manual_seed(0)
         param = nn.Parameter(torch.randn(90, 85, 3, 3).bfloat16().to(memory_format=layout))
-        optimizer = front.Adam([param], compact=compact)
+        optimizer = front.Adam([param])
         for _ in range(3):
             param.grad = param.detach().square()
             optimizer.step()

@@ -42,11 +42,22 @@ def trace_all_segments(recipe: Recipe, stage: Stage = "step", codec: Codec = EXA
     return traces
 
 
-def why_not_elementwise(recipe: Recipe) -> str | None:
-    """Why one of a step's elementwise passes cannot be traced."""
+def _segments_of_step(recipe: Recipe) -> list[Trace] | Untraced:
     traces = recipe.source.kept.get("segments") or trace_all_segments(recipe)
     recipe.source.kept["segments"] = traces
+    return traces
+
+
+def why_untraced(recipe: Recipe) -> str | None:
+    """Why one of a step's elementwise passes can have no kernel."""
+    traces = _segments_of_step(recipe)
     return traces.reason if isinstance(traces, Untraced) else None
+
+
+def is_elementwise(recipe: Recipe) -> bool:
+    """Whether those passes would do the same to a part of a tensor as to the whole."""
+    traces = _segments_of_step(recipe)
+    return not isinstance(traces, Untraced) and not any(trace.shaped for trace in traces)
 
 
 def only_adds_to_params(recipe: Recipe) -> bool:

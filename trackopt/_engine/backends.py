@@ -8,6 +8,7 @@ from trackopt._state.leaves import Leaves
 from trackopt.backends.arrays import Adapter, Array
 from trackopt.backends.cpu.kernels import Llvm
 from trackopt.backends.cuda import Cuda
+from trackopt.backends.protocol import OTHER_DEVICE
 
 # The first that supports a device's arrays gets them. The reference supports all, so it stays last.
 BACKENDS: list[Backend] = [Kernels(Llvm()), Kernels(Cuda()), REFERENCE]
@@ -23,7 +24,7 @@ def why_no_kernel(adapter: Adapter, arrays: list[Array]) -> str | None:
     if backend_for(adapter, arrays) is not REFERENCE:
         return None
     reasons = [backend.why_unsupported(adapter, arrays) for backend in BACKENDS]
-    return "; ".join(dict.fromkeys(filter(None, reasons)))
+    return "; ".join(dict.fromkeys(reason for reason in reasons if reason and reason != OTHER_DEVICE)) or OTHER_DEVICE
 
 
 def rows_by_device(adapter: Adapter, params: list[Array]) -> list[list[int]]:

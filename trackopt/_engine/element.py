@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from trackopt._engine.numbers import Frame
-from trackopt._engine.schedule import Map, PassRef, Segment
+from trackopt._engine.schedule import Map, PassRef, Segment, Whole
 from trackopt._recipe.passes import Assign, Factors, Gradient, Grads, Pass, Scope, Sums, scope, values_of
 from trackopt._recipe.recipe import NESTED, Recipe, level_of, without_level
 from trackopt._state.codecs import PARAMS, Codec, Values, Words
@@ -55,6 +55,10 @@ class Element(ABC):
 
     def run(self, segment: Segment, frames: Sequence[Frame]) -> Factors:
         """Run the segment's passes, and return the factors of its sums, if it has any."""
+        if type(segment) is not Whole:
+            for name in self.codec.empty:
+                if name in self.recipe.slots and self.recipe.slots[name].is_all_or_nothing:
+                    self.values.pop(name, None)
         if type(segment) is Map:
             if segment.averaging:
                 self._take_into_averages(segment.averaging, frames)

@@ -108,6 +108,7 @@ def _is_on_host(job: Job) -> bool:
 
 def _run_of(job: Job, stage: Stage) -> Run:
     run = Run(job.route, job.leaves.arrays(), job.count, job.lr, job.carried, job.idle)
+    run.may_fuse = job.cache is not None
     run.leaves, run.lowered = job.leaves, lowered_stage(run.recipe, stage, job.leaves.adapter.is_compiling())
     return run
 

@@ -7,15 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trackopt._engine.plan import Plan, picker
-from trackopt._engine.run import NamedSums, Run
+from trackopt._engine.plan import picker
+from trackopt._engine.run import NamedSums, Request, Run
 from trackopt._engine.schedule import Map, Reduce
 from trackopt._engine.traces import Trace, Untraced
 from trackopt._state.codecs import PARAMS, arithmetic_dtype
 from trackopt._state.leaves import Columns
 from trackopt.backends.arrays import Adapter, Array
-from trackopt.backends.arrays.layout import Layout
-from trackopt.backends.cpu.reader import reader_of
+from trackopt.backends.arrays.layout import Layout, channels_last_axes
+from trackopt.backends.arrays.recycling import Recycler, Spares
+from trackopt.backends.cpu.reader import AddressReader, reader_of
 from trackopt.backends.ir.signature import Signature
 from trackopt.backends.ir.trace import Program
 from trackopt.backends.protocol import Compiler, Kernel, Launch, SumValues, Task
@@ -28,8 +29,8 @@ class Kernels:
     def why_unsupported(self, adapter: Adapter, arrays: list[Array]) -> str | None:
         return self.compiler.why_unsupported(adapter, arrays)
 
-    def compile(self, plan: Plan, rows: list[int], trace: Trace, in_place: bool, is_last: bool) -> "_Calls":
-        return _Calls(self.compiler, plan, rows, trace.programs, in_place, is_last)
+    def compile(self, request: Request) -> "_Calls":
+        return _Calls(self.compiler, request)
 
 
 class _Call(NamedTuple):
@@ -38,6 +39,16 @@ class _Call(NamedTuple):
     kernel: Kernel
     variant: int
     rows: list[int]
+
+
+class _Kind(NamedTuple):
+    """What the tensors of one call have in common. A tensor that is not dense is `alone`, under its row's number."""
+
+    signature: Signature
+    variant: int
+    device: str
+    alone: int | None
+    is_aligned: bool
 
 
 class _NewColumn(NamedTuple):
@@ -62,15 +73,8 @@ class _Calls:
     Results that are not written in place go into new arrays, which follow the step's own in its list of arrays.
     """
 
-    def __init__(
-        self,
-        compiler: Compiler,
-        plan: Plan,
-        rows: list[int],
-        programs: tuple[Program, ...],
-        in_place: bool,
-        is_last: bool,
-    ) -> None:
+    def __init__(self, compiler: Compiler, request: Request) -> None:
+        plan, rows, programs, arrays, in_place, is_last = request
         self.plan, self.n_rows, self.sum_names = plan, len(plan.paths), programs[0].sum_names
         variants = {row: plan.storage.codecs.index(plan.codecs[row]) for row in rows}
         rows_storing: dict[str, list[int]] = {}
@@ -88,9 +92,17 @@ class _Calls:
                 self._add_column(name, own, is_last)
         self.overwritten = list(self.stored_at.values()) if in_place else []
         self.pick_overwritten = picker(self.overwritten)
-        self.makers: list[Callable[[], Array]] = []
+        self.makers = self._makers(arrays, is_last)
+        self.recycled = {len(plan.layouts) + at for at, maker in enumerate(self.makers) if type(maker) is Recycler}
+        self.spares = Spares([maker for maker in self.makers if type(maker) is Recycler]) if self.recycled else None
+        self.read_new_addresses: AddressReader | None = None
         self.calls = self._compiled(compiler, programs, variants)
         self.is_one_call = [len(each.rows) for each in self.calls] == [self.n_rows]
+
+    def _makers(self, arrays: list[Array], is_last: bool) -> list[Callable[[], Array]]:
+        maker_for = self.plan.adapter.recycling_maker if is_last else self.plan.adapter.maker
+        new_layouts = self.layouts[len(self.plan.layouts) :]
+        return [maker_for(arrays[like], new.dtype) for like, new in zip(self.likes, new_layouts, strict=True)]
 
     def _add_column(self, name: str, rows: list[int], is_last: bool) -> None:
         arrays = slice(len(self.likes), len(self.likes) + len(rows))
@@ -102,7 +114,7 @@ class _Calls:
             self.layouts.append(like if is_last else like._replace(dtype=arithmetic_dtype(like.dtype)).contiguous())
 
     def _compiled(self, compiler: Compiler, programs: tuple[Program, ...], variants: dict[int, int]) -> list[_Call]:
-        groups: dict[tuple[Signature, int, object, int | None], dict[int, list[int]]] = {}
+        groups: dict[_Kind, dict[int, list[int]]] = {}
         for row, variant in variants.items():
             program, reads = programs[variant], self.plan.places[row]
             params = self.layouts[reads[PARAMS]]
@@ -110,14 +122,31 @@ class _Calls:
                 loads = [reads[name] for name in program.loads]
                 stores = [self.stored_at[name, row] for name, _ in program.stores]
                 signature = Signature(program, params.dtype, self._dtypes(loads), self._dtypes(stores))
-                alone = None if is_dense(program, [self.layouts[place] for place in loads + stores]) else row
-                groups.setdefault((signature, variant, self.plan.devices[row], alone), {})[row] = loads + stores
+                alone = None if is_dense(program, self._operand_layouts(signature, row, loads + stores)) else row
+                whole = [at for at, is_per_block in zip(loads + stores, signature.per_block) if not is_per_block]  # noqa: B905
+                is_aligned = bool(stores) and self.recycled.issuperset(set(stores).intersection(whole))
+                kind = _Kind(signature, variant, self.plan.devices[row], alone, is_aligned)
+                groups.setdefault(kind, {})[row] = loads + stores
         calls = []
-        for (signature, variant, _, alone), places in groups.items():
-            layouts = [[self.layouts[place] for place in own] for own in places.values()]
-            task = Task(signature, self.plan.adapter, list(places.values()), layouts, is_dense=alone is None)
-            calls.append(_Call(compiler.compile(task), variant, list(places)))
+        for kind, places in groups.items():
+            layouts = [self._operand_layouts(kind.signature, row, own) for row, own in places.items()]
+            task = Task(
+                kind.signature, self.plan.adapter, [*places.values()], layouts, kind.alone is None, kind.is_aligned
+            )
+            calls.append(_Call(compiler.compile(task), kind.variant, list(places)))
         return calls
+
+    def _operand_layouts(self, signature: Signature, row: int, places: list[int]) -> list[Layout]:
+        """As a kernel sees them: with the parameter's shape, and with the axes in the order of its blocks."""
+        shape, layouts = self.layouts[self.plan.places[row][PARAMS]].shape, []
+        for place, is_per_block in zip(places, signature.per_block, strict=True):
+            layout = self.layouts[place]
+            if not is_per_block and layout.shape != shape:
+                layout = layout.broadcast_to(shape) or layout
+            if not is_per_block and self.plan.is_channels_last[row]:
+                layout = layout.permuted(channels_last_axes(len(shape)))
+            layouts.append(layout)
+        return layouts
 
     def _dtypes(self, places: list[int]) -> tuple[str, ...]:
         return tuple([self.layouts[place].dtype for place in places])
@@ -125,7 +154,11 @@ class _Calls:
     def map(self, run: Run, operation: Map, trace: Trace | Untraced, columns: Columns) -> None:
         arrays, addresses = run.arrays, run.addresses
         if self.likes:
-            new = [*map(call, self.makers)] if self.makers else self._first_new_arrays(arrays)
+            new = [*map(call, self.makers)]
+            if self.read_new_addresses is None:
+                self.read_new_addresses = reader_of(run.adapter, new)
+            if self.spares:
+                run.spares = self.spares
             arrays, addresses = arrays + new, addresses + self.read_new_addresses(new)  # type: ignore[operator]
             for name, rows, own in self.new_columns:
                 if rows is None:
@@ -140,14 +173,6 @@ class _Calls:
             run.launches.append(partial(run.adapter.mark_written, written))
         for each in self.calls:
             run.launches.append(_launch(each, run, trace, arrays, addresses)[0])
-
-    def _first_new_arrays(self, arrays: list[Array]) -> list[Array]:
-        adapter, new_layouts = self.plan.adapter, self.layouts[len(self.plan.layouts) :]
-        makers = [adapter.maker(arrays[like], new.dtype) for like, new in zip(self.likes, new_layouts, strict=True)]
-        new = list(map(call, makers))
-        self.read_new_addresses = reader_of(adapter, new)
-        self.makers = makers  # last, since another thread may be looking
-        return new
 
     def _overwritten_but(self, idle: Collection[int], arrays: list[Array]) -> list[Array]:
         return [arrays[place] for place in self.overwritten if self.plan.cells[place][1] not in idle]

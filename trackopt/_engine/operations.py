@@ -9,11 +9,12 @@ from trackopt._engine import numbers
 from trackopt._engine.backends import addresses_if_planned, compiled_plan_for
 from trackopt._engine.commit import commit
 from trackopt._engine.element import NEW
+from trackopt._engine.in_xla import IN_XLA
 from trackopt._engine.numbers import Frame, is_set
 from trackopt._engine.plan import exact_storage
 from trackopt._engine.reference import REFERENCE, ArrayLeaf, as_columns, context_of, on_each_leaf
 from trackopt._engine.run import CompiledPlan, Executable, NamedSums, Run
-from trackopt._engine.schedule import Map, Reduce, Scalars, Skip, Whole
+from trackopt._engine.schedule import Map, Reduce, Scalars, Skip, Whole, is_last
 from trackopt._engine.traces import Trace, Untraced
 from trackopt._recipe.recipe import Number
 from trackopt._state.leaves import GRADIENTS, Columns
@@ -66,21 +67,27 @@ def run_skip(job: int, operation: Skip, runs: Sequence[Run]) -> None:
 def _executables_for(run: Run, segment: Map | Reduce) -> tuple[Trace | Untraced, Sequence[Executable]]:
     """A segment's trace, and what runs it on the run's arrays."""
     compiled, lowered = run.compiled, run.lowered
+    trace: Trace | Untraced | None
     if compiled is None:
         if run.adapter.is_compiling():
             return Untraced("a compiler would read the tracer"), _ON_REFERENCE
-        return lowered.segment_trace(run.recipe, segment, run.frames, exact_storage(run.leaves)), _ON_REFERENCE
+        trace = lowered.segment_trace(run.recipe, segment, run.frames, exact_storage(run.leaves))
+        return trace, (IN_XLA,) if run.may_fuse and run.adapter.name == "jax.numpy" else _ON_REFERENCE
     storage = compiled.plan.storage
     trace = lowered.compiled_segments.get((segment.number, storage)) if run.has_plain_numbers else None
     if trace is None:
         trace = lowered.segment_trace(run.recipe, segment, run.frames, storage, run.has_plain_numbers)
         if (segment.number, storage) not in lowered.compiled_segments:  # its next trace may have other sums
             run.has_plain_numbers = False
-    if type(trace) is not Trace:
+    if type(trace) is not Trace or (trace.shaped and run.shards):
         return trace, _ON_REFERENCE
-    return trace, compiled.executables.get(trace.programs) or compiled.compile(
-        trace, type(segment) is Map and segment.is_last
-    )
+    executables = compiled.executables.get(trace.programs)
+    if executables is None:
+        if not trace.shaped or compiled.plan.has_shapes_for(trace):
+            executables = compiled.compile(trace, run.arrays, is_last(segment))
+        else:
+            executables = compiled.executables[trace.programs] = [REFERENCE]
+    return trace, executables
 
 
 def _go_on_with(run: Run, columns: Columns, after: Map | Whole, compiled: CompiledPlan | None) -> None:
@@ -151,11 +158,10 @@ def _finished_earlier(run: Run, trace: Trace | Untraced) -> Columns:
 
 
 def _unless_skipped(run: Run, columns: Columns) -> Columns:
-    """Under a tracer a skip is data, and chooses between the old arrays and the new."""
-    adapter, old = run.adapter, run.given.columns
+    old, done = run.given.columns, {id(array) for array in run.skip_has_chosen}
 
     def chosen(new: Array, kept: Array) -> Array:
-        return new if new is kept else adapter.function("where")(adapter.scalar(run.skipped, "bool", kept), kept, new)
+        return new if done and id(new) in done else run.unless_skipped(new, kept)
 
     return {name: list(map(chosen, column, old[name])) for name, column in columns.items()}
 

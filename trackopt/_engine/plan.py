@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from operator import itemgetter
 
-from trackopt._engine.traces import Storage, storage_of
-from trackopt._state.codecs import EXACT, PARAMS, codec_of, is_companion
+from trackopt._engine.element import NEW
+from trackopt._engine.traces import Storage, Trace, storage_of
+from trackopt._state.codecs import EXACT, PARAMS, codec_of, is_channels_last, is_companion, unused_slots
 from trackopt._state.leaves import GRADIENTS, Columns, Leaves
 from trackopt.backends.arrays import Array
 from trackopt.backends.cpu import intervals
@@ -37,7 +38,12 @@ class Plan:
         self.extents = [layout.extent() for layout in self.layouts]
         self.repeating = [place for place in range(self.n_written) if self.layouts[place].repeats_elements()]
         self.devices = [str(self.adapter.device(x)) for x in leaves.columns[PARAMS]]
-        self.codecs = [codec_of({name: self.layouts[at].dtype for name, at in row.items()}) for row in self.places]
+        self.codecs, self.is_channels_last = [], []
+        for places in self.places:
+            layouts = {name: self.layouts[place] for name, place in places.items()}
+            shapes = {name: own.shape for name, own in layouts.items()}
+            self.codecs.append(codec_of({name: own.dtype for name, own in layouts.items()}, unused_slots(shapes)))
+            self.is_channels_last.append(is_channels_last(shapes))
         self.storage = storage_of(_without_companions(leaves), tuple(dict.fromkeys(self.codecs)))
 
     @cached_property
@@ -45,6 +51,16 @@ class Plan:
         """The row and the extent of each gradient that has any element."""
         places = [place for place in range(self.n_written, len(self.cells)) if self.layouts[place].size]
         return [(self.cells[place][1], intervals.extent(place, *self.extents[place])) for place in places]
+
+    def has_shapes_for(self, trace: Trace) -> bool:
+        """Whether the slots with shapes of their own can be broadcast where they are loaded, and need not be stored."""
+        for places, codec in zip(self.places, self.codecs, strict=True):
+            program, shape = trace.programs[self.storage.codecs.index(codec)], self.layouts[places[PARAMS]].shape
+            loaded = [self.layouts[places[name]] for name in trace.shaped.intersection(program.loads)]
+            stored = [self.layouts[places[n.removeprefix(NEW)]] for n, _ in program.stores if n in trace.shaped]
+            if any(own.broadcast_to(shape) is None for own in loaded) or any(own.shape != shape for own in stored):
+                return False
+        return True
 
     def leaves(self, arrays: list[Array]) -> Leaves:
         columns: Columns = {name: [None] * len(self.paths) for name in self.columns}

@@ -9,13 +9,12 @@ import numpy as np
 
 from trackopt._engine.element import NEW, Element
 from trackopt._engine.numbers import Frame, is_flag
-from trackopt._engine.plan import Plan
-from trackopt._engine.run import NamedSums, Run
+from trackopt._engine.run import NamedSums, Request, Run
 from trackopt._engine.schedule import Map, Reduce, Segment, is_last
 from trackopt._engine.traces import Trace, Untraced
 from trackopt._recipe.passes import Scope, scope
 from trackopt._recipe.recipe import Number, Recipe, Shape
-from trackopt._state.codecs import PARAMS, Values, arithmetic_dtype, codec_of
+from trackopt._state.codecs import PARAMS, Values, arithmetic_dtype, codec_of, is_channels_last, unused_slots
 from trackopt._state.leaves import GRADIENTS, Columns, Leaves
 from trackopt.backends.arrays import Adapter, Array, is_array
 from trackopt.backends.arrays.adapter import Differentiable
@@ -33,15 +32,15 @@ class Reference:
     def why_unsupported(self, adapter: Adapter, arrays: list[Array]) -> None:
         return None
 
-    def compile(self, plan: Plan, rows: list[int], trace: Trace, in_place: bool, is_last: bool) -> "Reference":
+    def compile(self, request: Request) -> "Reference":
         return self
 
     def map(self, run: Run, operation: Map, trace: Trace | Untraced, columns: Columns) -> None:
-        is_unknown = type(trace) is Untraced
+        is_unknown = _needs_whole_tensors(trace)
         columns.update(on_each_leaf(run, operation, whole=is_unknown, copies=is_unknown))
 
     def reduce(self, run: Run, operation: Reduce, trace: Trace | Untraced) -> Callable[[], NamedSums]:
-        is_unknown, n_rows, found = type(trace) is Untraced, len(run.leaves.paths), {}
+        is_unknown, n_rows, found = _needs_whole_tensors(trace), len(run.leaves.paths), {}
         if is_unknown:  # the next step's sums may have other names
             run.has_plain_numbers = False
         for row in run.rows:
@@ -57,6 +56,11 @@ class Reference:
 REFERENCE = Reference()
 
 
+def _needs_whole_tensors(trace: Trace | Untraced) -> bool:
+    """A slot with a shape of its own is whole on every process, and would not fit a shard."""
+    return isinstance(trace, Untraced) or bool(trace.shaped)
+
+
 def _gathered(run: Run, sums: list[Number]) -> Array:
     """Python's floats, or one vector if the library is tracing any of them."""
     adapter = run.adapter
@@ -65,7 +69,7 @@ def _gathered(run: Run, sums: list[Number]) -> Array:
     return [float(part) for part in sums]
 
 
-def _of_row(number: Array, row: int) -> Number:
+def number_of_row(number: Array, row: int) -> Number:
     return number[row] if getattr(number, "ndim", 0) else number
 
 
@@ -79,7 +83,7 @@ def on_each_leaf(run: Run, segment: Segment, whole: bool, copies: bool, flag: Ar
     for row in run.rows:
         with context_of(run, row):
             leaf = ArrayLeaf(run.recipe, leaves, row, whole=whole, copies=copies)
-            leaf.run_if(_of_row(flag, row), segment, run.frames)
+            leaf.run_if(number_of_row(flag, row), segment, run.frames)
             outputs[row] = leaf.outputs(segment)
         if not is_last(segment):
             for name in outputs[row].keys() & leaves.columns.keys():
@@ -105,11 +109,12 @@ class ArrayLeaf(Element):
         self.shape = tuple(self.like.shape) if self.shard is None else self.shard.shape
         self.params_dtype = adapter.dtype_name(self.like)
         self.dtype = arithmetic_dtype(self.params_dtype)
-        self.xp, self.words = _Namespace(self), Words(adapter, self.dtype)
+        shapes = {name: tuple(array.shape) for name, array in given.items()}
+        self.xp, self.words = _Namespace(self), Words(adapter, self.dtype, is_channels_last(shapes))
         self.stored_as = {name: adapter.dtype_name(array) for name, array in given.items()}
         columns = {n: adapter.cast(a, "int32" if self.stored_as[n] in CODES else self.dtype) for n, a in given.items()}
         self.inputs = [*given.values(), *columns.values()]
-        super().__init__(recipe, codec_of(self.stored_as), columns)
+        super().__init__(recipe, codec_of(self.stored_as, unused_slots(shapes)), columns)
         if self.shard is not None:
             self.values, self.replaced = (
                 {name: a if self._own_shape(name) else self.shard.whole(a) for name, a in own.items()}
@@ -132,7 +137,7 @@ class ArrayLeaf(Element):
         """This leaf's, as 0-d arrays, so that the arithmetic on them is a kernel's."""
         arrays = {}
         for name, value in frames[index].items():
-            number = _of_row(value, self.row)
+            number = number_of_row(value, self.row)
             dtype = "bool" if is_flag(number) else self.dtype
             if isinstance(number, (np.generic, np.ndarray)):
                 number = number.item()

@@ -1,7 +1,7 @@
 """One job during one step: what it was given, how far it has come, and what it gives."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from trackopt._engine.commit import Write
 from trackopt._engine.lowered import LoweredStage
@@ -12,6 +12,7 @@ from trackopt._engine.traces import Trace, Untraced
 from trackopt._recipe.recipe import Number, Route
 from trackopt._state.leaves import Columns, Leaves, Shard
 from trackopt.backends.arrays import Adapter, Array
+from trackopt.backends.arrays.recycling import Spares
 from trackopt.backends.cpu.reader import reader_of
 from trackopt.backends.ir.trace import Program
 
@@ -33,9 +34,13 @@ class Run:
         columns: The new arrays, unless the step is in place.
         guards: Those that were reached, each with `skipped` as it was before.
         compiled: The compiled plan that `arrays` fit. Without one, everything runs on the reference.
+        spares: What holds the memory that its results' predecessors have given up.
         launches: The kernels that complete the step.
         copies: The other writes that complete it.
     """
+
+    may_fuse = True
+    skip_has_chosen: tuple[Array, ...] = ()  # the results for which a kernel has already done `unless_skipped`
 
     # The engine sets these as the step begins.
     adapter: Adapter
@@ -67,6 +72,7 @@ class Run:
         self.columns: Columns = {}
         self.launches: list[Write] = []
         self.copies: list[Write] = []
+        self.spares: Spares | None = None
         self._given: Leaves | None = None
         self._leaves: Leaves | None = None
 
@@ -112,6 +118,12 @@ class Run:
     def rows(self) -> list[int]:
         return [row for row in range(len(self.leaves.paths)) if row not in self.idle]
 
+    def unless_skipped(self, new: Array, old: Array) -> Array:
+        """Under a tracer a skip is data, and chooses between an old array and the new one."""
+        if self.skipped is False or new is old:
+            return new
+        return self.adapter.function("where")(self.adapter.scalar(self.skipped, "bool", old), old, new)
+
     def new_count(self) -> Number:
         if type(self.skipped) is bool:
             return self.count + (not self.skipped)
@@ -150,6 +162,25 @@ class Executable(Protocol):
         """Start the sums, and return a function that waits for them. Those of other rows are 0."""
 
 
+class Request(NamedTuple):
+    """One operation, for a back end to compile.
+
+    Attributes:
+        rows: Those that the back end serves.
+        programs: One for each of the plan's codecs.
+        arrays: Some that fit the plan. They must not be kept.
+        in_place: Whether the results overwrite the arrays of their columns. Otherwise they are new arrays.
+        is_last: Whether they are the step's results, and not values for a later operation.
+    """
+
+    plan: Plan
+    rows: list[int]
+    programs: tuple[Program, ...]
+    arrays: list[Array]
+    in_place: bool
+    is_last: bool
+
+
 class Backend(Protocol):
     """Runs the elementwise operations of a schedule."""
 
@@ -159,7 +190,7 @@ class Backend(Protocol):
     def why_unsupported(self, adapter: Adapter, arrays: list[Array], /) -> str | None:
         """Why it cannot serve these arrays, which lie on one device. None if it can."""
 
-    def compile(self, plan: Plan, rows: list[int], trace: Trace, in_place: bool, is_last: bool, /) -> Executable: ...
+    def compile(self, request: Request, /) -> Executable: ...
 
 
 class CompiledPlan:
@@ -177,8 +208,11 @@ class CompiledPlan:
         self.executables: dict[tuple[Program, ...], list[Executable]] = {}
         self.later: dict[int, CompiledPlan] = {}
 
-    def compile(self, trace: Trace, is_last: bool) -> list[Executable]:
+    def compile(self, trace: Trace, arrays: list[Array], is_last: bool) -> list[Executable]:
         in_place = self.inplace and is_last
-        executables = [backend.compile(self.plan, rows, trace, in_place, is_last) for backend, rows in self.backends]
+        executables = [
+            backend.compile(Request(self.plan, rows, trace.programs, arrays, in_place, is_last))
+            for backend, rows in self.backends
+        ]
         self.executables[trace.programs] = executables
         return executables

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trackopt._engine.analysis import why_not_elementwise
+from trackopt._engine.analysis import is_elementwise
 from trackopt._engine.commit import Write
 from trackopt._recipe.recipe import Recipe
 from trackopt._state.codecs import EXPONENT, PARAMS, RESIDUAL, arithmetic_dtype
@@ -95,7 +95,7 @@ def _require_row_steps(recipe: Recipe, leaves: Leaves, row: int, names: Collecti
         problem = "compact state is coded in blocks that span rows"
     elif leaves.shard(row) is not None:
         problem = "the parameter is sharded"
-    elif not (leaves.adapter.is_compiling() or recipe.source.is_traced) and why_not_elementwise(recipe):
+    elif not (leaves.adapter.is_compiling() or recipe.source.is_traced or is_elementwise(recipe)):
         problem = "its maths is not elementwise"
     if problem:
         raise TypeError(

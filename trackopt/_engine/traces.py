@@ -36,12 +36,14 @@ class Trace(NamedTuple):
         named: For each program, where its first scalars are: a frame, and a name in it.
         constants: For each program, the values of its other scalars.
         flags: The derived numbers that are booleans.
+        shaped: The loaded and stored columns that have shapes of their own.
     """
 
     programs: tuple[Program, ...]
     named: tuple[list[tuple[int, str]], ...]
     constants: tuple[list[float], ...]
     flags: frozenset[str] = frozenset()
+    shaped: frozenset[str] = frozenset()
 
 
 class Untraced(NamedTuple):
@@ -93,14 +95,19 @@ def trace_segment(segment: Segment, frames: Sequence[Frame], storage: Storage, r
         finished.append(leaf.xp.finish(stores, sums, per_block))
         _require_elementwise(recipe, finished[-1].program)
     programs, named, constants = zip(*finished, strict=True)
-    return Trace(programs, named, constants)
+    used = {name for program in programs for name in (*program.loads, *dict(program.stores))}
+    return Trace(programs, named, constants, shaped=frozenset(name for name in used if _has_own_shape(recipe, name)))
+
+
+def _has_own_shape(recipe: Recipe, column: str) -> bool:
+    slot = recipe.slots.get(column.removeprefix(NEW))
+    return slot is not None and slot.shape is not None
 
 
 def _require_elementwise(recipe: Recipe, program: Program) -> None:
-    for name in (*program.loads, *dict(program.stores)):
-        slot = recipe.slots.get(name.removeprefix(NEW))
-        if slot is not None and slot.shape is not None:
-            raise Untraceable(f"it uses {name.removeprefix(NEW)!r}, which has a shape of its own")
+    for name, _ in program.stores:
+        if _has_own_shape(recipe, name) and not recipe.slots[name.removeprefix(NEW)].is_all_or_nothing:
+            raise Untraceable(f"it assigns {name.removeprefix(NEW)!r}, which has a shape of its own")
     if program.sums and not program.loads:
         raise Untraceable("its sums read no array")
 

@@ -11,7 +11,7 @@ from trackopt._engine import analysis, backends, engine
 from trackopt._engine.commit import Write
 from trackopt._engine.engine import Job
 from trackopt._engine.run import Run
-from trackopt._functional.jobs import Jobs, by_label, jobs_of, new_params, new_slots
+from trackopt._functional.jobs import Jobs, by_label, free_spares_with, jobs_of, new_params, new_slots
 from trackopt._functional.paired import Paired, gradient_trees
 from trackopt._functional.replay import replay_of, replays_of_like_rules
 from trackopt._recipe.checks import require_count
@@ -88,6 +88,7 @@ def step_from_scratch(
     if inplace:
         return state, params
     numbers = keys.host_entries(leaves.adapter, taken.numbers_after(runs))
+    free_spares_with(numbers["step"], runs)
     return {**taken.state, **numbers, **new_slots(runs)}, new_params(params, leaves, runs)
 
 
@@ -193,7 +194,7 @@ def path_taken(recipes: list[Recipe], params: list[Array]) -> str:
     reasons = chain(
         [adapter.why_traced(params, False)],
         (backends.why_no_kernel(adapter, arrays) for arrays in by_device),
-        map(analysis.why_not_elementwise, recipes),
+        map(analysis.why_untraced, recipes),
     )
     if reason := next(filter(None, reasons), None):
         return f"reference: {reason}"

@@ -17,6 +17,7 @@ from trackopt._state.codecs import PARAMS
 from trackopt._state.keys import State
 from trackopt._state.leaves import Leaves, complex_rows, require_fit, view_as_real
 from trackopt._state.tree import Tree
+from trackopt.backends.arrays import Array
 
 
 class Label(NamedTuple):
@@ -136,6 +137,13 @@ def advance(numbers: list[Number], labels: Sequence[Label], runs: Sequence[Run])
         if carried_at:
             for position, number in enumerate(run.new_carried()):
                 numbers[carried_at[position]] = number
+
+
+def free_spares_with(count: Array, runs: Sequence[Run]) -> None:
+    """Recycled memory lasts only as long as the newest state, for which its count stands."""
+    for run in runs:
+        if run.spares is not None:
+            run.spares.free_with(count)
 
 
 def new_slots(runs: Sequence[Run]) -> State:

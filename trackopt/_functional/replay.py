@@ -12,7 +12,7 @@ from trackopt._engine.bound import Bound
 from trackopt._engine.commit import Write
 from trackopt._engine.plan import picker
 from trackopt._engine.run import Run
-from trackopt._functional.jobs import Jobs, advance, labels_of, remembered
+from trackopt._functional.jobs import Jobs, advance, free_spares_with, labels_of, remembered
 from trackopt._functional.structure import structure_of
 from trackopt._recipe.checks import checked_lr
 from trackopt._recipe.recipe import Number, Routes
@@ -131,6 +131,8 @@ class Replay:
         new = state.copy()
         new.update(zip(self.number_keys, map(self.host.host_scalar, numbers, self.number_dtypes)))  # noqa: B905
         for job, run in enumerate(runs):
+            if run.spares is not None:
+                free_spares_with(new["step"], [run])
             for name, column in run.columns.items():
                 if name != PARAMS:
                     new.update(zip(self.slot_keys[job][name], column))  # noqa: B905

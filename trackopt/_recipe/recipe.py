@@ -34,6 +34,8 @@ class Slot(NamedTuple):
         is_average: Whether it is an average of the parameters, which an edit in eval mode moves too.
         holds: "mean" for an average that forgets, and "square" for one that is never negative. `Compact` stores
             those in 8 bits.
+        is_all_or_nothing: Whether `shape` gives either the parameter's own shape or an empty one. Elementwise passes
+            may then assign the slot in a kernel, and `hasattr(s, name)` tells them whether a parameter has it.
     """
 
     shape: Callable[[Shape], Sequence[int]] | None = None
@@ -41,6 +43,7 @@ class Slot(NamedTuple):
     stand_in: str | None = None
     is_average: bool = False
     holds: Literal["exact", "mean", "square"] = "exact"
+    is_all_or_nothing: bool = False
 
 
 class Source(NamedTuple):

@@ -1,6 +1,6 @@
 """How values are stored. A codec is written once, on integer words, so the reference runs it and kernels include it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,16 @@ def is_companion(name: str) -> bool:
     return name == RESIDUAL or name.endswith(EXPONENT)
 
 
+def is_channels_last(shapes: Mapping[str, tuple[int, ...]]) -> bool:
+    """Whether one leaf's blocks run as if its second axis were the last. Its exponents then have two axes."""
+    return any([name.endswith(EXPONENT) and len(shape) == 2 for name, shape in shapes.items()])  # noqa: C419
+
+
+def unused_slots(shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
+    """The slots that one leaf does without."""
+    return [name for name, shape in shapes.items() if shape == (0,) and shapes[PARAMS] != (0,)]
+
+
 def phase_after(count: Array | int) -> Array | int:
     """Where the dither starts, in the step that follows `count` others."""
     return (count * _PER_STEP) & (2**_DITHER_BITS - 1)
@@ -43,6 +53,7 @@ class Codec:
 
     half: str
     codes: tuple[tuple[str, str], ...]
+    empty: tuple[str, ...] = ()  # the `unused_slots`
 
     @property
     def dtypes(self) -> dict[str, str]:
@@ -87,10 +98,10 @@ def codec_for(recipe: Recipe, params_dtype: str, size: int) -> Codec:
     return codec_of({PARAMS: params_dtype, **dtypes, **residual})
 
 
-def codec_of(dtypes: Mapping[str, str]) -> Codec:
+def codec_of(dtypes: Mapping[str, str], empty: Sequence[str] = ()) -> Codec:
     """The storage that a leaf's arrays have."""
     codes = [(name, dtype) for name, dtype in dtypes.items() if dtype in CODES and not name.endswith(EXPONENT)]
-    return Codec(dtypes[PARAMS] if dtypes[PARAMS] in HALF else "", tuple(codes))
+    return Codec(dtypes[PARAMS] if dtypes[PARAMS] in HALF else "", tuple(codes), tuple(empty))
 
 
 def arithmetic_dtype(params_dtype: str) -> str:

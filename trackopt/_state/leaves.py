@@ -7,7 +7,7 @@ import numpy as np
 
 from trackopt._recipe.recipe import Match, Recipe, Shape
 from trackopt._state import tree as trees
-from trackopt._state.codecs import PARAMS, is_companion
+from trackopt._state.codecs import EXPONENT, PARAMS, is_channels_last, is_companion
 from trackopt._state.recode import holds_codes
 from trackopt._state.spec import StateSpec, conform, spec_of
 from trackopt._state.tree import Tree, label
@@ -168,9 +168,12 @@ def check(recipe: Recipe, leaves: Leaves, inplace: bool) -> None:
     for row, x in enumerate(leaves.columns[PARAMS]):
         check_array(adapter, x, leaves.label(PARAMS, row))
         state = leaves.spec(recipe, row).arrays
+        shapes = {name: getattr(leaves.columns[name][row], "shape", ()) for name in state}
+        channels_last = x.ndim >= 4 and is_channels_last(shapes)
         for column in (PARAMS, *state, *[name for name in GRADIENTS if name in leaves.columns]):
             array, name = leaves.columns[column][row], leaves.label(column, row)
             shape, dtype = (state[column].shape, state[column].dtype) if column in state else (tuple(x.shape), None)
+            shape = (*shape, 1) if channels_last and column.endswith(EXPONENT) else shape
             if dtype not in CODES or not holds_codes(adapter, array):
                 check_array(adapter, array, name)
             if tuple(array.shape) != shape:

@@ -66,10 +66,16 @@ def as_reals(adapter: Adapter, state: Values, name: str, dtype: str) -> Array:
 
     if name == RESIDUAL:
         return _by_pieces(adapter, share, state[name])[0]
-    return _by_pieces(adapter, slot, state[name], state[name + EXPONENT])[0]
+    codes, exponents = state[name], state[name + EXPONENT]
+    if exponents.ndim == 1:
+        return _by_pieces(adapter, slot, codes, exponents)[0]
+    moved = Words(adapter, "float32", channels_last=True)
+    return adapter.copy(
+        moved.shaped(_by_pieces(adapter, slot, moved.flattened(codes), exponents[:, 0])[0], codes.shape)
+    )
 
 
-def as_codes(adapter: Adapter, reals: Array, name: str, dtype: str) -> Values:
+def as_codes(adapter: Adapter, reals: Array, name: str, dtype: str, channels_last: bool = False) -> Values:
     """The reverse of `as_reals`. Values that came from codes are coded again without loss."""
     w, half = Words(adapter, "float32"), 256 ** BYTES[dtype] // 2
 
@@ -83,6 +89,10 @@ def as_codes(adapter: Adapter, reals: Array, name: str, dtype: str) -> Values:
         codes, exponents = codecs.encoded(w, dtype, piece, adapter.scalar(0, "float32", piece), 0)
         return [adapter.cast(codes, dtype), adapter.cast(exponents, "uint8")]
 
+    if channels_last and name != RESIDUAL:
+        moved = Words(adapter, "float32", channels_last=True)
+        codes, exponents = _by_pieces(adapter, slot, moved.flattened(reals))
+        return {name: moved.shaped(codes, reals.shape), name + EXPONENT: exponents[:, None]}
     arrays = _by_pieces(adapter, share if name == RESIDUAL else slot, reals)
     return dict(zip((name, name + EXPONENT), arrays, strict=False))
 
@@ -94,8 +104,13 @@ def is_decodable(adapter: Adapter, state: Values, name: str) -> bool:
     if name == RESIDUAL:
         return True
     exponents = state.get(name + EXPONENT)
-    n_blocks = -(-prod(state[name].shape) // BLOCK)
-    return exponents is not None and holds_codes(adapter, exponents) and tuple(exponents.shape) == (n_blocks,)
+    return exponents is not None and holds_codes(adapter, exponents) and exponents_fit(exponents, state[name].shape)
+
+
+def exponents_fit(exponents: Array, shape: tuple[int, ...]) -> bool:
+    """Whether they have one value for each block of codes of this shape, in either order of the blocks."""
+    n_blocks = -(-prod(shape) // BLOCK)
+    return tuple(exponents.shape) == (n_blocks,) or (len(shape) >= 4 and tuple(exponents.shape) == (n_blocks, 1))
 
 
 def exact_weights(adapter: Adapter, weights: Array, residual: Array) -> Array:

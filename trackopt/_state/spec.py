@@ -63,11 +63,14 @@ def names_in_any_storage(recipe: Recipe) -> list[str]:
     return [*recipe.slots, *[name + EXPONENT for name in recipe.slots], RESIDUAL]
 
 
-def conform(spec: StateSpec, adapter: Adapter, arrays: Values, label: Callable[[str], str]) -> Values:
+def conform(
+    spec: StateSpec, adapter: Adapter, arrays: Values, label: Callable[[str], str], channels_last: bool = False
+) -> Values:
     """The same state, with codes where the spec has codes, and values where it has values.
 
     An array that is already stored rightly is passed on as it is. So is one that is missing from the spec or has the
-    wrong shape, for the checks of a step to name. `label` gives an array's name for a message.
+    wrong shape, for the checks of a step to name. `label` gives an array's name for a message, and `channels_last`
+    the order of the blocks of new codes.
     """
     new = {name: array for name, array in arrays.items() if name != RESIDUAL or RESIDUAL in spec.arrays}
     for name in [name for name in new if name in spec.arrays and not name.endswith(EXPONENT)]:
@@ -86,7 +89,7 @@ def conform(spec: StateSpec, adapter: Adapter, arrays: Values, label: Callable[[
             new[name] = adapter.cast(new[name], spec.dtype)
         new.pop(name + EXPONENT, None)
         if wanted.holds_codes and adapter.why_unsupported(new[name]) is None:
-            new |= recode.as_codes(adapter, new[name], name, wanted.dtype)
+            new |= recode.as_codes(adapter, new[name], name, wanted.dtype, channels_last)
     return new
 
 

@@ -259,7 +259,7 @@ class Adafactor(OnMatrices):
     slots = {  # noqa: RUF012
         "row": Slot(lambda shape: (*shape[:-1], 1) if len(shape) > 1 else (0,)),
         "col": Slot(lambda shape: (*shape[:-2], 1, shape[-1]) if len(shape) > 1 else (0,)),
-        "v": Slot(lambda shape: (0,) if len(shape) > 1 else shape),
+        "v": Slot(lambda shape: (0,) if len(shape) > 1 else shape, is_all_or_nothing=True),
     }
     scratch = ("row_root", "col_root", "floor")
 
@@ -282,22 +282,22 @@ class Adafactor(OnMatrices):
 
     def factor(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
         s.floor = float(xp.finfo(x.dtype).eps) if self.eps[0] is None else self.eps[0]
-        squares, s.row_root, s.col_root = g * g, 1.0, 1.0
-        if x.ndim < 2:
-            s.v = s.v + k.fresh * (squares - s.v)
-            s.row_root = xp.sqrt(s.v)
-        elif prod(x.shape):
-            s.row = s.row + k.fresh * (xp.mean(squares, axis=-1, keepdims=True) - s.row)
-            s.col = s.col + k.fresh * (xp.mean(squares, axis=-2, keepdims=True) - s.col)
+        s.row_root = s.col_root = 1.0
+        if x.ndim > 1 and prod(x.shape):
+            of_rows, of_columns = adapter_for(g).mean_squares(g)
+            s.row, s.col = s.row + k.fresh * (of_rows - s.row), s.col + k.fresh * (of_columns - s.col)
             s.row_root = xp.sqrt(s.row / xp.maximum(xp.mean(s.row, axis=-2, keepdims=True), s.floor))
             s.col_root = xp.sqrt(s.col)
         return x
 
-    def direction(self, xp: Namespace, x: Array, g: Array, s: Scope) -> Array:
+    def direction(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
+        if hasattr(s, "v"):  # x is a vector
+            s.v = s.v + k.fresh * (g * g - s.v)
+            return self.gradient(x, g) / xp.maximum(xp.sqrt(s.v), s.floor)
         return self.gradient(x, g) / xp.maximum(s.row_root * s.col_root, s.floor)
 
     def sums(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Factors:
-        u = self.direction(xp, x, g, s)
+        u = self.direction(xp, k, x, g, s)
         return {"xx": (x, x), "uu": (u, u), "size": (1.0, 1.0)}
 
     def settle(self, xp: Namespace, k: Scope) -> None:
@@ -305,4 +305,4 @@ class Adafactor(OnMatrices):
         k.step = xp.minimum(k.lr, k.t**-0.5) * xp.maximum(x_rms, self.eps[1]) / xp.maximum(u_rms / self.d, 1.0)
 
     def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
-        return self.decayed(k, x) - k.step * self.direction(xp, x, g, s)
+        return self.decayed(k, x) - k.step * self.direction(xp, k, x, g, s)

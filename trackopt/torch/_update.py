@@ -180,10 +180,11 @@ class OptimizerStep:
 
     def _job(self, group: Group) -> Job:
         job = None
-        if not (group.others and self._has_gradient(group.others)):
+        if not (group.needs_reblocking or (group.others and self._has_gradient(group.others))):
             job = group.job_as_before(self.states, *self._gradients(group))
         if job is None:
-            self.groups.align(group, self.states, {param for param in group.members if self._has_gradient([param])})
+            wanted = {param for param in group.members if self._has_gradient([param])}
+            self.groups.align_for_step(group, self.states, wanted)
             gradients, idle = self._gradients(group)
             job = group.job_on(group.leaves_in(self.states, gradients), idle)
         if group.recipe.begin or group.has_differences:

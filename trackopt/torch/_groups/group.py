@@ -1,6 +1,6 @@
 """One parameter group as the engine sees it."""
 
-from collections.abc import Collection, MutableMapping, Sequence
+from collections.abc import Collection, Iterable, MutableMapping, Sequence
 from operator import attrgetter, is_
 from typing import Any
 
@@ -30,6 +30,7 @@ from trackopt.torch._state.entry_state import Entry, Given
 Options = dict[str, Any]
 States = MutableMapping[Tensor, Entry]
 _ALL = slice(None)
+_VALUES_PER_BATCH = 2**20
 _STORAGE = attrgetter("slots", "carried", "is_compact")
 
 
@@ -51,7 +52,7 @@ class Group:
         self.members: dict[Tensor, str] = {}
         self.params: list[Tensor] = []
         self.others: list[Tensor] = []
-        self.cache, self.is_aligned = Cache(), False
+        self.cache, self.is_aligned, self.needs_reblocking = Cache(), False, False
         self.sparse_traits: list[object] = []
 
     def lr(self) -> float:
@@ -134,12 +135,19 @@ class Group:
         self.companions = {name: keys.get(name, name) for name in names if keys.get(name, name) in found}
         self.row_of = {param: row for row, param in enumerate(params)}
         self.has_differences = migrations.DIFFERENCE in found
+        self.needs_reblocking = self.recipe.is_compact and any(map(entry_state.slots_to_reblock, params, entries))
         self.needs_views = any(map(_views.needs_view, params))
         self.shards = list(map(_views.shard_of, params)) if self.needs_views else []
-        for param in new if self.recipe.begin else ():
-            engine.step([self.job_for_one(states, self.row_of[param])], True, stage="begin")
+        for rows in self.batches(self.row_of[param] for param in new) if self.recipe.begin else ():
+            engine.step([self.job_for(states, rows)], True, stage="begin")
         self.is_aligned = True
         return new
+
+    def reblock(self, states: States) -> None:
+        """Before a step, make blocks of codes run with their parameters' memory. The group must then be aligned."""
+        self.is_aligned = False
+        for param in self.params:
+            entry_state.reblock(param, states[param])
 
     def label(self, row: int) -> str:
         return label(PARAMS, self.paths[row])
@@ -202,11 +210,29 @@ class Group:
         count, carried = self.counts.of(idle)
         return Job(self.route, leaves, count, self.lr(), carried, self.cache, idle)
 
-    def job_for_one(self, states: States, row: int, gradient: Tensor | None = None) -> Job:
-        """A job for one parameter, for a stage that needs no `lr`."""
-        leaves = self.leaves([states[self.params[row]]], [] if gradient is None else [[gradient]], slice(row, row + 1))
-        columns = {name: [a.detach()] for name, (a,) in leaves.columns.items() if a is not None}
-        count, *carried = self.counts.table[:, row].tolist()
+    def batches(self, rows: Iterable[int]) -> list[slice]:
+        """These rows, in runs that `job_for` can take. Each has few enough values that its temporaries stay small."""
+        batches: list[slice] = []
+        numbers, size, last_kind = self.counts.table.T.tolist(), 0, None
+        for row in rows:
+            param = self.params[row]
+            kind, size = (numbers[row], param.device, param.dtype), size + param.numel()
+            if kind == last_kind and batches[-1].stop == row and size <= _VALUES_PER_BATCH:
+                batches[-1] = slice(batches[-1].start, row + 1)
+            else:
+                batches.append(slice(row, row + 1))
+                size, last_kind = param.numel(), kind
+        return batches
+
+    def job_for(self, states: States, rows: slice, gradients: Sequence[list[Tensor]] = ()) -> Job:
+        """A job for rows that have the same count and carried numbers, for a stage that needs no `lr`."""
+        leaves = self.leaves([states[param] for param in self.params[rows]], gradients, rows)
+        columns = {
+            name: [None if array is None else array.detach() for array in column]
+            for name, column in leaves.columns.items()
+            if any(array is not None for array in column)
+        }
+        count, *carried = self.counts.table[:, rows.start].tolist()
         return Job(self.route, leaves._replace(columns=columns), int(count), 0.0, carried, cache_if_large(leaves))
 
     def prepared(self, stage: Stage, job: Job, rows: Collection[int]) -> tuple[Run, list[Write]]:
@@ -228,9 +254,9 @@ class Group:
         for param in self.params if self.has_differences else ():
             entry_state.settle_difference(states[param], param)
         self.has_differences = False
-        if self.recipe.begin:
-            for row in self._rows_to_begin(idle):
-                engine.step([self.job_for_one(states, row)], True, stage="begin")
+        if self.recipe.begin and (rows_to_begin := self._rows_to_begin(idle)):
+            for rows in self.batches(rows_to_begin):
+                engine.step([self.job_for(states, rows)], True, stage="begin")
 
     def _rows_to_begin(self, idle: Collection[int]) -> list[int]:
         counts = self.counts.steps.tolist()

@@ -129,6 +129,12 @@ class Groups:
             self._unused_initial_slots |= initial_slots(group.recipe, paths)
         return self._unused_initial_slots.pop(param, {})
 
+    def align_for_step(self, group: Group, states: States, wanted: Collection[Tensor] = ()) -> None:
+        self.align(group, states, wanted)
+        if group.needs_reblocking:
+            group.reblock(states)
+            self.align(group, states, wanted)
+
     def _join_averages(self, group: Group, states: States, rows: list[int]) -> None:
         """A weight that was frozen from the start has been part of the model for as many steps as the others."""
         counts = [

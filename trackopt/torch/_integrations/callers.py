@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from trackopt._engine.analysis import why_not_elementwise
+from trackopt._engine.analysis import is_elementwise
 from trackopt._engine.lowered import schedule_of
 from trackopt._engine.schedule import Reduce
 from trackopt.backends.arrays.torch_internals import is_flattened_by_fsdp1
@@ -103,5 +103,5 @@ def _needs(group: Group, cuts_tensors: bool) -> Iterator[str]:
         yield "an anchor"
     if recipe.point:
         yield "a query point"
-    if cuts_tensors and why_not_elementwise(recipe):
+    if cuts_tensors and not is_elementwise(recipe):
         yield "maths that is not elementwise"

@@ -145,6 +145,8 @@ class Block:
         groups = [group for group in self.groups.aligned(self.optimizer.param_groups, states) if group.members]
         for group in groups:
             self._require_possible(group)
+            if group.needs_reblocking:
+                self.groups.align_for_step(group, states)
         kept.caches = {param: kept.caches.get(param) or Cache() for group in groups for param in group.params}
         self.stepped: set[Tensor] = set()
         with ExitStack() as hooks:
@@ -215,7 +217,7 @@ class Block:
                 partial(setattr, param, "grad", None),
             ]
 
-        job = group.job_for_one(states, row, param.grad)
+        job = group.job_for(states, slice(row, row + 1), [[param.grad]])
         engine.step([job._replace(lr=group.lr(), cache=self.kept.caches[param])], True, record)
         if type(param) is torch.nn.Parameter:
             param.__class__ = _Stepped

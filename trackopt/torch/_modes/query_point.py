@@ -1,6 +1,6 @@
 """Swaps the query point in the parameters for the point to evaluate, and back."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
@@ -24,13 +24,13 @@ def to_eval(groups: Sequence[Group], states: States, also: list[Write]) -> None:
     try:
         for group in [group for group in groups if group.options.get("training")]:
             group.begin(states)
-            for row, param in enumerate(group.params):
+            for param in group.params:
                 query = param.detach().clone()  # kept, since arithmetic would not undo exactly
                 undo.append(partial(TORCH.write, param, query))
                 writes.append(partial(states[param].update, {QUERY: query}))
-                if param not in unmoved:
-                    engine.step([group.job_for_one(states, row)], True, stage="point")
-                    TORCH.mark_written([param])  # the engine may have seen only a view
+            for rows in group.batches(row for row, param in enumerate(group.params) if param not in unmoved):
+                engine.step([group.job_for(states, rows)], True, stage="point")
+                TORCH.mark_written(group.params[rows])  # the engine may have seen only views
             writes.append(partial(group.options.update, training=False))
         commit([*writes, undo.clear])
     except BaseException:
@@ -52,25 +52,27 @@ def left_as_they_are(groups: Sequence[Group]) -> set[Tensor]:
 def to_train(groups: Sequence[Group], states: States, also: list[Write]) -> None:
     writes = also.copy()
     for group in [group for group in groups if not group.options.get("training", True)]:
-        for row, param in enumerate(group.params):
-            if QUERY in states[param]:
-                writes += [partial(TORCH.write, *pair) for pair in _restored(group, states, row)]
-                writes.append(partial(states[param].pop, QUERY, None))
+        for rows in group.batches(row for row, param in enumerate(group.params) if QUERY in states[param]):
+            writes += [partial(TORCH.write, *pair) for pair in _restored(group, states, rows)]
+            writes += [partial(states[param].pop, QUERY, None) for param in group.params[rows]]
         writes.append(partial(group.options.update, training=True))
     commit(writes)
 
 
-def _restored(group: Group, states: States, row: int) -> list[tuple[Tensor, Tensor]]:
-    """Each tensor that `train` writes for one parameter, with its values."""
-    param = group.params[row]
-    now, query = _views.local(param), _views.local(states[param][QUERY].to(param.device, param.dtype))
-    entry_state.settle_difference(states[param], query)
-    job = group.job_for_one(states, row)
-    (run,) = engine.step([job._replace(leaves=job.leaves.with_columns({PARAMS: [query]}))], False, stage="point").runs
-    (expected,) = run.columns[PARAMS]
-    if now.is_meta or torch.equal(now, expected) or torch.equal(now, query):
-        return [(now, query)]
-    # Weights that were edited or loaded in eval mode take their query point and averages along.
-    averages = [job.leaves.columns[name][0] for name, slot in group.recipe.slots.items() if slot.is_average]
-    pairs = [(now, query), *zip(averages, averages, strict=True)]
-    return [(target, torch.where(now == expected, old, now + (old - expected))) for target, old in pairs]
+def _restored(group: Group, states: States, rows: slice) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each tensor that `train` writes for these parameters, with its values."""
+    params = group.params[rows]
+    queries = [_views.local(states[param][QUERY].to(param.device, param.dtype)) for param in params]
+    for param, query in zip(params, queries, strict=True):
+        entry_state.settle_difference(states[param], query)
+    job = group.job_for(states, rows)
+    (run,) = engine.step([job._replace(leaves=job.leaves.with_columns({PARAMS: queries}))], False, stage="point").runs
+    averages = [job.leaves.columns[name] for name, slot in group.recipe.slots.items() if slot.is_average]
+    nows = map(_views.local, params)
+    for now, query, expected, *own_averages in zip(nows, queries, run.columns[PARAMS], *averages, strict=True):
+        if now.is_meta or torch.equal(now, expected) or torch.equal(now, query):
+            yield now, query
+            continue
+        # Weights that were edited or loaded in eval mode take their query point and averages along.
+        for target, old in [(now, query), *zip(own_averages, own_averages, strict=True)]:
+            yield target, torch.where(now == expected, old, now + (old - expected))

@@ -63,12 +63,13 @@ def refresh(closures: Closures, groups: Groups, states: States, closure: Closure
         loss, writes = closures.single(closure, params, guard, undo), []
         for group in groups.all:
             if group.recipe.restart:
-                for row, param in enumerate(group.params):
-                    job = group.job_for_one(states, row, torch.zeros_like(param) if param.grad is None else param.grad)
+                for rows in group.batches(range(len(group.params))):
+                    gradients = [torch.zeros_like(x) if x.grad is None else x.grad for x in group.params[rows]]
+                    job = group.job_for(states, rows, [gradients])
                     (run,) = engine.step([job], False, stage="restart").runs
-                    writes += [
-                        partial(TORCH.write, job.leaves.columns[name][0], a) for name, (a,) in run.columns.items()
-                    ]
+                    for name, arrays in run.columns.items():
+                        pairs = zip(job.leaves.columns[name], arrays, strict=True)
+                        writes += [partial(TORCH.write, old, new) for old, new in pairs if new is not None]
                 writes.append(partial(group.options.update, refreshed=True))
         commit([*writes, undo.clear])
     except BaseException:

@@ -12,10 +12,11 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from trackopt._engine.commit import commit
 from trackopt._recipe.recipe import Recipe
 from trackopt._state import migrations, recode
-from trackopt._state.codecs import EXPONENT, PARAMS, RESIDUAL, Values
+from trackopt._state.codecs import EXPONENT, PARAMS, RESIDUAL, Values, is_channels_last
 from trackopt._state.leaves import Leaves, blank_state, checked, require_fit
 from trackopt._state.spec import ArraySpec, StateSpec, altered_codes, conform, names_in_any_storage
 from trackopt._state.tree import label
+from trackopt.backends.arrays.layout import channels_last_axes
 from trackopt.backends.arrays.torch import TORCH
 from trackopt.torch import _views
 from trackopt.torch._state.counts import first_values
@@ -50,7 +51,8 @@ def is_outgrown(recipe: Recipe, keys: Keys, param: Tensor, entry: Entry) -> bool
         if isinstance(value, Tensor):
             is_sharded_alike = wanted.is_like_params and not recode.holds_codes(TORCH, value)
             shards_differ = is_sharded_alike and _views.shard_of(value) != _views.shard_of(param)
-            if shards_differ or tuple(_views.local(value).shape) != wanted.shape:
+            shape = value.shape[:1] if name.endswith(EXPONENT) else _views.local(value).shape
+            if shards_differ or tuple(shape) != wanted.shape:
                 return True
     return False
 
@@ -128,8 +130,48 @@ def _with_conforming_storage(spec: StateSpec, param: Tensor, arrays: Values, des
     views = {name: _views.local(array).to(param.device) for name, array in arrays.items()}
     return {
         name: arrays[name] if array is views.get(name) else _from_local(array, param, spec.arrays[name])
-        for name, array in conform(spec, TORCH, views, describe).items()
+        for name, array in _conformed_without_loss(spec, param, views, describe).items()
     }
+
+
+def _conformed_without_loss(spec: StateSpec, param: Tensor, arrays: Values, describe: Callable[[str], str]) -> Values:
+    """Values from a checkpoint are coded exactly only in blocks of the order that they were saved from."""
+    shapes = {name: tuple(array.shape) for name, array in arrays.items() if name.endswith(EXPONENT)}
+    first = is_channels_last(shapes) if shapes else wants_channels_last(param)
+    conforming = conform(spec, TORCH, arrays, describe, first)
+    if not shapes and param.ndim >= 4 and not _views.needs_view(param) and not _codes_equal(conforming, arrays):
+        other = conform(spec, TORCH, arrays, describe, not first)
+        return other if _codes_equal(other, arrays) else conforming
+    return conforming
+
+
+def _codes_equal(coded: Values, values: Values) -> bool:
+    names = [name for name in coded if name + EXPONENT in coded and values[name].any()]
+    return all(torch.equal(recode.as_reals(TORCH, coded, name, "float32"), values[name].float()) for name in names)
+
+
+def wants_channels_last(param: Tensor) -> bool:
+    """Whether its blocks of codes should run with its memory, in which its channels come last."""
+    if param.ndim < 4 or _views.needs_view(param) or param.is_contiguous():
+        return False
+    return param.permute(channels_last_axes(param.ndim)).is_contiguous()
+
+
+def slots_to_reblock(param: Tensor, entry: Entry) -> list[str]:
+    """The keys of the codes whose blocks do not run with the parameter's memory."""
+    rank = 1 + wants_channels_last(param)
+    keys = [key for key in entry if isinstance(key, str) and key + EXPONENT in entry]
+    return [key for key in keys if entry[key + EXPONENT].ndim != rank and recode.is_decodable(TORCH, entry, key)]
+
+
+@torch.no_grad()
+def reblock(param: Tensor, entry: Entry) -> None:
+    """It rounds a block's smallest values anew, so it is done only just before a step, which does that anyway."""
+    new: Entry = {}
+    for key in slots_to_reblock(param, entry):
+        values, dtype = recode.as_reals(TORCH, entry, key, "bfloat16"), TORCH.dtype_name(entry[key])
+        new |= recode.as_codes(TORCH, values, key, dtype, wants_channels_last(param))
+    commit([partial(entry.update, new)])
 
 
 def _sharded_like(spec: StateSpec, param: Tensor, arrays: Values) -> Values:
@@ -159,8 +201,8 @@ def _placed(value: Tensor, param: Tensor, wanted: ArraySpec) -> Tensor:
     if value.is_complex() and not param.is_complex():
         return value
     if wanted.holds_codes:
-        if value.itemsize > 1 and value.shape == param.shape and _has_another_order(value, param):
-            return torch.empty_like(param, dtype=value.dtype).copy_(value)  # bytes stay in C order
+        if value.shape == param.shape and _has_another_order(value, param):
+            return torch.empty_like(param, dtype=value.dtype).copy_(value)
         return value.to(param.device)
     if not wanted.is_like_params or value.shape != param.shape:
         return value.to(param.device, dtype if value.is_complex() else dtype.to_real())

@@ -1,0 +1,1 @@
+"""Runs the CPU's kernels inside `jax.jit`, as calls through XLA's foreign function interface."""
