@@ -252,3 +252,17 @@ def test_an_average_does_not_change_where_svrg_is_refreshed():
     for seen, rule in zip(points, (to.SVRG(0.2), to.Averaged(to.SVRG(0.2))), strict=True):
         run(rule, lambda x, indices, seen=seen: seen.append(x.tobytes()) or grad(x, indices), epochs=3)
     assert set(points[0]) <= set(points[1])
+
+
+@pytest.mark.parametrize("batch_size", [2, 8])
+@pytest.mark.parametrize("rule", [to.AdaTrack(0.1), to.SAGA(0.1), to.SVRG(0.1), to.MARS(0.1)], ids=lambda r: r._name())
+def test_grad_may_write_every_result_into_one_buffer(rule, batch_size):
+    centres, buffer = np.random.default_rng(0).normal(size=(8, 3)), np.empty(3)
+
+    def run(out):
+        def grad(x, indices):
+            return np.subtract(x, centres[indices].mean(axis=0), out=out)
+
+        return to.minimize(grad, np.ones(3), n_samples=8, optimizer=rule, batch_size=batch_size, epochs=5, seed=0).x
+
+    np.testing.assert_array_equal(run(buffer), run(None))

@@ -1,12 +1,14 @@
 """Runs a rule on a user's own `grad`."""
 
 from collections.abc import Callable
+from functools import cached_property
 from itertools import pairwise
 from math import isfinite, nan, prod
 
 import numpy as np
 
 from trackopt._functional import Paired, by_label
+from trackopt._functional.structure import structure_of
 from trackopt._linear.objective import least_subgradient
 from trackopt._minimize.bounds import Box
 from trackopt._protocol.rule import Rule, routes_of
@@ -22,18 +24,45 @@ from trackopt.backends.arrays import Array
 from trackopt.backends.arrays.layout import ITEMSIZE
 
 
+class _Trees:
+    """Takes apart and builds trees like `x0`, whose arrays are listed in the order of its leaves."""
+
+    def __init__(self, x0: Tree, leaves: Leaves) -> None:
+        self.like = tree_of(x0, leaves, leaves.columns[PARAMS])
+        self.structure = structure_of(self.like)
+        paths, own = list(leaves.paths), self.structure.paths
+        self.is_in_order = paths == own
+        self.positions = [{path: at for at, path in enumerate(order)} for order in (own, paths)]
+
+    def arrays_of(self, tree: Tree) -> list[Array] | None:
+        arrays: list[Array] = []
+        if not self.structure.collect(tree, arrays):
+            return None
+        return arrays if self.is_in_order else [arrays[self.positions[0][path]] for path in self.positions[1]]
+
+    def of(self, arrays: list[Array]) -> Tree:
+        ordered = arrays if self.is_in_order else [arrays[self.positions[1][path]] for path in self.positions[0]]
+        return self.structure.build(self.like, iter(ordered))
+
+
 class FiniteSum:
     """Calls a user's `grad` for the gradients that one rule needs, and keeps SAG's or SAGA's table of them."""
 
     def __init__(
         self,
         grad: Callable[[Tree, np.ndarray], Tree],
+        x0: Tree,
         leaves: Leaves,
         rule: Rule,
         n_samples: int,
         batch_size: int,
         seed: Seed,
+        has_callback: bool,
     ) -> None:
+        self.trees, self.second_gradient = _Trees(x0, leaves), rule.second_gradient
+        # `grad` may reuse its buffer, so a result is copied if it is still needed when anyone could call `grad` again.
+        self.copies_results = bool(self.second_gradient or rule.refreshes or has_callback)
+        self.checked_kinds: list[object] = []  # the types, shapes and dtypes of a result that needed no conversion
         self.grad, self.leaves, self.rule, self.n_samples = grad, leaves, rule, n_samples
         self.batches = Batches(n_samples, batch_size, has_table=rule.second_gradient == "table", seed=seed)
         self.n_batches, self.calls = self.batches.count, 0
@@ -44,11 +73,17 @@ class FiniteSum:
         self.dtypes = [arithmetic_dtype(leaves.adapter.dtype_name(x)) for x in leaves.columns[PARAMS]]
         self.table: dict[int, Tree] = {}  # by each batch's first sample
 
+    @cached_property
+    def all_samples(self) -> np.ndarray:
+        return np.arange(self.n_samples)
+
     def table_bytes(self) -> int:
         sizes = (prod(x.shape) * ITEMSIZE[d] for x, d in zip(self.leaves.columns[PARAMS], self.dtypes, strict=True))
         return self.n_batches * sum(sizes) if self.rule.second_gradient == "table" else 0
 
     def epoch(self) -> list[np.ndarray]:
+        if self.n_batches == 1:
+            return [self.all_samples]
         draws = self.batches.epoch()
         return [draws.samples[first:last] for first, last in pairwise(draws.starts)]
 
@@ -56,14 +91,14 @@ class FiniteSum:
         """What the rule's step takes for this batch: its gradient, or a pair of gradients."""
         weight, batch = len(indices) * self.n_batches / self.n_samples, int(indices[0])
         is_known = self.n_batches == 1 and x is self.last_full_at
-        g = tree_of(x, self.leaves, self.last_full if is_known else self._weighted(x, indices, weight))
-        if self.rule.second_gradient == "table":
+        g = self.trees.of(self.last_full if is_known else self._weighted(x, indices, weight))
+        if self.second_gradient == "table":
             if batch not in self.table:
                 zeros = map(self.leaves.adapter.zeros_like, self.leaves.columns[PARAMS], self.dtypes)
-                self.table[batch] = tree_of(x, self.leaves, list(zeros))
+                self.table[batch] = self.trees.of(list(zeros))
             return Paired(g, self.table[batch])
-        if self.rule.second_gradient:
-            return Paired(g, tree_of(x, self.leaves, self._weighted(self.rule.anchor(state, x), indices, weight)))
+        if self.second_gradient:
+            return Paired(g, self.trees.of(self._weighted(self.rule.anchor(state, x), indices, weight)))
         return g
 
     def remember(self, batch: int, grads: Tree, before: State, after: State) -> None:
@@ -77,20 +112,36 @@ class FiniteSum:
 
     def full(self, x: Tree) -> list[Array]:
         """The mean gradient of all samples, a batch at a time, so that it needs no more memory than a step."""
-        total: list[Array] = [0.0] * len(self.dtypes)
+        if self.n_batches == 1:
+            self.last_full, self.last_full_at = self._weighted(x, self.all_samples, 1.0), x
+            return self.last_full
         adapter = self.leaves.adapter
-        for indices in np.array_split(np.arange(self.n_samples), self.n_batches):
+        total = [adapter.zeros_like(x, adapter.widest()) for x in self.leaves.columns[PARAMS]]
+        for indices in np.array_split(self.all_samples, self.n_batches):
             parts = self._weighted(x, indices, len(indices) / self.n_samples)
-            total = [adapter.cast(part, adapter.widest()) + sofar for sofar, part in zip(total, parts, strict=True)]
+            with adapter.context(total[0], inplace=True):
+                for row, part in enumerate(parts):
+                    total[row] += adapter.cast(part, adapter.widest())
         self.last_full, self.last_full_at = list(map(adapter.cast, total, self.dtypes)), x
         return self.last_full
 
     def _weighted(self, x: Tree, indices: np.ndarray, weight: float) -> list[Array]:
-        """The batch's gradient times `weight`. The arrays are new, so that `grad` may reuse its buffer."""
-        adapter, paths = self.leaves.adapter, list(self.leaves.paths)
+        """The batch's gradient times `weight`."""
         self.calls += 1
+        result = self.grad(x, indices.copy())
+        found = self.trees.arrays_of(result)
+        if found is None or _kinds(found) != self.checked_kinds:
+            found = self._checked(result)
+        if weight == 1 and not self.copies_results:
+            return found
+        with self.leaves.adapter.context(found[0], inplace=True):
+            return self.leaves.adapter.plain([g * weight for g in found])
+
+    def _checked(self, result: Tree) -> list[Array]:
+        """A result of `grad` as an array for each leaf, in the dtype of its arithmetic."""
+        adapter, paths = self.leaves.adapter, list(self.leaves.paths)
         trained = [path for part in self.parts.values() for path in part.paths]
-        arrays = trees.match(self.grad(x, indices.copy()), "grad's result", trained, paths)
+        arrays = trees.match(result, "grad's result", trained, paths)
         given = dict(zip(trained, arrays, strict=True))
         for path, like, dtype in zip(paths, self.leaves.columns[PARAMS], self.dtypes, strict=True):
             if path not in given:  # a frozen leaf's gradient counts as zero, so that it cannot prevent success
@@ -102,7 +153,14 @@ class FiniteSum:
             if g.shape != like.shape:
                 raise ValueError(f"{name} has shape {tuple(g.shape)}, but x0 has {tuple(like.shape)}")
         with adapter.context(found[0], inplace=True):
-            return adapter.plain([adapter.cast(g, dtype) * weight for g, dtype in zip(found, self.dtypes, strict=True)])
+            found = list(map(adapter.cast, found, self.dtypes))
+        if len(trained) == len(paths):
+            self.checked_kinds = _kinds(found)
+        return found
+
+
+def _kinds(arrays: list[Array]) -> list[object]:
+    return [(type(array), getattr(array, "shape", None), getattr(array, "dtype", None)) for array in arrays]
 
 
 class WithGrad:
@@ -110,7 +168,7 @@ class WithGrad:
 
     def __init__(self, rule: Rule, data: FiniteSum, x0: Tree, box: Box | None, tol: float) -> None:
         self.rule, self.data, self.box, self.tol = rule, data, box, tol
-        self.adapter = data.leaves.adapter
+        self.adapter, self.has_query_point, self.refreshes = data.leaves.adapter, rule.has_query_point, rule.refreshes
         with self.adapter.context(data.leaves.columns[PARAMS][0], inplace=True):
             self.x = self.feasible(tree_of(x0, data.leaves, list(map(self.adapter.copy, data.leaves.columns[PARAMS]))))
         if not self.is_finite(self.x):
@@ -121,16 +179,21 @@ class WithGrad:
         routes = routes_of(rule).by_label
         l1 = {path: routes[label].recipe.l1 for label, part in data.parts.items() for path in part.paths}
         self.l1 = [l1.get(path, 0.0) for path in data.leaves.paths]
+        self.has_l1 = any(self.l1)
         self.result = self.assess()
 
     def feasible(self, x: Tree) -> Tree:
         if self.box is None:
             return x
-        return tree_of(x, self.data.leaves, self.adapter.plain(self.box.project(leaves_of(x).columns[PARAMS])))
+        return self.data.trees.of(self.adapter.plain(self.box.project(self.arrays_of(x))))
+
+    def arrays_of(self, x: Tree) -> list[Array]:
+        return self.data.trees.arrays_of(x) or leaves_of(x).columns[PARAMS]
 
     def is_finite(self, x: Tree) -> bool:
-        xp = self.adapter.xp
-        return all(bool(xp.all(xp.isfinite(array))) for array in leaves_of(x).columns[PARAMS])
+        xp, arrays = self.adapter.xp, self.arrays_of(x)
+        is_surely_finite = isfinite(sum(map(self.adapter.sum_of_squares, arrays)))
+        return is_surely_finite or all(bool(xp.all(xp.isfinite(array))) for array in arrays)
 
     def advance(self, most_epochs: int) -> Result:
         for indices in self.data.epoch():
@@ -140,7 +203,8 @@ class WithGrad:
             if not self.is_finite(x):
                 message = f"Step {self.steps + 1} was not finite: the run diverged, or grad gave NaN or inf."
                 return self.report(self.rule.eval_params(self.state, self.x), message, nan)
-            self.data.remember(int(indices[0]), grads, self.state, state)
+            if self.data.table:
+                self.data.remember(int(indices[0]), grads, self.state, state)
             self.state, self.x, self.steps = state, self.feasible(x), self.steps + 1
         self.epochs += 1
         return self.assess()
@@ -148,26 +212,26 @@ class WithGrad:
     def assess(self) -> Result:
         """Take the full gradient, to judge the run and to start or refresh the rule."""
         rule = self.rule
-        point = rule.eval_params(self.state, self.x) if self.state else self.x
+        point = rule.eval_params(self.state, self.x) if self.state and self.has_query_point else self.x
         full = self.data.full(point)
-        norm = self.norm(leaves_of(point).columns[PARAMS], full)
-        if rule.refreshes and point is not self.x:
+        norm = self.norm(point, full)
+        if self.refreshes and point is not self.x:
             full = self.data.full(self.x)
-        full_tree = tree_of(point, self.data.leaves, full) if rule.refreshes else None
+        full_tree = self.data.trees.of(full) if self.refreshes else None
         if not self.state:
             n_batches = self.data.n_batches if rule.second_gradient == "table" else None
             self.state, self.first_norm = rule.init(self.x, full_tree, n_batches=n_batches), norm
-        elif rule.refreshes:
+        elif self.refreshes:
             self.state = rule.refresh(self.state, self.x, full_tree)
         return self.report(point, verdict(norm, self.first_norm, self.tol), norm if isfinite(norm) else nan)
 
-    def norm(self, point: list[Array], full: list[Array]) -> float:
+    def norm(self, tree: Tree, full: list[Array]) -> float:
         """How far the point is from an optimum: the norm of the least subgradient, projected if there are bounds."""
         adapter = self.adapter
         norm = global_norm(adapter, full)
-        if not isfinite(norm) or not (self.box or any(self.l1)):
+        if not isfinite(norm) or not (self.box or self.has_l1):
             return norm
-        least = []
+        least, point = [], self.arrays_of(tree)
         for x, g, l1, dtype in zip(point, full, self.l1, self.data.dtypes, strict=True):
             if l1:
                 g = least_subgradient(adapter.xp, adapter.cast(x, dtype), g, adapter.scalar(l1, dtype, x))

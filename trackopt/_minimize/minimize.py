@@ -79,7 +79,8 @@ def minimize(
     else:
         assert optimizer is not None
         leaves, default_epochs = checked(leaves_of(x0, "x0" if x0 is None else "params")), EPOCHS
-        data = FiniteSum(grad, leaves, optimizer, require_count("n_samples", n_samples), batch_size or BATCH_SIZE, seed)
+        n_samples = require_count("n_samples", n_samples)
+        data = FiniteSum(grad, x0, leaves, optimizer, n_samples, batch_size or BATCH_SIZE, seed, callback is not None)
         if data.table_bytes() > max_table_bytes:
             raise ValueError(
                 f"{type(optimizer).__name__} would keep {data.table_bytes():,} bytes for {data.n_batches:,} batches, "
@@ -97,8 +98,9 @@ def _run_to_end(
     with tqdm(total=epochs, unit="epoch", disable=not progress) as bar:
         while not result.message and result.epochs < epochs:
             result = run.advance(1 if callback else epochs - result.epochs)
-            bar.set_postfix(grad_norm=f"{result.grad_norm:.3g}", refresh=False)
-            bar.update(result.epochs - bar.n)
+            if progress:
+                bar.set_postfix(grad_norm=f"{result.grad_norm:.3g}", refresh=False)
+                bar.update(result.epochs - bar.n)
             try:
                 if callback:
                     callback(result)

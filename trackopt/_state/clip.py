@@ -1,5 +1,7 @@
 """Gradient clipping."""
 
+from math import sqrt
+
 from trackopt._recipe.checks import plain, require
 from trackopt._state.codecs import arithmetic_dtype
 from trackopt._state.leaves import GRADS, checked, complex_rows, leaves_of, tree_of, view_as_real
@@ -35,6 +37,9 @@ def clip_by_global_norm(grads: Tree, max_norm: float) -> Tree:
 
 
 def global_norm(adapter: Adapter, arrays: list[Array]) -> float:
+    squares = sum(map(adapter.sum_of_squares, arrays))
+    if 1e-24 < squares < 1e30:  # nothing that counts has overflowed or underflowed, even in float32
+        return sqrt(squares)
     with adapter.context(arrays[0]):
         peak, relative = _norm_factors(adapter, arrays)
         return float(peak * relative)
