@@ -35,6 +35,8 @@ bench bench-full: .venv/.dev
 	$(BIN)/pytest benchmarks -m "$(if $(filter bench,$@),not full)" -rN --quiet --benchmark-quiet --benchmark-json=results/speed.json $(ARGS)
 	$(BIN)/python -m benchmarks.report results/speed.json
 	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.interfaces
+	$(BIN)/python -m benchmarks.features
 
 # Older pips, such as 23.2, cannot resolve the CUDA packages that torch asks for.
 $(BIN)/python:

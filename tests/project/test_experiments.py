@@ -12,7 +12,7 @@ import pytest
 import scipy.optimize
 import torch
 
-from benchmarks import first_gpu, linear, overhead, references, report, test_speed
+from benchmarks import features, first_gpu, interfaces, linear, overhead, references, report, test_speed
 from benchmarks.papers import _image_data, _image_models, _networks, _problems, bayes, images, race
 from tests.support.backend import values
 from trackopt.testing._libraries import PATHS, probe
@@ -48,6 +48,8 @@ def test_experiment(name, tmp_path, capsys):
         (linear, "--rows=300 --limit=0.01"),
         (references, "--shrink=256 --rules Lion SOAP"),
         (overhead, "--rounds=1 --counts 2"),
+        pytest.param(interfaces, "--rounds=1 --shrink=64", marks=pytest.mark.slow),
+        pytest.param(features, "--rounds=1 --shrink=64", marks=pytest.mark.slow),
     ],
 )
 def test_the_benchmarks_against_other_packages(module, options, tmp_path, capsys):
