@@ -177,9 +177,9 @@ def _base(w: Words, exponents: Array, like: Array) -> Array:
     return w.spread((exponents + _LOWEST_BASE) << 23, like)
 
 
-def _capped(w: Words, size: Array) -> Array:
-    """So that rounding up leaves a finite size finite, and a NaN a NaN. Masked, a finite size is below the cap."""
-    return w.minimum(size, w.maximum(size & _NAN, _LARGEST_CODED))
+def _cap(w: Words, size: Array) -> Array:
+    """From here, rounding up leaves a finite size finite and a NaN a NaN. Masked, any finite size is the lesser."""
+    return w.maximum(size & _NAN, _LARGEST_CODED)
 
 
 def decoded(w: Words, dtype: str, codes: Array, exponents: Array) -> Array:
@@ -191,10 +191,11 @@ def decoded(w: Words, dtype: str, codes: Array, exponents: Array) -> Array:
 def encoded(w: Words, dtype: str, real: Array, phase: Array, salt: int) -> tuple[Array, Array]:
     bits = w.bits(w.without_derivative(real))
     size = bits & _SIZE if dtype == "int8" else w.where(real < 0, _NAN, bits & _SIZE)
-    top = (_capped(w, w.block_max(size)) + (2**_DITHER_BITS - 1)) >> 23  # the dither may round it up
+    largest = w.block_max(size)
+    top = (w.minimum(largest, _cap(w, largest)) + (2**_DITHER_BITS - 1)) >> 23  # the dither may round it up
     exponents = w.maximum(top - (_OCTAVES[dtype] + _LOWEST_BASE), 0)
     base = _base(w, exponents, size)
-    folded = _capped(w, _folded(w, size, w.real(base)))
+    folded = w.minimum(_folded(w, size, w.real(base)), _cap(w, size))
     codes = (folded - base + _dither(w, size, phase, salt)) >> _DITHER_BITS
     if dtype == "int8":
         return codes | ((bits >> 24) & -128), exponents
