@@ -83,6 +83,17 @@ def test_a_gradient_function_may_use_autograd():
     assert result.success and not result.x.requires_grad
 
 
+@pytest.mark.parametrize("rule", [to.SVRG(0.1), to.SARAH(0.1), to.IGT(0.1)], ids=lambda rule: rule._name())
+def test_a_gradient_function_may_call_backward(rule):
+    def gradient(x, indices):
+        x.requires_grad_().grad = None
+        ((torch.tensor(A)[indices] @ x - torch.tensor(B)[indices]).square().mean() / 2).backward()
+        return x.grad
+
+    result = run(rule, gradient, torch.zeros(4, dtype=torch.float64), epochs=3)
+    np.testing.assert_allclose(result.x.detach(), run(rule, epochs=3).x, rtol=1e-10)
+
+
 def test_a_step_draws_one_batch_and_an_epoch_every_sample():
     calls = []
     result = run(to.SARAH(0.1), lambda x, indices: calls.append(indices) or grad(x, indices), epochs=1)

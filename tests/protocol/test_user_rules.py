@@ -77,6 +77,7 @@ def misspells(xp, k, x, g, s):
         (rule_with(subtracts_in_place), "Mine is not pure.*'params'"),
         (rule_with(misspells, slots=("m",)), r"sets s.n, but its slots are \('m',\)"),
         (rule_with(lambda *args: None), "must return the new parameters"),
+        (rule_with(misspells, slots={"m": to.Slot("mean")}), "shape of the slot 'm' must be a function"),
         (rule_with(misspells, slots="mv"), "must be a tuple"),
         (rule_with(misspells, slots=("step",)), "cannot have a slot named 'step'"),
         (rule_with(misspells, sums=lambda *args: {}), "must set sums_over"),

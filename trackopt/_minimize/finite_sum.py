@@ -1,6 +1,7 @@
 """Runs a rule on a user's own `grad`."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cached_property
 from itertools import pairwise
 from math import isfinite, nan, prod
@@ -77,6 +78,10 @@ class FiniteSum:
     def all_samples(self) -> np.ndarray:
         return np.arange(self.n_samples)
 
+    def without_graph(self) -> AbstractContextManager[object]:
+        """For calls of the rule. `grad` may have put its point under autograd, and the next point must be a leaf."""
+        return self.leaves.adapter.context(self.leaves.columns[PARAMS][0], inplace=True)
+
     def table_bytes(self) -> int:
         sizes = (prod(x.shape) * ITEMSIZE[d] for x, d in zip(self.leaves.columns[PARAMS], self.dtypes, strict=True))
         return self.n_batches * sum(sizes) if self.rule.second_gradient == "table" else 0
@@ -98,7 +103,9 @@ class FiniteSum:
                 self.table[batch] = self.trees.of(list(zeros))
             return Paired(g, self.table[batch])
         if self.second_gradient:
-            return Paired(g, self.trees.of(self._weighted(self.rule.anchor(state, x), indices, weight)))
+            with self.without_graph():
+                anchor = self.rule.anchor(state, x)
+            return Paired(g, self.trees.of(self._weighted(anchor, indices, weight)))
         return g
 
     def remember(self, batch: int, grads: Tree, before: State, after: State) -> None:
@@ -169,7 +176,7 @@ class WithGrad:
     def __init__(self, rule: Rule, data: FiniteSum, x0: Tree, box: Box | None, tol: float) -> None:
         self.rule, self.data, self.box, self.tol = rule, data, box, tol
         self.adapter, self.has_query_point, self.refreshes = data.leaves.adapter, rule.has_query_point, rule.refreshes
-        with self.adapter.context(data.leaves.columns[PARAMS][0], inplace=True):
+        with data.without_graph():
             self.x = self.feasible(tree_of(x0, data.leaves, list(map(self.adapter.copy, data.leaves.columns[PARAMS]))))
         if not self.is_finite(self.x):
             raise ValueError("x0 is not finite")
@@ -198,21 +205,25 @@ class WithGrad:
     def advance(self, most_epochs: int) -> Result:
         for indices in self.data.epoch():
             grads = self.data.for_step(self.state, self.x, indices)
-            with self.adapter.context(self.data.leaves.columns[PARAMS][0], inplace=True):  # keeps no graph
+            with self.data.without_graph():
                 state, x = self.rule.step(self.state, self.x, grads)
             if not self.is_finite(x):
                 message = f"Step {self.steps + 1} was not finite: the run diverged, or grad gave NaN or inf."
-                return self.report(self.rule.eval_params(self.state, self.x), message, nan)
+                return self.report(self.eval_params(), message, nan)
             if self.data.table:
                 self.data.remember(int(indices[0]), grads, self.state, state)
             self.state, self.x, self.steps = state, self.feasible(x), self.steps + 1
         self.epochs += 1
         return self.assess()
 
+    def eval_params(self) -> Tree:
+        with self.data.without_graph():
+            return self.rule.eval_params(self.state, self.x)
+
     def assess(self) -> Result:
         """Take the full gradient, to judge the run and to start or refresh the rule."""
         rule = self.rule
-        point = rule.eval_params(self.state, self.x) if self.state and self.has_query_point else self.x
+        point = self.eval_params() if self.state and self.has_query_point else self.x
         full = self.data.full(point)
         norm = self.norm(point, full)
         if self.refreshes and point is not self.x:
@@ -220,9 +231,11 @@ class WithGrad:
         full_tree = self.data.trees.of(full) if self.refreshes else None
         if not self.state:
             n_batches = self.data.n_batches if rule.second_gradient == "table" else None
-            self.state, self.first_norm = rule.init(self.x, full_tree, n_batches=n_batches), norm
+            with self.data.without_graph():
+                self.state, self.first_norm = rule.init(self.x, full_tree, n_batches=n_batches), norm
         elif self.refreshes:
-            self.state = rule.refresh(self.state, self.x, full_tree)
+            with self.data.without_graph():
+                self.state = rule.refresh(self.state, self.x, full_tree)
         return self.report(point, verdict(norm, self.first_norm, self.tol), norm if isfinite(norm) else nan)
 
     def norm(self, tree: Tree, full: list[Array]) -> float:

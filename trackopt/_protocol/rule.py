@@ -399,6 +399,8 @@ def checked_slots(
                 f'{name}.slots must be a tuple of names, such as ("m",), '
                 'or a dict of "mean", "square", "exact" or trackopt.Slot'
             )
+        if not (found.shape is None or callable(found.shape)):
+            raise TypeError(f"in {name}, the shape of the slot {slot!r} must be a function, not {found.shape!r}")
         slots[slot] = found
     if isinstance(rule.scratch, str):
         raise TypeError(f'{name}.scratch must be a tuple of names, such as ("u",)')
