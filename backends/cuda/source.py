@@ -10,6 +10,7 @@ from trackopt.backends.ir.signature import Signature
 from trackopt.backends.ir.trace import LIBM, LIBM_BINARY
 
 THREADS = 256
+RESIDENT_BLOCKS = 4  # of a kernel with codes, on each multiprocessor; that leaves a thread 64 registers
 WIDTH = 4  # elements in one load
 OPTIONS = ("--fmad=false",)  # a fused multiply-add rounds differently from every other path
 
@@ -94,7 +95,7 @@ template <typename T> __device__ inline bool is_aligned(const T* array) {{
 }}
 
 // `table` is Chunks.table, then a row of addresses for each tensor, then the rows of scalars.
-extern "C" __global__ void __launch_bounds__({threads})
+extern "C" __global__ void __launch_bounds__({bounds})
 trackopt_many(const long long* table, long long scalar_stride, double* partials) {{
   const long long tensors = table[0], chunk = blockIdx.x;
   const long long *first = table + 1, *sizes = first + tensors + 1;
@@ -125,10 +126,14 @@ _LOOP = """long long at = start + threadIdx.x * {width};
 
 # Neighbouring threads hold a block, so all of them take each turn, with `count` elements or none. The first calls
 # of `element` only find the block's maxima; the compiler keeps what they computed for the second ones.
-_BLOCKED_LOOP = """const bool aligned = {aligned};
-  for (long long turn = start; turn < stop; turn += {threads} * {width}) {{
+# Whole turns have a loop of their own: with no branch round them, a turn's loads are all under way together.
+_BLOCKED_LOOP = """long long turn = start;
+  if ({aligned})
+    for (; turn + {threads} * {width} <= stop; turn += {threads} * {width}) {whole_turn}
+  for (; turn < stop; turn += {threads} * {width}) {any_turn}"""
+_TURN = """{{
     const long long at = turn + threadIdx.x * {width};
-    const int count = stop - at < {width} ? stop - at : {width};
+    const int count = {count};
     {load}
     {maxima}
     #pragma unroll
@@ -144,20 +149,20 @@ _MAXIMA = """int own[{n}], top[{n}] = {{}};
     for (int j = 0; j < {n}; ++j)
       for (int apart = 1; apart < {block} / {width}; apart *= 2)
         top[j] = max(top[j], __shfl_xor_sync(~0u, top[j], apart));"""
-_BLOCKED_LOAD = """if (aligned && count == {width}) pack{i} = load(array{i} + at);
-    else for (int lane = 0; lane < {width}; ++lane) pack{i}.at[lane] = lane < count ? array{i}[at + lane] : 0;"""
-_BLOCKED_STORE = """if (aligned && count == {width}) store(array{i} + at, pack{i});
-    else for (int lane = 0; lane < {width}; ++lane) if (lane < count) array{i}[at + lane] = pack{i}.at[lane];"""
+_LOAD_PACK, _STORE_PACK = "pack{i} = load(array{i} + at);", "store(array{i} + at, pack{i});"
+_LOAD_LANES = "for (int lane = 0; lane < {width}; ++lane) pack{i}.at[lane] = lane < count ? array{i}[at + lane] : 0;"
+_STORE_LANES = "for (int lane = 0; lane < {width}; ++lane) if (lane < count) array{i}[at + lane] = pack{i}.at[lane];"
 
-# A fixed tree, not atomics, so that every run gives the same bits.
-_REDUCE = """__shared__ double shared[{n_sums}][{threads}];
-  {share}
+# A fixed tree, not atomics, so that every run gives the same bits. The sums take turns, so any number of them fit.
+_SHARED = "__shared__ double shared[{threads}];"
+_REDUCE = """
+  shared[threadIdx.x] = sum{i};
   for (int half = {threads} / 2; half > 0; half /= 2) {{
     __syncthreads();
-    if (threadIdx.x < half)
-      for (int j = 0; j < {n_sums}; ++j) shared[j][threadIdx.x] += shared[j][threadIdx.x + half];
+    if (threadIdx.x < half) shared[threadIdx.x] += shared[threadIdx.x + half];
   }}
-  if (threadIdx.x == 0) for (int j = 0; j < {n_sums}; ++j) partials[chunk * {n_sums} + j] = shared[j][0];"""
+  if (threadIdx.x == 0) partials[chunk * {n_sums} + {i}] = shared[0];
+  __syncthreads();"""
 
 
 class ElementwiseSource(NamedTuple):
@@ -197,15 +202,15 @@ def multi_tensor_source(signature: Signature) -> str:
         *(f"const {real} k{i} = scalars[{i}];" for i in scalars),
         *(f"double sum{i} = 0;" for i in sums),
     ]
-    share = " ".join(f"shared[{i}][threadIdx.x] = sum{i};" for i in sums)
+    reduce = "".join(_REDUCE.format(i=i, n_sums=len(sums), threads=THREADS) for i in sums)
     return _element(signature) + _MULTI_TENSOR.format(
         width=WIDTH,
-        threads=THREADS,
+        bounds=f"{THREADS}, {RESIDENT_BLOCKS}" if signature.program.is_blocked else THREADS,
         chunk=chunk_size(signature),
         n_arrays=len(types),
         declare="\n  ".join(declare),
         loop=(_blocked_loop if signature.program.is_blocked else _loop)(signature, types),
-        reduce=_REDUCE.format(n_sums=len(sums), threads=THREADS, share=share) if sums else "",
+        reduce=_SHARED.format(threads=THREADS) + reduce if sums else "",
     )
 
 
@@ -230,22 +235,32 @@ def _loop(signature: Signature, types: list[str]) -> str:
 
 
 def _blocked_loop(signature: Signature, types: list[str]) -> str:
+    return _BLOCKED_LOOP.format(
+        width=WIDTH,
+        threads=THREADS,
+        aligned=" && ".join(f"is_aligned(array{i})" for i, own in enumerate(signature.per_block) if not own),
+        whole_turn=_turn(signature, types, is_whole=True),
+        any_turn=_turn(signature, types, is_whole=False),
+    )
+
+
+def _turn(signature: Signature, types: list[str], is_whole: bool) -> str:
+    load_form, store_form = (_LOAD_PACK, _STORE_PACK) if is_whole else (_LOAD_LANES, _STORE_LANES)
     load, store, arrays = [], [], []
     for i, is_per_block in enumerate(signature.per_block):
         arrays.append(f"one{i}" if is_per_block else f"pack{i}.at[lane]")
         load.append(f"{types[i]} one{i} = 0;" if is_per_block else f"Pack<{types[i]}> pack{i};")
         if i < len(signature.loads):
             own = f"if (count > 0) one{i} = array{i}[at / {BLOCK}];"
-            load.append(own if is_per_block else _BLOCKED_LOAD.format(i=i, width=WIDTH))
+            load.append(own if is_per_block else load_form.format(i=i, width=WIDTH))
         else:
             own = f"if (count > 0 && at % {BLOCK} == 0) array{i}[at / {BLOCK}] = one{i};"
-            store.append(own if is_per_block else _BLOCKED_STORE.format(i=i, width=WIDTH))
+            store.append(own if is_per_block else store_form.format(i=i, width=WIDTH))
     n = sum(op == "block_max" for op, *_ in signature.program.nodes)
     packed = f"{_arguments(signature, arrays)}, (at + lane) & {INDEX_PERIOD - 1}" + ", own, top" * bool(n)
-    return _BLOCKED_LOOP.format(
+    return _TURN.format(
         width=WIDTH,
-        threads=THREADS,
-        aligned=" && ".join(f"is_aligned(array{i})" for i, own in enumerate(signature.per_block) if not own),
+        count=WIDTH if is_whole else f"stop - at < {WIDTH} ? stop - at : {WIDTH}",
         load="\n    ".join(load),
         maxima=_MAXIMA.format(n=n, width=WIDTH, block=BLOCK, packed=packed) if n else "",
         packed=packed,
