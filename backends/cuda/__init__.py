@@ -30,6 +30,8 @@ def why_unusable(gpu: int) -> str | None:
     try:
         import cupy
 
+        if cupy.cuda.runtime.is_hip:
+            return "CUDA kernels use NVIDIA's own instructions, and this CuPy is for ROCm"
         cupy.cuda.Stream.from_external  # noqa: B018
         with cupy.cuda.Device(gpu):
             cupy.ElementwiseKernel("", "int8 out", "out = 0", "trackopt_probe")(size=1)
