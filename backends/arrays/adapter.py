@@ -12,7 +12,7 @@ import numpy as np
 
 from trackopt.backends.arrays.layout import HALF, ITEMSIZE, Layout
 
-_SLAB = 2**22  # more values than this would get new pages from the system for each temporary
+_SLAB = 2**19  # on the CPU, more values than this may get new pages from the system for each temporary
 
 Array = Any
 Namespace = Any
@@ -176,7 +176,7 @@ class Adapter:
     def mean_squares(self, array: Array) -> tuple[Array, Array]:
         """The means of the squares along the last axis, and along the one before it. Both axes are kept."""
         xp, n_rows, size = self.xp, array.shape[-2], prod(array.shape)
-        if self.is_traced(array) or size <= _SLAB or n_rows == 1:
+        if self.is_traced(array) or str(self.device(array)) != "cpu" or size <= _SLAB or n_rows == 1:
             squares = array * array
             return xp.mean(squares, axis=-1, keepdims=True), xp.mean(squares, axis=-2, keepdims=True)
         of_rows, of_columns, step = [], 0.0, max(1, _SLAB * n_rows // size)
