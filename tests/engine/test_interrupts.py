@@ -130,7 +130,12 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("name", CALLS)
+QUICK_CALLS = ("step", "closure", "eval")
+
+
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK_CALLS else pytest.param(name, marks=pytest.mark.slow) for name in CALLS]
+)
 @settings(max_examples=40)
 @given(place=places, error=errors)
 def test_the_torch_front(name, place, error):

@@ -31,10 +31,13 @@ SMALL = {
     "tracking_term": "--seeds 1 --steps 5",
     "variance_reduction": "--seeds 1 --passes 1",
 }
+SLOW = ("compact", "landscapes", "online", "variance_reduction")
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name in SLOW else name for name in SMALL]
+)
 def test_experiment(name, tmp_path, capsys):
     import_module(f"benchmarks.papers.{name}").main([*SMALL[name].split(), "--out", str(tmp_path)])
     assert json.loads((tmp_path / f"{name.replace('_', '-')}.json").read_text())

@@ -41,7 +41,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if name in ("SOAP", "DSGT") else name for name in CASES]
+)
 def test_backends_agree(name):
     # On the host CuPy compiles for long, so it has only the runs of tests/cuda.
     libraries = [library for library in installed_libraries() if library.name != "cupy" or not host.is_needed()]
