@@ -227,7 +227,7 @@ def seconds(row: Row, rounds: int, shrink: int) -> list[float]:
 
 def time_rows(name: str, description: str, rows: Iterator[Row], argv: Sequence[str] | None) -> None:
     parser = _common.parser(description)
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--shrink", type=int, default=1, help="divides every first axis")
     parser.add_argument("--only", nargs="+", default=[""], help="the rows whose names hold one of these words")
     args = parser.parse_args(argv)
