@@ -70,7 +70,8 @@ def assert_whole_or_not_taken(make, act, look, place, error):
 
 
 ROUTED = to.Routed({1: to.AutoBayes(0.1), 2: user_rules.Orthogonal()}, lambda path, x: x.ndim)
-FUNCTIONAL = [to.AdaTrack(), to.Guarded(ROUTED, 1.0), to.DSGT(0.1, np.negative), user_rules.Centred()]
+FUNCTIONAL = [to.AdaTrack(), to.Guarded(ROUTED, 1.0), user_rules.Centred()]
+FUNCTIONAL.append(pytest.param(to.DSGT(0.1, np.negative), marks=pytest.mark.slow))
 
 
 @pytest.mark.parametrize("rule", FUNCTIONAL, ids=lambda rule: type(rule).__name__)
@@ -130,7 +131,7 @@ CALLS = {
 }
 
 
-QUICK_CALLS = ("step", "closure", "eval")
+QUICK_CALLS = ("step", "eval")
 
 
 @pytest.mark.parametrize(

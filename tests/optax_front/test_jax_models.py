@@ -190,6 +190,7 @@ def injected(rule, prefix=""):
 
 
 @pytest.mark.parametrize("name", [name for name, (rule, _) in oracles.CASES.items() if not rule.second_gradient])
+@pytest.mark.slow
 def test_any_numeric_hyperparameter_can_be_traced(name):
     numbers, build = injected(oracles.CASES[name][0])
 

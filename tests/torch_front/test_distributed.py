@@ -19,6 +19,7 @@ from tests.torch_front import processes
 from tests.torch_front.processes import AGENT_RULES, GUARDED, IN_ZERO, RULES, STEPS, new_model
 
 pytestmark = pytest.mark.xdist_group("processes")
+SIZES = [2, pytest.param(3, marks=pytest.mark.slow)]
 START = parameters_to_vector(new_model().parameters()).detach().numpy()
 
 
@@ -54,7 +55,7 @@ def alone(name):
     return processes.train(model, front.Optimizer(model.parameters(), RULES[name]), range(STEPS))
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("engine", ["DDP", "ZeRO", "FSDP2"])
 @pytest.mark.parametrize("name", RULES)
 def test_processes_equal_one(ran, size, engine, name):
@@ -79,7 +80,7 @@ def test_fsdp2_takes_an_older_optimizer_and_never_uses_stale_weights(ran):
         torch.testing.assert_close(results["validated"], processes.validated(new_model()), rtol=1e-9, atol=0)
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("keeps_params", [True, False])
 def test_fsdp1_takes_elementwise_rules_only(ran, size, keeps_params):
     for results in ran(size)[1]:
@@ -88,7 +89,7 @@ def test_fsdp1_takes_elementwise_rules_only(ran, size, keeps_params):
             assert "but FSDP1 shows it" in results["FSDP1", name, keeps_params]
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("through", ["full", "files"])
 @pytest.mark.parametrize("name", processes.FSDP1_CHECKPOINTS)
 def test_fsdp1_resumes_bit_for_bit(ran, size, name, through):
@@ -96,7 +97,7 @@ def test_fsdp1_resumes_bit_for_bit(ran, size, name, through):
         assert torch.equal(*results["FSDP1 resumed", name, through])
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", SIZES)
 def test_replicated_parameters_count_once(ran, size):
     for results in ran(size)[1]:
         torch.testing.assert_close(
@@ -104,7 +105,7 @@ def test_replicated_parameters_count_once(ran, size):
         )
 
 
-@pytest.mark.parametrize("size", [pytest.param(1, marks=pytest.mark.slow), 3])
+@pytest.mark.parametrize("size", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_a_checkpoint_of_two_processes_resumes(ran, size):
     for results in launch("resume", size, ran(2)[0]):
         for name in RULES:
@@ -119,7 +120,7 @@ def test_a_checkpoint_of_two_processes_resumes(ran, size):
         assert apart < 0.2 * moved
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", SIZES)
 def test_compact_replicas_and_resumed_shards_have_the_same_bits(ran, size):
     for results in ran(size)[1]:
         torch.testing.assert_close(results["compact DDP"], ran(size)[1][0]["compact DDP"], rtol=0, atol=0)
@@ -127,7 +128,7 @@ def test_compact_replicas_and_resumed_shards_have_the_same_bits(ran, size):
         assert "is not yet reduced" in results["in backward"]
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("name", AGENT_RULES)
 def test_real_agents_equal_simulated_ones(ran, size, name):
     def gradient(x, t, rank):

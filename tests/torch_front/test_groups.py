@@ -182,6 +182,7 @@ def test_a_step_without_gradients_changes_nothing(rule):
 
 
 @rules_that(lambda rule: not rule.lockstep and not rule.second_gradient and "Guarded" not in rule._name())
+@pytest.mark.slow
 def test_gradients_that_come_and_go_cost_no_plan(monkeypatch, rule):
     random = np.random.default_rng(0)
     together, apart = ([nn.Parameter(torch.ones(2, n).double()) for n in range(1, 21)] for _ in range(2))

@@ -39,6 +39,7 @@ def test_saving_never_fails(damage):
 
 @every_rule
 @pytest.mark.parametrize("change", ["replaced", "resized", "frozen"])
+@pytest.mark.slow
 def test_state_that_was_never_stepped_follows_its_parameter(rule, change):
     model, other = small_model(), nn.Sequential(nn.Linear(3, 7), nn.Linear(7, 1))
     optimizer = front.Optimizer((other if change == "replaced" else model).parameters(), rule)
