@@ -51,14 +51,19 @@ def _in_kernel(run: Run, operation: Map, row: int) -> Values | None:
         return None
     storage = storage_of(exact_storage(run.leaves).columns, (codec_of(dtypes),))
     trace = run.lowered.segment_trace(run.recipe, operation, run.frames, storage)
-    if isinstance(trace, Untraced) or trace.shaped or (KEEPS_PARAMS.get() and run.skipped is not False):
+    if isinstance(trace, Untraced) or trace.shaped:
+        return None
+    keeps_params = KEEPS_PARAMS.get()
+    if keeps_params and run.skipped is not False:  # a skipped kernel writes nothing, so it must work in place
         return None
 
     from trackopt.backends.xla.handler import argument_columns
     from trackopt.backends.xla.primitive import kernel_or_reference
 
-    (program,), by_xla, after = trace.programs, {}, []
-    if KEEPS_PARAMS.get() and codec_of(dtypes) == EXACT and PARAMS not in program.without_store(PARAMS).loads:
+    (program,) = trace.programs
+    by_xla: Values = {}
+    after: list[Array] = []
+    if keeps_params and codec_of(dtypes) == EXACT and PARAMS not in program.without_store(PARAMS).loads:
         # XLA adds the change to the parameters in place, and then the kernel overwrites the slots that it read.
         program, by_xla = program.without_store(PARAMS), {PARAMS: _as_written(run, operation, row)[PARAMS]}
         after = [arrays[PARAMS] + (by_xla[PARAMS] - arrays[PARAMS])]  # XLA merges this with the caller's own sum
@@ -76,6 +81,7 @@ def _in_kernel(run: Run, operation: Map, row: int) -> Values | None:
         return [run.unless_skipped(outputs.get(name, arrays[name]), arrays[name]) for name in stored]
 
     arguments = [*[arrays[name] for name in argument_columns(program)], scalars]
-    results = kernel_or_reference(signature, arguments, after, reference, int(KEEPS_PARAMS.get() and PARAMS in stored))
+    n_kept = int(keeps_params and PARAMS in stored)
+    results = kernel_or_reference(signature, arguments, after, reference, n_kept)
     run.skip_has_chosen += tuple(results)
     return by_xla | dict(zip(stored, results, strict=True))
