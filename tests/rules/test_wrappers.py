@@ -13,7 +13,7 @@ import trackopt.optax
 from tests.support import problem, user_rules
 from tests.support.backend import Backend, assert_same_change, bits, values
 from tests.support.oracles import CASES, by_rank
-from trackopt._engine import engine
+from trackopt import _functional
 from trackopt.testing._libraries import probe
 
 NUMPY = Backend(probe("numpy"), "step_inplace")
@@ -382,5 +382,5 @@ def test_large_parameters_take_every_stage_in_a_kernel_and_get_the_references_bi
         return bits([rule.eval_params(state, x), rule.anchor(state, x), rule.refresh(state, x, x)])
 
     in_kernels = run()
-    monkeypatch.setattr(engine, "cache_if_large", lambda leaves: None)
+    monkeypatch.setattr(_functional, "stage_cache", lambda stage, job: None)
     assert in_kernels == run()

@@ -16,6 +16,8 @@ import trackopt as to
 import trackopt.torch as front
 from tests.support.backend import bits
 from tests.torch_front.common import flat, loss_of, saved_and_loaded, small_model, step, train
+from trackopt._engine import plan
+from trackopt.torch._state import entry_state
 
 MEAN = to.Averaged(to.Adam(0.05), power=0)
 WAYS = {
@@ -334,3 +336,21 @@ def test_eval_hands_no_freed_storage_to_a_kernel():
     optimizer.state[param]["average"].untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="its storage was freed"):
         optimizer.eval()
+
+
+def test_a_second_switch_plans_nothing_and_still_sees_a_new_dtype(monkeypatch):
+    x = torch.nn.Parameter(torch.zeros(300, 300))
+    optimizer = front.Averaged([x], to.SGD(1.0), power=0)
+    for _ in range(3):
+        x.grad = torch.ones_like(x)
+        optimizer.step()
+    optimizer.eval().train()
+    with monkeypatch.context() as patch:
+        patch.setattr(entry_state, "fit", None)
+        patch.setattr(plan.Plan, "__init__", None)
+        optimizer.eval()
+        assert x.unique().tolist() == [-2]
+        optimizer.train()
+    x.data = x.data.double()
+    optimizer.eval()
+    assert x.unique().tolist() == [-2] and optimizer.state[x]["average"].dtype == torch.float64

@@ -1,7 +1,7 @@
 """A step from scratch, for every front: check the jobs, bind them, and run them. Only then is anything written."""
 
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -29,10 +29,10 @@ class Cache:
         return addresses_if_planned(self.compiled, leaves, leaves.arrays(), inplace) is not None
 
 
-def cache_if_large(leaves: Leaves) -> Cache | None:
+def cache_if_large(leaves: Leaves, caches: dict[Hashable, Cache], key: Hashable) -> Cache | None:
     """For a stage that runs seldom. A kernel needs no temporary arrays, which is worth a compilation for large ones."""
     size = sum([prod(getattr(x, "shape", ())) for x in leaves.columns[PARAMS]])
-    return Cache() if size >= 2**16 and not leaves.adapter.is_compiling() else None
+    return caches.setdefault(key, Cache()) if size >= 2**16 and not leaves.adapter.is_compiling() else None
 
 
 class Job(NamedTuple):

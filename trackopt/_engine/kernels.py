@@ -74,7 +74,7 @@ class _Calls:
     """
 
     def __init__(self, compiler: Compiler, request: Request) -> None:
-        plan, rows, programs, arrays, in_place, is_last = request
+        plan, rows, programs, arrays, in_place, is_last, recycles = request
         self.plan, self.n_rows, self.sum_names = plan, len(plan.paths), programs[0].sum_names
         variants = {row: plan.storage.codecs.index(plan.codecs[row]) for row in rows}
         rows_storing: dict[str, list[int]] = {}
@@ -92,15 +92,15 @@ class _Calls:
                 self._add_column(name, own, is_last)
         self.overwritten = list(self.stored_at.values()) if in_place else []
         self.pick_overwritten = picker(self.overwritten)
-        self.makers = self._makers(arrays, is_last)
+        self.makers = self._makers(arrays, recycles)
         self.recycled = {len(plan.layouts) + at for at, maker in enumerate(self.makers) if type(maker) is Recycler}
         self.spares = Spares([maker for maker in self.makers if type(maker) is Recycler]) if self.recycled else None
         self.read_new_addresses: AddressReader | None = None
         self.calls = self._compiled(compiler, programs, variants)
         self.is_one_call = [len(each.rows) for each in self.calls] == [self.n_rows]
 
-    def _makers(self, arrays: list[Array], is_last: bool) -> list[Callable[[], Array]]:
-        maker_for = self.plan.adapter.recycling_maker if is_last else self.plan.adapter.maker
+    def _makers(self, arrays: list[Array], recycles: bool) -> list[Callable[[], Array]]:
+        maker_for = self.plan.adapter.recycling_maker if recycles else self.plan.adapter.maker
         new_layouts = self.layouts[len(self.plan.layouts) :]
         return [maker_for(arrays[like], new.dtype) for like, new in zip(self.likes, new_layouts, strict=True)]
 

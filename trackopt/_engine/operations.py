@@ -14,7 +14,7 @@ from trackopt._engine.numbers import Frame, is_set
 from trackopt._engine.plan import exact_storage
 from trackopt._engine.reference import REFERENCE, ArrayLeaf, as_columns, context_of, on_each_leaf
 from trackopt._engine.run import CompiledPlan, Executable, NamedSums, Run
-from trackopt._engine.schedule import Map, Reduce, Scalars, Skip, Whole, is_last
+from trackopt._engine.schedule import Map, Reduce, Scalars, Skip, Whole
 from trackopt._engine.traces import Trace, Untraced
 from trackopt._recipe.recipe import Number
 from trackopt._state.leaves import GRADIENTS, Columns
@@ -84,7 +84,7 @@ def _executables_for(run: Run, segment: Map | Reduce) -> tuple[Trace | Untraced,
     executables = compiled.executables.get(trace.programs)
     if executables is None:
         if not trace.shaped or compiled.plan.has_shapes_for(trace):
-            executables = compiled.compile(trace, run.arrays, is_last(segment))
+            executables = compiled.compile(trace, run.arrays, segment)
         else:
             executables = compiled.executables[trace.programs] = [REFERENCE]
     return trace, executables

@@ -7,7 +7,7 @@ from trackopt._engine.commit import Write
 from trackopt._engine.lowered import LoweredStage
 from trackopt._engine.numbers import Frame, first_frames
 from trackopt._engine.plan import Plan
-from trackopt._engine.schedule import CarriedRef, Map, Reduce, Skip
+from trackopt._engine.schedule import CarriedRef, Map, Reduce, Skip, is_last
 from trackopt._engine.traces import Trace, Untraced
 from trackopt._recipe.recipe import Number, Route
 from trackopt._state.leaves import Columns, Leaves, Shard
@@ -171,6 +171,7 @@ class Request(NamedTuple):
         arrays: Some that fit the plan. They must not be kept.
         in_place: Whether the results overwrite the arrays of their columns. Otherwise they are new arrays.
         is_last: Whether they are the step's results, and not values for a later operation.
+        recycles: Whether new arrays are asked for so often that they should get the memory of earlier ones.
     """
 
     plan: Plan
@@ -179,6 +180,7 @@ class Request(NamedTuple):
     arrays: list[Array]
     in_place: bool
     is_last: bool
+    recycles: bool
 
 
 class Backend(Protocol):
@@ -208,10 +210,12 @@ class CompiledPlan:
         self.executables: dict[tuple[Program, ...], list[Executable]] = {}
         self.later: dict[int, CompiledPlan] = {}
 
-    def compile(self, trace: Trace, arrays: list[Array], is_last: bool) -> list[Executable]:
-        in_place = self.inplace and is_last
+    def compile(self, trace: Trace, arrays: list[Array], segment: Map | Reduce) -> list[Executable]:
+        gives_results = is_last(segment)
+        in_place = self.inplace and gives_results
+        recycles = gives_results and type(segment) is Map and segment.stage == "step"
         executables = [
-            backend.compile(Request(self.plan, rows, trace.programs, arrays, in_place, is_last))
+            backend.compile(Request(self.plan, rows, trace.programs, arrays, in_place, gives_results, recycles))
             for backend, rows in self.backends
         ]
         self.executables[trace.programs] = executables

@@ -11,7 +11,7 @@ from trackopt._engine import analysis, backends, engine
 from trackopt._engine.commit import Write
 from trackopt._engine.engine import Job
 from trackopt._engine.run import Run
-from trackopt._functional.jobs import Jobs, by_label, free_spares_with, jobs_of, new_params, new_slots
+from trackopt._functional.jobs import Jobs, by_label, free_spares_with, jobs_of, new_params, new_slots, stage_cache
 from trackopt._functional.paired import Paired, gradient_trees
 from trackopt._functional.replay import replay_of, replays_of_like_rules
 from trackopt._recipe.checks import require_count
@@ -136,7 +136,7 @@ def _written_unseen(state: State, params: Tree, given: Leaves, taken: Jobs) -> I
 
 def _stage(stage: Stage, jobs: list[Job]) -> list[Run]:
     """Run a stage other than the step, into new arrays."""
-    planned = [job._replace(cache=engine.cache_if_large(job.leaves)) for job in jobs]
+    planned = [job._replace(cache=stage_cache(stage, job)) for job in jobs]
     return engine.step(planned, False, stage=stage).runs if jobs else []
 
 

@@ -1,15 +1,15 @@
 """Turns trees and a state into a job for each label, and the finished runs back into those."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
 from trackopt._engine.backends import BACKENDS
-from trackopt._engine.engine import Cache, Job
+from trackopt._engine.engine import Cache, Job, cache_if_large
 from trackopt._engine.run import Run
 from trackopt._recipe.checks import checked_lr
-from trackopt._recipe.recipe import Number, Routes
+from trackopt._recipe.recipe import Number, Routes, Stage
 from trackopt._state import keys
 from trackopt._state import state as states
 from trackopt._state import tree as trees
@@ -82,15 +82,24 @@ class Remembered:
     """What outlives a rule, for the new one that each step brings if a loop calls `dataclasses.replace`.
 
     Attributes:
-        caches: By label.
+        caches: By label, or by stage.
     """
 
     def __init__(self) -> None:
-        self.caches: dict[str, Cache] = {}
+        self.caches: dict[Hashable, Cache] = {}
         self.replays: list[Any] = []
 
 
 remembered: Callable[[tuple[object, ...]], Remembered] = lru_cache(maxsize=128)(lambda key: Remembered())
+
+
+def stage_cache(stage: Stage, job: Job) -> Cache | None:
+    """What the same stage has planned before, for what is likely the same model."""
+    leaves, recipe = job.leaves, job.route.recipe
+    if leaves.adapter.is_compiling():
+        return None
+    kept = remembered((*BACKENDS, leaves.adapter, recipe.name, recipe.is_compact, *leaves.paths))
+    return cache_if_large(leaves, kept.caches, stage)
 
 
 def jobs_of(

@@ -1,6 +1,6 @@
 """One parameter group as the engine sees it."""
 
-from collections.abc import Collection, Iterable, MutableMapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, MutableMapping, Sequence
 from operator import attrgetter, is_
 from typing import Any
 
@@ -34,6 +34,10 @@ _VALUES_PER_BATCH = 2**20
 _STORAGE = attrgetter("slots", "carried", "is_compact")
 
 
+def _traits(value: object) -> object:
+    return isinstance(value, Tensor) and not TORCH.is_sparse(value) and TORCH.traits(value)
+
+
 class Group:
     """Caches about one entry of `param_groups`. Users may change anything, so each is checked before use.
 
@@ -54,6 +58,8 @@ class Group:
         self.others: list[Tensor] = []
         self.cache, self.is_aligned, self.needs_reblocking = Cache(), False, False
         self.sparse_traits: list[object] = []
+        self.stage_caches: dict[Hashable, Cache] = {}
+        self._aligned_to: list[object] = []
 
     def lr(self) -> float:
         """It is checked only for a step, since a schedule may leave it out of range at its end."""
@@ -100,6 +106,8 @@ class Group:
 
         A frozen or meta parameter gets none, unless it is `wanted`.
         """
+        if self._is_still_aligned(states, wanted):
+            return []
         params, others, new, was_aligned, self.is_aligned = [], [], [], self.is_aligned, False
         keys = self.template.keys
         own_keys = entry_state.own_keys(self.recipe, keys)
@@ -129,6 +137,7 @@ class Group:
         entries = [states[param] for param in params]
         if not (was_aligned and self.counts.are_viewed_by(entries)):
             self.counts: Counts = Counts(self.recipe, entries)
+        self.stage_caches.clear()
         self.params, self.others, self.paths = params, others, [self.members[param] for param in params]
         found = {key for entry in entries for key in entry}
         names = [*[name + EXPONENT for name in self.recipe.slots], RESIDUAL]
@@ -139,9 +148,27 @@ class Group:
         self.needs_views = any(map(_views.needs_view, params))
         self.shards = list(map(_views.shard_of, params)) if self.needs_views else []
         for rows in self.batches(self.row_of[param] for param in new) if self.recipe.begin else ():
-            engine.step([self.job_for(states, rows)], True, stage="begin")
+            engine.step([self.job_for(states, rows, "begin")], True, stage="begin")
+        self._aligned_to = [] if self.needs_views else self._all_that_aligning_reads(states)
         self.is_aligned = True
         return new
+
+    def _is_still_aligned(self, states: States, wanted: Collection[Tensor]) -> bool:
+        if not self.is_aligned or self.needs_views or self.has_differences or self.needs_reblocking:
+            return False
+        if any(param in wanted for param in self.others):
+            return False
+        entries = list(map(states.get, self.params))
+        return self.counts.are_viewed_by(entries) and self._all_that_aligning_reads(states) == self._aligned_to
+
+    def _all_that_aligning_reads(self, states: States) -> list[object]:
+        """Comparing it takes a tenth of the time of aligning."""
+        keys, seen = entry_state.array_keys(self.recipe, self.template.keys), list[object]()
+        for param in self.others:
+            seen += param.requires_grad, param.device, type(param), param in states and list(states[param])
+        for param in self.params:
+            seen += param.requires_grad, *map(_traits, (param, *map(states[param].get, keys)))
+        return seen
 
     def reblock(self, states: States) -> None:
         """Before a step, make blocks of codes run with their parameters' memory. The group must then be aligned."""
@@ -203,7 +230,7 @@ class Group:
         if not sparse_rows(leaves):
             return False
         arrays = leaves._replace(columns={n: c for n, c in leaves.columns.items() if n not in GRADIENTS}).arrays()
-        last, self.sparse_traits = self.sparse_traits, [torch.is_tensor(a) and TORCH.traits(a) for a in arrays]
+        last, self.sparse_traits = self.sparse_traits, list(map(_traits, arrays))
         return last == self.sparse_traits
 
     def job_on(self, leaves: Leaves, idle: Collection[int]) -> Job:
@@ -224,8 +251,11 @@ class Group:
                 size, last_kind = param.numel(), kind
         return batches
 
-    def job_for(self, states: States, rows: slice, gradients: Sequence[list[Tensor]] = ()) -> Job:
-        """A job for rows that have the same count and carried numbers, for a stage that needs no `lr`."""
+    def job_for(self, states: States, rows: slice, purpose: str, gradients: Sequence[list[Tensor]] = ()) -> Job:
+        """A job for rows that have the same count and carried numbers, for a stage that needs no `lr`.
+
+        Its plan is kept for the next job with the same rows and `purpose`.
+        """
         leaves = self.leaves([states[param] for param in self.params[rows]], gradients, rows)
         columns = {
             name: [None if array is None else array.detach() for array in column]
@@ -233,7 +263,8 @@ class Group:
             if any(array is not None for array in column)
         }
         count, *carried = self.counts.table[:, rows.start].tolist()
-        return Job(self.route, leaves._replace(columns=columns), int(count), 0.0, carried, cache_if_large(leaves))
+        cache = cache_if_large(leaves, self.stage_caches, (purpose, rows.start))
+        return Job(self.route, leaves._replace(columns=columns), int(count), 0.0, carried, cache)
 
     def prepared(self, stage: Stage, job: Job, rows: Collection[int]) -> tuple[Run, list[Write]]:
         """A stage that reads no gradient, in place on some rows of a job: its run, and the writes that complete it."""
@@ -256,7 +287,7 @@ class Group:
         self.has_differences = False
         if self.recipe.begin and (rows_to_begin := self._rows_to_begin(idle)):
             for rows in self.batches(rows_to_begin):
-                engine.step([self.job_for(states, rows)], True, stage="begin")
+                engine.step([self.job_for(states, rows, "begin")], True, stage="begin")
 
     def _rows_to_begin(self, idle: Collection[int]) -> list[int]:
         counts = self.counts.steps.tolist()

@@ -73,7 +73,8 @@ class Averages:
             rows = [row for row, param in enumerate(group.params) if param in self.loaded_params]
             if rows and group.recipe.forget:
                 leaves = group.leaves_in(states)
-                run, own = group.prepared("forget", Job(group.route, leaves, 0, 0.0, [], cache_if_large(leaves)), rows)
+                cache = cache_if_large(leaves, group.stage_caches, "forget")
+                run, own = group.prepared("forget", Job(group.route, leaves, 0, 0.0, [], cache), rows)
                 writes += [*own, group.counts.writer(group.counts.table_after(run, group.counts.table, {}))]
         for statistic in self._statistics:
             if (statistic.layer, statistic.name) in self.loaded_buffers:

@@ -217,7 +217,7 @@ class Block:
                 partial(setattr, param, "grad", None),
             ]
 
-        job = group.job_for(states, slice(row, row + 1), [[param.grad]])
+        job = group.job_for(states, slice(row, row + 1), "step", [[param.grad]])
         engine.step([job._replace(lr=group.lr(), cache=self.kept.caches[param])], True, record)
         if type(param) is torch.nn.Parameter:
             param.__class__ = _Stepped

@@ -29,7 +29,7 @@ def to_eval(groups: Sequence[Group], states: States, also: list[Write]) -> None:
                 undo.append(partial(TORCH.write, param, query))
                 writes.append(partial(states[param].update, {QUERY: query}))
             for rows in group.batches(row for row, param in enumerate(group.params) if param not in unmoved):
-                engine.step([group.job_for(states, rows)], True, stage="point")
+                engine.step([group.job_for(states, rows, "eval")], True, stage="point")
                 TORCH.mark_written(group.params[rows])  # the engine may have seen only views
             writes.append(partial(group.options.update, training=False))
         commit([*writes, undo.clear])
@@ -65,7 +65,7 @@ def _restored(group: Group, states: States, rows: slice) -> Iterator[tuple[Tenso
     queries = [_views.local(states[param][QUERY].to(param.device, param.dtype)) for param in params]
     for param, query in zip(params, queries, strict=True):
         entry_state.settle_difference(states[param], query)
-    job = group.job_for(states, rows)
+    job = group.job_for(states, rows, "train")
     (run,) = engine.step([job._replace(leaves=job.leaves.with_columns({PARAMS: queries}))], False, stage="point").runs
     averages = [job.leaves.columns[name] for name, slot in group.recipe.slots.items() if slot.is_average]
     nows = map(_views.local, params)

@@ -61,15 +61,14 @@ def refresh(closures: Closures, groups: Groups, states: States, closure: Closure
     undo: list[Write] = []
     try:
         loss, writes = closures.single(closure, params, guard, undo), []
+        prepared = []  # it keeps alive the arrays whose addresses the writes have
         for group in groups.all:
             if group.recipe.restart:
                 for rows in group.batches(range(len(group.params))):
                     gradients = [torch.zeros_like(x) if x.grad is None else x.grad for x in group.params[rows]]
-                    job = group.job_for(states, rows, [gradients])
-                    (run,) = engine.step([job], False, stage="restart").runs
-                    for name, arrays in run.columns.items():
-                        pairs = zip(job.leaves.columns[name], arrays, strict=True)
-                        writes += [partial(TORCH.write, old, new) for old, new in pairs if new is not None]
+                    job = group.job_for(states, rows, "refresh", [gradients])
+                    prepared.append(engine.prepare([job], True, "restart"))
+                    writes += prepared[-1].writes
                 writes.append(partial(group.options.update, refreshed=True))
         commit([*writes, undo.clear])
     except BaseException:

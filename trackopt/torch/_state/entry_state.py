@@ -38,10 +38,13 @@ def spec_for(recipe: Recipe, param: Tensor) -> StateSpec:
     return _single_leaf(param, path="").spec(recipe, 0)
 
 
+def array_keys(recipe: Recipe, keys: Keys) -> list[str]:
+    return [*[keys.get(name, name) for name in names_in_any_storage(recipe)], migrations.DIFFERENCE]
+
+
 def own_keys(recipe: Recipe, keys: Keys) -> list[str]:
     """Every key that the rule may keep in an entry. Other tools may keep more."""
-    arrays = [keys.get(name, name) for name in names_in_any_storage(recipe)]
-    return [*first_values(recipe), *arrays, migrations.DIFFERENCE]
+    return [*first_values(recipe), *array_keys(recipe, keys)]
 
 
 def is_outgrown(recipe: Recipe, keys: Keys, param: Tensor, entry: Entry) -> bool:
