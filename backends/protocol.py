@@ -17,7 +17,6 @@ SumValues = Sequence[float]  # the first tensor's, in the order of `program.sums
 # The first is the only one that may write, and it must not fail. After an interrupt it is called a second time, even if
 # it had finished, and must not step again: compute in `bind`, and only copy in it, or note what it has done.
 Launch = tuple[Callable[[], object], Callable[[], SumValues] | None]
-OTHER_DEVICE = "no kernels are for this device"  # a reason to decline, which is shown only if there is no other
 
 
 class Task(NamedTuple):
@@ -68,3 +67,6 @@ class Compiler(Protocol):
 
     def compile(self, task: Task, /) -> Kernel:
         """It is called once for each program, until the arrays' layouts change."""
+
+    def wait_for(self, sums: Sequence[Callable[[], SumValues]], /) -> list[SumValues]:
+        """What these functions of its own launches give, which are all for one device. It should wait only once."""

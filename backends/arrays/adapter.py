@@ -189,7 +189,7 @@ class Adapter:
 
     def sum_of_squares(self, array: Array) -> float:
         """It may overflow or underflow, and in float32 is good to about six digits."""
-        wide = self.cast(array, self.widest())
+        wide = self.cast(array, self.widest(array))
         return float(self.xp.sum(wide * wide))
 
     def rounded(self, array: Array, dtype: str) -> Array:
@@ -217,9 +217,12 @@ class Adapter:
         where = self.function("where")
         return {name: where(self.scalar(flag, "bool", a), a, old[name]) for name, a in compute().items()}
 
-    def widest(self) -> str:
-        """The widest floating dtype that the library computes in, as it is configured now."""
-        return "float64"
+    def widest(self, like: Array | None = None) -> str:
+        """The widest floating dtype that the library computes in now, on the device of `like` or else on the host."""
+        if like is None or not hasattr(self.xp, "__array_namespace_info__"):
+            return "float64"
+        available = self.xp.__array_namespace_info__().dtypes(device=self.device(like))
+        return "float64" if "float64" in available else "float32"
 
     def index_dtype(self) -> str:
         return "int64" if self.widest() == "float64" else "int32"
@@ -337,3 +340,4 @@ class Differentiable:
 
 
 CAPTURE_REFUSAL = "a step cannot be captured in a CUDA graph: replays would reuse this step's count and lr"
+OTHER_DEVICE = "no kernels are for this device"  # a reason to decline, which is shown only if there is no other

@@ -142,6 +142,9 @@ class CupyAdapter(Adapter):
     def context(self, like: Array, inplace: bool = False) -> AbstractContextManager[object]:
         return cupy.cuda.Device(like.data.device_id)
 
+    def widest(self, like: Array | None = None) -> str:
+        return "float64"
+
     def why_no_kernel(self, arrays: Sequence[Array]) -> str | None:
         return None
 

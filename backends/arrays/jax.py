@@ -85,7 +85,7 @@ class JaxAdapter(Adapter):
     def choose(self, flag: Array, compute: Callable[[], dict[str, Array]], old: dict[str, Array]) -> dict[str, Array]:
         return jax.lax.cond(flag, compute, lambda: old)
 
-    def widest(self) -> str:
+    def widest(self, like: Array | None = None) -> str:
         return jax.dtypes.canonicalize_dtype(np.float64).name
 
     def host_scalar(self, value: Array | float, dtype: str) -> Array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from math import prod
-from types import SimpleNamespace
+from types import EllipsisType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,25 @@ BLOCK = 32  # codes that share an exponent
 INDEX_PERIOD = 2**16  # a codec sees an element's position modulo this, so that a long array can be cut there
 # The candidates that the exact overlap test may try. NumPy's stubs allow only 0 and -1, though it takes any number.
 _MAX_WORK: Any = 100_000
+
+
+Index = tuple[int | slice | EllipsisType, ...]
+
+
+def pieces_of(shape: tuple[int, ...], limit: int) -> Iterator[Index]:
+    """Indices that cover an array in C order, with at most `limit` values each."""
+    inner = prod(shape[1:])
+    if prod(shape) <= limit:
+        yield (...,)
+    elif inner > limit:
+        yield from ((row, *rest) for row in range(shape[0]) for rest in pieces_of(shape[1:], limit))
+    else:
+        rows = limit // inner
+        yield from ((slice(row, row + rows),) for row in range(0, shape[0], rows))
+
+
+def shape_of_piece(shape: tuple[int, ...], index: Index) -> tuple[int, ...]:
+    return np.broadcast_to(0, shape)[index].shape
 
 
 def channels_last_axes(rank: int) -> tuple[int, ...]:

@@ -30,7 +30,7 @@ class MlxAdapter(Adapter):
     def device(self, array: Array) -> object:
         return None  # its memory is shared by all devices
 
-    def widest(self) -> str:
+    def widest(self, like: Array | None = None) -> str:
         return "float64" if mx.default_device() == mx.cpu else "float32"
 
     def has_addresses(self, arrays: Sequence[Array]) -> bool:

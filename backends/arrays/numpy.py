@@ -120,6 +120,9 @@ class NumpyAdapter(Adapter):
         # Kernels raise no floating-point warning, and neither does the branch that `where` drops.
         return np.errstate(all="ignore")
 
+    def widest(self, like: Array | None = None) -> str:
+        return "float64"
+
     def why_no_kernel(self, arrays: Sequence[Array]) -> str | None:
         return None
 

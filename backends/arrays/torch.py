@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.cuda import is_initialized as is_cuda_initialized
 
-from trackopt.backends.arrays import recycling, torch_internals
-from trackopt.backends.arrays.adapter import CAPTURE_REFUSAL, Adapter, Allocator, Array, Stream
+from trackopt.backends.arrays import recycling, torch_devices, torch_internals
+from trackopt.backends.arrays.adapter import CAPTURE_REFUSAL, OTHER_DEVICE, Adapter, Allocator, Array, Stream
 from trackopt.backends.arrays.layout import BYTES, Layout
 from trackopt.backends.arrays.torch_internals import (
     count_dispatch_modes,
@@ -27,7 +27,6 @@ from trackopt.backends.arrays.torch_internals import (
 
 _IMPORTING_PROCESS = os.getpid()
 _LEAST_FOR_HUGE_PAGES = 2**20  # values
-_PLAIN = (Tensor, torch.nn.Parameter)
 # array-api-compat's versions of these call torch.result_type, at which torch.compile breaks its graph.
 _COMPILABLE = {
     "where": torch.where,
@@ -42,7 +41,8 @@ def _has_reduced_products(a: Tensor) -> bool:
     precision = (
         getattr(getattr(backend, "matmul", None), "fp32_precision", None) or torch.get_float32_matmul_precision()
     )
-    return a.dtype == torch.float32 and precision not in ("none", "ieee", "highest") and not a.is_mps
+    is_reduced = precision not in ("none", "ieee", "highest")
+    return a.dtype == torch.float32 and is_reduced and torch_devices.has_float64(a.device)
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -67,6 +67,18 @@ def _openmp_pool() -> int | None:
     with suppress(AttributeError, OSError):  # as on Windows, whose OpenMP has another interface
         if torch.backends.openmp.is_available():
             return ctypes.cast(ctypes.CDLL(torch_internals.LIBRARY_PATH).GOMP_parallel, ctypes.c_void_p).value
+    return None
+
+
+def why_not_plain(tensors: Sequence[Tensor]) -> str | None:
+    """Why the values of one of them are not simply those in its memory."""
+    for tensor in tensors:
+        if not torch_devices.has_memory(tensor):
+            kind = type(tensor).__name__
+            is_subclass = kind not in ("Tensor", "Parameter")
+            return f"{kind} is a tensor subclass" if is_subclass else f"{tensor.device.type} tensors have no kernel"
+        if tensor.is_neg():
+            return "a tensor is a lazily negated view"
     return None
 
 
@@ -119,7 +131,7 @@ class TorchAdapter(Adapter):
 
     def has_addresses(self, arrays: Sequence[Array]) -> bool:
         is_real = self.why_traced(arrays, inplace=True) is None
-        return is_real and all(type(array) in _PLAIN and (array.is_cpu or array.is_cuda) for array in arrays)
+        return is_real and all(map(torch_devices.has_memory, arrays))
 
     def layout(self, array: Array) -> Layout:
         strides = tuple(stride * array.itemsize for stride in array.stride())
@@ -127,7 +139,7 @@ class TorchAdapter(Adapter):
         return Layout(tuple(array.shape), strides, self.dtype_name(array), gpu)
 
     def addresses(self, arrays: Sequence[Array]) -> list[int]:
-        return list(map(Tensor.data_ptr, arrays))
+        return list(map(torch_devices.address_of, arrays))
 
     def traits(self, array: Array) -> tuple[object, ...]:
         return type(array), array.layout, array.dtype, array.shape, array.stride(), array.device, array.is_neg()
@@ -196,6 +208,12 @@ class TorchAdapter(Adapter):
             raise TypeError(message)
         return array
 
+    def widest(self, like: Array | None = None) -> str:
+        return "float64" if like is None or torch_devices.has_float64(like.device) else "float32"
+
+    def index_dtype(self) -> str:
+        return "int64"
+
     def scalar(self, value: Array | float, dtype: str, like: Array) -> Array:
         if isinstance(value, Tensor):
             return value.to(like.device, self.dtype(dtype))
@@ -227,8 +245,18 @@ class TorchAdapter(Adapter):
         return array.index_select(0, *index) if len(index) == 1 else array[index]
 
     def sum_rows(self, values: Array, places: np.ndarray, size: int) -> Array:
-        sums = values.new_zeros((size, *values.shape[1:]))
-        return sums.index_add_(0, torch.tensor(places, device=values.device), values)
+        """In a fixed order. A GPU adds rows that have one index in any order, so there each index comes once."""
+        sums, on_device = values.new_zeros((size, *values.shape[1:])), partial(torch.tensor, device=values.device)
+        if values.is_cpu:
+            return sums.index_add_(0, on_device(places), values)
+        order = np.argsort(places, kind="stable")
+        ranks = np.arange(len(places)) - np.searchsorted(places[order], places[order])  # among the rows of one place
+        rows, apart = values.index_select(0, on_device(order)), 1
+        while len(added := np.flatnonzero(ranks % (2 * apart) == apart)):
+            rows = rows.index_add(0, on_device(added - apart), rows.index_select(0, on_device(added)))
+            apart *= 2
+        firsts = np.flatnonzero(ranks == 0)
+        return sums.index_copy(0, on_device(places[order][firsts]), rows.index_select(0, on_device(firsts)))
 
     def put_rows(self, target: Array, index: tuple[Array, ...], values: Array) -> None:
         if len(index) == 1:
@@ -249,14 +277,7 @@ class TorchAdapter(Adapter):
         return stack
 
     def why_no_kernel(self, arrays: Sequence[Array]) -> str | None:
-        for array in arrays:
-            if type(array) not in _PLAIN:
-                return f"{type(array).__name__} is a tensor subclass"
-            if array.is_neg():
-                return "a tensor is a lazily negated view"
-            if not (array.is_cpu or array.is_cuda):
-                return f"{array.device.type} tensors have no kernel"
-        return None
+        return why_not_plain(arrays) or (None if all(a.is_cpu or a.is_cuda for a in arrays) else OTHER_DEVICE)
 
     def why_traced(self, arrays: Sequence[Array], inplace: bool) -> str | None:
         if torch.compiler.is_compiling() or is_jit_tracing() or count_dispatch_modes():

@@ -65,6 +65,9 @@ def version_of(tensor: Tensor) -> int:
 
 # Tensors
 
+# The foreach operators have no public names.
+foreach_copy = torch._foreach_copy_
+
 
 def is_view(tensor: Tensor) -> bool:
     """Whether it is a view of another tensor. No public attribute tells."""

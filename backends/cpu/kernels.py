@@ -4,21 +4,20 @@ import struct
 import threading
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
-from math import prod
-from types import EllipsisType
 
 import numpy as np
 
 from trackopt.backends.arrays import Adapter, Array
-from trackopt.backends.arrays.layout import BLOCK, BYTES, Layout
+from trackopt.backends.arrays.adapter import OTHER_DEVICE
+from trackopt.backends.arrays.layout import BLOCK, BYTES, Index, Layout, pieces_of
 from trackopt.backends.cpu import jit, threads
 from trackopt.backends.cpu.launcher import COUNTER_BYTES, Arguments, launcher_of
 from trackopt.backends.cpu.rows import Rows, rows_of
 from trackopt.backends.cpu.source import CHUNK, DENSE, Access, llvm_source
 from trackopt.backends.ir.signature import Chunks, Signature, cut, packed
-from trackopt.backends.protocol import OTHER_DEVICE, Kernel, Launch, ScalarValues, SumValues, Task
+from trackopt.backends.protocol import Kernel, Launch, ScalarValues, SumValues, Task
 
 # Waking a helper costs about as much as stepping this many values.
 VALUES_PER_THREAD = 2 * CHUNK
@@ -52,6 +51,9 @@ class Llvm:
         in_c_order = [own if own.repeats_elements() else own.contiguous() for own in layouts]
         rows = rows_of(in_c_order) if any(own.repeats_elements() for own in layouts) else None
         return Strided(task) if rows is None else SumsOfRows(task, in_c_order, rows)
+
+    def wait_for(self, sums: Sequence[Callable[[], SumValues]]) -> list[SumValues]:
+        return [wait() for wait in sums]
 
 
 def has_instructions_for(dtypes: Iterable[str]) -> bool:
@@ -129,9 +131,6 @@ class SumsOfRows:
         return lambda: None, sums
 
 
-_Index = slice | tuple[int | slice | EllipsisType, ...]
-
-
 class _Buffers(threading.local):
     """A chunk's room for each operand. A thread ends one launch before the next, so its launches share them."""
 
@@ -156,9 +155,9 @@ class Strided:
         numbers, at = packed(scalars)[0], memoryview(addresses).cast("Q")
         views = [layout.bits_at(at[place]) for layout, place in zip(self.layouts, self.places, strict=True)]
         buffers = [_BUFFERS.by_operand[place].view(view.dtype) for place, view in enumerate(views)]
-        pieces: list[list[_Index]]
+        pieces: list[list[slice | Index]]
         if self.per_block is None:
-            pieces = [[piece] * len(views) for piece in _pieces(self.layouts[0].shape)]
+            pieces = [[piece] * len(views) for piece in pieces_of(self.layouts[0].shape, CHUNK)]
         else:  # whole chunks in C order, so that blocks and indices are the dense kernel's
             lengths = [CHUNK // BLOCK if own else CHUNK for own in self.per_block]
             count = -(-max(view.size for view in views) // CHUNK)
@@ -196,15 +195,3 @@ class Strided:
                 stored += 1
 
         return run, lambda: np.sum([np.frombuffer(own, offset=COUNTER_BYTES) for own in scratch], axis=0).tolist()
-
-
-def _pieces(shape: tuple[int, ...]) -> Iterator[tuple[int | slice | EllipsisType, ...]]:
-    """Indices that cover an array in C order, a chunk at most at a time."""
-    inner = prod(shape[1:])
-    if prod(shape) <= CHUNK:
-        yield (...,)
-    elif inner > CHUNK:
-        yield from ((row, *rest) for row in range(shape[0]) for rest in _pieces(shape[1:]))
-    else:
-        rows = CHUNK // inner
-        yield from ((slice(row, row + rows),) for row in range(0, shape[0], rows))

@@ -24,7 +24,7 @@ def reader_of(adapter: Adapter, arrays: Sequence[Array]) -> AddressReader:
     if adapter.name == "numpy":
         return _native_reader(arrays, jit.function_address(reader_source(), "describe_numpy", optimise=False))
     kind: type = type(arrays[0])
-    describe = describer(kind) if adapter.name == "torch" else None
+    describe = describer(kind) if adapter.name == "torch" and adapter.why_no_kernel(arrays) is None else None
     if describe is None:
         return _python_reader(adapter, arrays)
     read = _native_reader(arrays, describe)

@@ -1,10 +1,11 @@
 """Writes, compiles and launches CUDA kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 from trackopt.backends.arrays import Adapter, Array
-from trackopt.backends.protocol import OTHER_DEVICE, Kernel, Task
+from trackopt.backends.arrays.adapter import OTHER_DEVICE
+from trackopt.backends.protocol import Kernel, SumValues, Task
 
 
 class Cuda:
@@ -22,6 +23,11 @@ class Cuda:
         from trackopt.backends.cuda import kernels
 
         return kernels.Dense(task) if task.is_dense else kernels.Strided(task)
+
+    def wait_for(self, sums: Sequence[Callable[[], SumValues]]) -> list[SumValues]:
+        from trackopt.backends.cuda import kernels
+
+        return kernels.downloaded_together(sums)
 
 
 @cache

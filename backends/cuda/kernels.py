@@ -1,9 +1,10 @@
 """Compiles and launches the CUDA kernels through CuPy, on the stream and in the memory of the arrays' own library."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from itertools import starmap
+from typing import NamedTuple, cast
 
 import cupy
 import numpy as np
@@ -12,7 +13,7 @@ from trackopt.backends.arrays import Adapter, Array
 from trackopt.backends.arrays.cupy import CUPY
 from trackopt.backends.arrays.layout import Layout
 from trackopt.backends.cuda import source
-from trackopt.backends.ir.signature import Signature, cut, packed
+from trackopt.backends.ir.signature import Chunks, Signature, cut, packed
 from trackopt.backends.protocol import Launch, ScalarValues, SumValues, Task
 
 
@@ -57,6 +58,26 @@ class _Kernel:
         return run
 
 
+class Sums(NamedTuple):
+    """A kernel's sums, with a row for each chunk."""
+
+    partials: cupy.ndarray
+    chunks: Chunks
+    context: Callable[[], AbstractContextManager[None]]
+
+    def __call__(self) -> SumValues:
+        with self.context():
+            return self.chunks.totals(self.partials.get())
+
+
+def downloaded_together(waits: Sequence[Callable[[], SumValues]]) -> list[SumValues]:
+    sums = cast(Sequence[Sums], waits)
+    with sums[0].context():
+        joined = cupy.concatenate([own.partials for own in sums]).get()
+    parts = np.split(joined, np.cumsum([len(own.partials) for own in sums[:-1]]))
+    return [own.chunks.totals(part) for own, part in zip(sums, parts, strict=True)]
+
+
 class Dense(_Kernel):
     """One upload and one launch for any number of tensors, each of which lies alike in all its arrays."""
 
@@ -79,11 +100,7 @@ class Dense(_Kernel):
             # Allocated on this stream, so the pool reuses them only for work queued behind the kernel.
             table = cupy.asarray(np.frombuffer(chunks.table + addresses.tobytes() + numbers, np.int64))
             partials = cupy.empty((blocks, n_sums), np.float64)
-
-        def sums() -> SumValues:
-            with self.context():
-                return chunks.totals(partials.get())
-
+        sums = Sums(partials, chunks, self.context)
         return self.once(self.kernel, (blocks,), (source.THREADS,), (table, np.int64(scalar_stride), partials)), sums
 
 

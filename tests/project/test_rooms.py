@@ -23,6 +23,7 @@ MAY_IMPORT = {
     "backends.protocol": LANGUAGE,
     "backends.cpu": (*LANGUAGE, "backends.protocol"),
     "backends.cuda": (*LANGUAGE, "backends.protocol"),
+    "backends.foreach": (*LANGUAGE, "backends.protocol"),
     "backends.xla": (*LANGUAGE, "backends.cpu"),
     "_recipe": LANGUAGE,
     "_state": DATA,

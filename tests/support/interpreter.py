@@ -18,6 +18,9 @@ class Interpreter:
     def compile(self, task):
         return Interpreted(task)
 
+    def wait_for(self, sums):
+        return [wait() for wait in sums]
+
 
 class Interpreted:
     def __init__(self, task):

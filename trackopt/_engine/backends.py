@@ -6,12 +6,13 @@ from trackopt._engine.run import Backend, CompiledPlan
 from trackopt._state.codecs import PARAMS
 from trackopt._state.leaves import Leaves
 from trackopt.backends.arrays import Adapter, Array
+from trackopt.backends.arrays.adapter import OTHER_DEVICE
 from trackopt.backends.cpu.kernels import Llvm
 from trackopt.backends.cuda import Cuda
-from trackopt.backends.protocol import OTHER_DEVICE
+from trackopt.backends.foreach import Foreach
 
 # The first that supports a device's arrays gets them. The reference supports all, so it stays last.
-BACKENDS: list[Backend] = [Kernels(Llvm()), Kernels(Cuda()), REFERENCE]
+BACKENDS: list[Backend] = [Kernels(Llvm()), Kernels(Cuda()), Kernels(Foreach()), REFERENCE]
 
 
 def backend_for(adapter: Adapter, arrays: list[Array]) -> Backend:

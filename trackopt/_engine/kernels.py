@@ -75,6 +75,7 @@ class _Calls:
 
     def __init__(self, compiler: Compiler, request: Request) -> None:
         plan, rows, programs, arrays, in_place, is_last, recycles = request
+        self.compiler = compiler
         self.plan, self.n_rows, self.sum_names = plan, len(plan.paths), programs[0].sum_names
         variants = {row: plan.storage.codecs.index(plan.codecs[row]) for row in rows}
         rows_storing: dict[str, list[int]] = {}
@@ -189,9 +190,10 @@ class _Calls:
         if self.is_one_call and waits[0] is not None:
             return self.sum_names, waits[0]()
         sums = np.zeros((self.n_rows, len(self.sum_names)))
-        for each, wait in zip(self.calls, waits, strict=True):
-            if wait is not None:
-                sums[each.rows] = np.reshape(wait(), (len(each.rows), -1))
+        started = [(each.rows, wait) for each, wait in zip(self.calls, waits, strict=True) if wait is not None]
+        if started:
+            for (rows, _), values in zip(started, self.compiler.wait_for([wait for _, wait in started]), strict=True):
+                sums[rows] = np.reshape(values, (len(rows), -1))
         return self.sum_names, sums.reshape(-1).tolist()
 
 

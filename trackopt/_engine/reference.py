@@ -180,7 +180,7 @@ class ArrayLeaf(Element):
         return outputs
 
     def inner_product(self, a: Number, b: Number) -> Array:
-        xp, widest = self.adapter.xp, self.adapter.widest()
+        xp, widest = self.adapter.xp, self.adapter.widest(self.like)
         return xp.sum(self.part(PARAMS, xp.broadcast_to(self._array(a, widest) * self._array(b, widest), self.shape)))
 
     def _own_shape(self, name: str) -> Callable[[Shape], Sequence[int]] | None:

@@ -123,12 +123,12 @@ class FiniteSum:
             self.last_full, self.last_full_at = self._weighted(x, self.all_samples, 1.0), x
             return self.last_full
         adapter = self.leaves.adapter
-        total = [adapter.zeros_like(x, adapter.widest()) for x in self.leaves.columns[PARAMS]]
+        total = [adapter.zeros_like(x, adapter.widest(x)) for x in self.leaves.columns[PARAMS]]
         for indices in np.array_split(self.all_samples, self.n_batches):
             parts = self._weighted(x, indices, len(indices) / self.n_samples)
             with adapter.context(total[0], inplace=True):
                 for row, part in enumerate(parts):
-                    total[row] += adapter.cast(part, adapter.widest())
+                    total[row] += adapter.cast(part, adapter.widest(part))
         self.last_full, self.last_full_at = list(map(adapter.cast, total, self.dtypes)), x
         return self.last_full
 

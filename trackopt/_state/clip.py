@@ -48,8 +48,9 @@ def global_norm(adapter: Adapter, arrays: list[Array]) -> float:
 def _norm_factors(adapter: Adapter, arrays: list[Array]) -> tuple[Array, Array]:
     """The largest magnitude, and the norm in units of it."""
     xp: Namespace = Differentiable(adapter)
-    wide = [adapter.cast(array, adapter.widest()) for array in arrays if 0 not in array.shape]
-    peak = adapter.scalar(1e-30, adapter.widest(), arrays[0])
+    widest = adapter.widest(arrays[0])
+    wide = [adapter.cast(array, widest) for array in arrays if 0 not in array.shape]
+    peak = adapter.scalar(1e-30, widest, arrays[0])
     for array in wide:
         peak = xp.maximum(peak, xp.max(xp.abs(array)))
     return peak, xp.sqrt(sum((xp.sum(xp.square(array / peak)) for array in wide), xp.zeros_like(peak)))

@@ -50,8 +50,9 @@ def _converted_values(source: Adapter, target: Adapter, array: Array, like: Arra
         array = source.as_real(array)
     check_array(source, array, name)
     dtype = source.dtype_name(array)
-    if dtype == "float64" and target.widest() != "float64":
-        raise TypeError(f"{name} is float64, which JAX would round: enable jax_enable_x64, or cast it first")
+    if dtype == "float64" and target.widest(like) != "float64":
+        cure = "enable jax_enable_x64, or cast it first" if target.name == "jax.numpy" else "cast it first"
+        raise TypeError(f"{name} is float64, which {target.name} does not have on this device: {cure}")
     if dtype not in target.dtypes():
         raise TypeError(f"{name} is {dtype}, which {target.name} does not have")
     # float32 holds every half-precision value, and every library can hand it over.
