@@ -41,6 +41,7 @@ class ForeachKernel:
     def __init__(self, task: Task) -> None:
         self.task, self.width = task, row_width(task)
         self.real = torch.float64 if task.signature.double else torch.float32
+        self.stored_places = [place for own in task.places for place in own[len(task.signature.loads) :]]
         self._of_thread = threading.local()
 
     def bind(self, arrays: list[Array], addresses: bytes, scalars: ScalarValues, idle: Sequence[int]) -> Launch:
@@ -66,7 +67,8 @@ class ForeachKernel:
                     actions.append(partial(foreach_copy, rows, [staged.views.arrays[value] for value in code.sums]))
                 first_row += staged.batch.n_rows
         actions.reverse()
-        return partial(_finish, actions), None if partials is None else _Sums(partials, self._first_rows(batches), idle)
+        finish = partial(_finish, actions, any(arrays[place].is_inference() for place in self.stored_places))
+        return finish, None if partials is None else _Sums(partials, self._first_rows(batches), idle)
 
     def _staged(self, arrays: list[Array], device: torch.device, is_per_tensor: bool) -> tuple[Machine, list[_Staged]]:
         code = instructions_for(self.task.signature, is_per_tensor)
@@ -163,9 +165,9 @@ def _uploaded(scalars: ScalarValues, real: torch.dtype, device: torch.device) ->
     return on_host.to(device, non_blocking=device.type == "cuda")
 
 
-def _finish(actions: list[Action]) -> None:
+def _finish(actions: list[Action], writes_inference_tensors: bool) -> None:
     """Take the actions from the last to the first. Each may be repeated, until the next has begun."""
-    with torch.inference_mode():
+    with torch.inference_mode(writes_inference_tensors), torch.no_grad():
         while actions:
             actions[-1]()
             actions.pop()

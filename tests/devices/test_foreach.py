@@ -103,9 +103,9 @@ def test_all_memory_is_taken_before_the_first_write(monkeypatch):
     rule, x = to.Compact(to.AdaTrack()), torch.zeros(4 * BATCH, dtype=torch.bfloat16)
     state, g, finish, allocated = rule.init(x), torch.ones_like(x), kernel._finish, []
 
-    def profiled(actions):
+    def profiled(*arguments):
         with torch.profiler.profile(profile_memory=True) as profile:
-            finish(actions)
+            finish(*arguments)
         allocated.extend(event.cpu_memory_usage for event in profile.events())
 
     monkeypatch.setattr(kernel, "_finish", profiled)
@@ -120,6 +120,9 @@ def test_it_steps_in_and_out_of_inference_mode():
         rule.step_inplace(state, x, torch.ones(77))
     rule.step_inplace(state, x, torch.ones(77))
     np.testing.assert_array_equal(x, -2)
+    with torch.inference_mode():
+        x = torch.zeros(77)
+    np.testing.assert_array_equal(rule.step_inplace(state, x, torch.ones(77))[1], -1)
 
 
 def test_scratch_memory_does_not_grow_with_the_model(monkeypatch):

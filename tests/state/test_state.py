@@ -124,9 +124,7 @@ def test_convert_copies_and_never_rounds():
     to.convert(x, torch.ones(1)).zero_()
     to.convert(x, x).fill(0)
     assert x.all()
-    with pytest.raises(
-        TypeError, match=r"tree\['w'\] is float64, which jax.numpy does not have on this device: enable jax_enable_x64"
-    ):
+    with pytest.raises(TypeError, match=r"tree\['w'\] is float64, which jax.numpy does not have.*jax_enable_x64"):
         to.convert({"w": x}, jnp.ones(1))
 
 

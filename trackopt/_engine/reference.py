@@ -12,7 +12,7 @@ from trackopt._engine.numbers import Frame, is_flag
 from trackopt._engine.run import NamedSums, Request, Run
 from trackopt._engine.schedule import Map, Reduce, Segment, is_last
 from trackopt._engine.traces import Trace, Untraced
-from trackopt._recipe.passes import Scope, scope
+from trackopt._recipe.passes import Scope, lazy_scope, scope
 from trackopt._recipe.recipe import Number, Recipe, Shape
 from trackopt._state.codecs import PARAMS, Values, arithmetic_dtype, codec_of, is_channels_last, unused_slots
 from trackopt._state.leaves import GRADIENTS, Columns, Leaves
@@ -135,17 +135,19 @@ class ArrayLeaf(Element):
 
     def numbers(self, frames: Sequence[Frame], index: int) -> Scope:
         """This leaf's, as 0-d arrays, so that the arithmetic on them is a kernel's."""
-        arrays = {}
-        for name, value in frames[index].items():
-            number = number_of_row(value, self.row)
-            dtype = "bool" if is_flag(number) else self.dtype
-            if isinstance(number, (np.generic, np.ndarray)):
-                number = number.item()
-            if type(number) is float and dtype == "float32" and abs(number) > _LARGEST_FLOAT32:
-                number *= inf  # a sum may be beyond float32, which only matters if it is used
-            is_number = isinstance(number, (int, float)) or is_array(number)
-            arrays[name] = self.adapter.scalar(number, dtype, self.like) if is_number else number
-        return scope(arrays)
+        if self.adapter.is_compiling():
+            return scope({name: self._number(value) for name, value in frames[index].items()})
+        return lazy_scope(frames[index], self._number)  # on a GPU each is a launch
+
+    def _number(self, value: Number) -> Array:
+        number = number_of_row(value, self.row)
+        dtype = "bool" if is_flag(number) else self.dtype
+        if isinstance(number, (np.generic, np.ndarray)):
+            number = number.item()
+        if type(number) is float and dtype == "float32" and abs(number) > _LARGEST_FLOAT32:
+            number *= inf  # a sum may be beyond float32, which only matters if it is used
+        is_number = isinstance(number, (int, float)) or is_array(number)
+        return self.adapter.scalar(number, dtype, self.like) if is_number else number
 
     def lend(self, name: str) -> Array:
         return self.adapter.copy(self.values[name]) if self.lends_copies else self.values[name]
@@ -154,6 +156,8 @@ class ArrayLeaf(Element):
         own_shape = self._own_shape(name)
         shape = tuple(own_shape(self.shape)) if own_shape else self.shape
         value = self._array(value, self.dtype)
+        if value.ndim and (found := self.adapter.device(value)) != (wanted := self.adapter.device(self.like)):
+            raise ValueError(f"{self.recipe.name} gave {name} on {found}, but its parameter is on {wanted}")
         if tuple(value.shape) == shape:
             return value
         if name in self.recipe.scratch and value.ndim in (0, len(shape)):

@@ -111,6 +111,23 @@ class _Named:
         self._values[name] = value
 
 
+class _LazilyNamed(_Named):
+    _sources: Mapping[str, Array]
+    _make: Callable[[Array], Array]
+
+    def __getattr__(self, name: str) -> Array:
+        if name not in ("_values", "_sources") and name not in self._values and name in self._sources:
+            self._values[name] = self._make(self._sources[name])
+        return super().__getattr__(name)
+
+
+def lazy_scope(sources: Mapping[str, Array], make: Callable[[Array], Array]) -> Scope:
+    """Each value is made from its source when it is first read."""
+    named = _LazilyNamed({})
+    vars(named).update(_sources=sources, _make=make)
+    return named
+
+
 def scope(values: Mapping[str, Array]) -> Scope:
     return _Named(dict(values))
 

@@ -106,12 +106,13 @@ class Shard(NamedTuple):
         dealt = DTensor.from_local(
             part.contiguous(), self.mesh, self.placements, shape=torch.Size(self.shape), stride=strides
         )
-        return dealt.full_tensor()
+        return dealt.full_tensor().to(part.device)  # under CPU offload the mesh is on GPUs, and the shards are not
 
     def part(self, whole: Tensor) -> Tensor:
         from torch.distributed.tensor import distribute_tensor
 
-        return distribute_tensor(whole.contiguous(), self.mesh, self.placements, src_data_rank=None).to_local()
+        dealt = distribute_tensor(whole.contiguous(), self.mesh, self.placements, src_data_rank=None)
+        return dealt.to_local().to(whole.device)
 
 
 @dataclass(frozen=True)

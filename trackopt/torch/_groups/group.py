@@ -21,10 +21,11 @@ from trackopt._state.leaves import GRADIENTS, Columns, Leaves
 from trackopt._state.tree import label
 from trackopt.backends.arrays import Array
 from trackopt.backends.arrays.torch import TORCH
+from trackopt.backends.arrays.torch_devices import has_float64
 from trackopt.torch import _views
 from trackopt.torch._groups.template import Template
 from trackopt.torch._state import entry_state
-from trackopt.torch._state.counts import Counts
+from trackopt.torch._state.counts import Counts, NumpyCounts
 from trackopt.torch._state.entry_state import Entry, Given
 
 Options = dict[str, Any]
@@ -135,8 +136,9 @@ class Group:
             params.append(param)
         self.slot_keys = {name: keys.get(name, name) for name in self.recipe.slots}
         entries = [states[param] for param in params]
-        if not (was_aligned and self.counts.are_viewed_by(entries)):
-            self.counts: Counts = Counts(self.recipe, entries)
+        kind = Counts if all(map(has_float64, {param.device for param in params})) else NumpyCounts
+        if not (was_aligned and type(self.counts) is kind and self.counts.are_viewed_by(entries)):
+            self.counts: Counts = kind(self.recipe, entries, params)
         self.stage_caches.clear()
         self.params, self.others, self.paths = params, others, [self.members[param] for param in params]
         found = {key for entry in entries for key in entry}

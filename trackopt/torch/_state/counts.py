@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import starmap
-from operator import call
+from operator import attrgetter, call
 
 import numpy as np
 import torch
@@ -15,8 +15,6 @@ from trackopt._engine.run import Run
 from trackopt._recipe.recipe import Number, Recipe
 from trackopt._state.keys import SCALAR
 from trackopt.backends.arrays import Array
-
-_data_ptr = Tensor.data_ptr
 
 
 def first_values(recipe: Recipe) -> dict[str, float]:
@@ -30,28 +28,36 @@ class Counts:
     until a user replaces one. Those in shared memory stay there, and are read anew for each step.
     """
 
-    def __init__(self, recipe: Recipe, entries: Sequence[dict[str, Array]]) -> None:
+    address_of = staticmethod(Tensor.data_ptr)
+
+    def __init__(self, recipe: Recipe, entries: Sequence[dict[str, Array]], params: Sequence[Tensor]) -> None:
         firsts = first_values(recipe)
-        self.names = list(recipe.carried)
-        self.table = np.array([[float(entry.get(key, first)) for entry in entries] for key, first in firsts.items()])
-        self.steps, self.addresses = self.table[0], {}
+        self.names, self.addresses = list(recipe.carried), {}
         self.shared: dict[tuple[int, int], Tensor] = {}
-        for row, key in enumerate(firsts):
-            views = [torch.from_numpy(self.table[row, place, ...]) for place in range(len(entries))]
-            self.addresses[key] = list(map(_data_ptr, views))
+        table = np.array([[float(entry.get(key, first)) for entry in entries] for key, first in firsts.items()])
+        for row, (key, views) in enumerate(zip(firsts, self._views_of(table, params), strict=True)):
+            self.addresses[key] = list(map(self.address_of, views))
             for place, entry in enumerate(entries):
                 if isinstance(old := entry.get(key), Tensor) and old.is_cpu and old.is_shared():
                     self.shared[row, place] = old
                 else:
                     entry[key] = views[place]
 
+    def _views_of(self, table: np.ndarray, params: Sequence[Tensor]) -> Sequence[Sequence[Array]]:
+        """Keep the table, and give a view of each of its cells."""
+        self.table, self.steps = table, table[0]
+        return [[self._view(row[place, ...]) for place in range(len(row))] for row in table]
+
+    _view = staticmethod(torch.from_numpy)
+
     def are_viewed_by(self, entries: Sequence[Array]) -> bool:
+        address_of = self.address_of
         try:
             for key, addresses in self.addresses.items():
                 for entry, address in zip(entries, addresses, strict=True):
-                    if _data_ptr(entry[key]) != address:
+                    if address_of(entry[key]) != address:
                         return False
-        except (KeyError, TypeError, ValueError):
+        except (AttributeError, KeyError, TypeError, ValueError):
             return False
         return True
 
@@ -100,3 +106,10 @@ class Counts:
             for at, number in self.shared.items()
         ]
         return partial(deque, starmap(call, [*changes, (np.copyto, self.table, table)]), 0)
+
+
+class NumpyCounts(Counts):
+    """For a device without float64. Trainers move every tensor of the state there, so the views are NumPy's."""
+
+    address_of = staticmethod(attrgetter("ctypes.data"))
+    _view = staticmethod(np.asarray)  # type: ignore[assignment]

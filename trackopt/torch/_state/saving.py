@@ -55,7 +55,9 @@ def entries_to_save(states: States, recipes: Mapping[Tensor, Recipe], loans: Loa
 def _with_values(entry: Entry, param: Tensor) -> Entry:
     """A copy of the entry with values in the place of codes. Altered codes stay, for a load to refuse."""
     new = dict(entry)
-    for key in entry:
+    for key, value in entry.items():
+        if isinstance(value, np.ndarray) and (key == "step" or str(key).startswith(SCALAR)):  # see `NumpyCounts`
+            new[key] = value.item()
         is_decodable = isinstance(key, str) and recode.is_decodable(TORCH, entry, key)
         if is_decodable and not entry_state.has_resized_codes(entry, key):
             new[key] = _decoded(entry, key, param)
