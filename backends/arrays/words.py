@@ -6,6 +6,10 @@ from trackopt.backends.arrays.adapter import Adapter, Array
 from trackopt.backends.arrays.layout import BLOCK, INDEX_PERIOD, channels_last_axes
 
 
+def _in_blocks(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return *shape[:-1], shape[-1] // BLOCK, BLOCK
+
+
 class Words:
     """Blocks and indices run over an array in C order, wherever its elements lie. Reals have `dtype`.
 
@@ -56,6 +60,8 @@ class Words:
 
     def block_max(self, word: Array) -> Array:
         """The largest word of each block. The words must not be negative."""
+        if self._has_blocks_in_rows(word):
+            return self.xp.reshape(self.xp.max(self.xp.reshape(word, _in_blocks(word.shape)), axis=-1), (-1,))
         flat = self.flattened(word)
         if flat.shape[0] % BLOCK:
             flat = self.xp.concat([flat, self.adapter.count_up(-flat.shape[0] % BLOCK, word) * 0])
@@ -67,8 +73,15 @@ class Words:
 
     def spread(self, blocks: Array, like: Array) -> Array:
         """Repeat each block's word for all of the block's elements."""
+        if self._has_blocks_in_rows(like):
+            in_rows = self.xp.reshape(blocks, (*_in_blocks(like.shape)[:-1], 1))
+            return self.xp.reshape(self.xp.broadcast_to(in_rows, _in_blocks(like.shape)), like.shape)
         rows = self.xp.broadcast_to(self.xp.reshape(blocks, (blocks.shape[0], 1)), (blocks.shape[0], BLOCK))
         return self.shaped(self.xp.reshape(rows, (-1,))[: prod(like.shape)], like.shape)
+
+    def _has_blocks_in_rows(self, array: Array) -> bool:
+        """It then need not be flattened, for which JAX would gather the shards of its last axis."""
+        return not self.channels_last and array.ndim > 1 and 0 not in array.shape and array.shape[-1] % BLOCK == 0
 
     def with_derivative_of(self, source: Array, real: Array) -> Array:
         """Give `real`, which is `source` rounded, the derivative of `source`. Operations on bits have none."""

@@ -1,5 +1,7 @@
 """The functional step under autograd, vmap, compilers and sharding."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -147,3 +149,14 @@ def test_a_norm_under_autograd_takes_every_label_off_its_kernel():
     moved = rule.step(rule.init(params), params, grads)[1]["a"]
     moved.sum().backward()
     assert (moved.tolist(), grads["b"].grad.item()) == ([-0.5] * 3, 0.375)
+
+
+def test_compact_state_that_is_sharded_on_its_last_axis_gathers_only_exponents():
+    sharding = NamedSharding(Mesh(jax.devices(), "d"), PartitionSpec(None, "d"))
+    rule, on_host = to.Compact(to.AdamW()), np.random.default_rng(0).normal(size=(16, 256)).astype(np.float32)
+    x = jax.device_put(on_host, sharding)
+    step = jax.jit(rule.step).lower(rule.init(x), x, x).compile()
+    exchanged = re.findall(r"\[([\d,]*)\]\S* (?:all-gather|all-reduce|all-to-all|collective-permute)", step.as_text())
+    assert set(exchanged) <= {"16,8"}
+    found, expected = step(rule.init(x), x, x)[0], rule.step(rule.init(on_host), on_host, on_host)[0]
+    np.testing.assert_array_equal(found["m:exponent"], expected["m:exponent"])
