@@ -14,7 +14,7 @@ import torch
 import trackopt as to
 from trackopt.backends.arrays.torch import TORCH
 from trackopt.testing import benchmark
-from trackopt.testing._speed import contenders
+from trackopt.testing._speed import contenders, turns
 from trackopt.testing._speed.loads import load_of
 
 ROOT = Path(__file__).parents[2]
@@ -145,3 +145,23 @@ def test_a_rule_that_fails_everywhere_is_reported_row_by_row():
 
     report = benchmark(Diverging(), [(3,)], libraries=["numpy"], **QUICK)
     assert [row.error for row in report] == ["AssertionError: its first step is not finite"] * 3
+
+
+def test_a_devices_clock_runs_only_while_the_work_is_already_queued():
+    held = []
+
+    class Clocked(turns.Device):
+        has_clock = True
+
+        def hold(self, seconds):
+            held.append(seconds)
+
+        def seconds(self):
+            return 7.0
+
+    stopwatch = turns.Stopwatch(lambda: None, device=Clocked())
+    for _ in range(3):
+        stopwatch.run()
+    assert [lap.device_seconds for lap in stopwatch.laps] == [None, 7, None]
+    assert held[0] > 2 * stopwatch.laps[0].host_seconds
+    assert stopwatch.median() == (*map(np.median, zip(*[lap[:2] for lap in stopwatch.laps[::2]], strict=True)), 7)

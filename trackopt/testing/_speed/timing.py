@@ -38,7 +38,7 @@ class Timing(NamedTuple):
         dtype: The parameters' dtype.
         seconds: A step, until the device has finished.
         host_seconds: On a GPU, until the call returns.
-        device_seconds: On a GPU, between events before and after the step's work.
+        device_seconds: On a GPU, the time of the step's work when all of it is already queued.
         bytes_per_parameter: Weight and state.
         bandwidth: The bytes that the step must read and write, each second.
         share_of_limit: The step's speed, as a fraction of a loop that only moves the same bytes.
