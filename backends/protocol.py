@@ -1,6 +1,7 @@
 """What the engine asks of a compiler, which turns traced programs into kernels for some kind of array."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -8,6 +9,22 @@ import numpy as np
 from trackopt.backends.arrays import Adapter, Array
 from trackopt.backends.arrays.layout import Layout
 from trackopt.backends.ir.signature import Signature
+from trackopt.backends.ir.trace import Program
+
+
+class DeviceScalars(NamedTuple):
+    """The scalars of a step whose numbers are on the device. Only the CUDA kernels get them.
+
+    Attributes:
+        values: Each is a float, a 0-d array, or a vector with an entry for each row of the job.
+        rows: Those of the task's tensors.
+        skip: A flag that makes the kernel leave every array as it is, or None.
+    """
+
+    values: list[Array]
+    rows: list[int]
+    skip: Array | None
+
 
 # The values of a program's "scalar" nodes. It is one list if the tensors share them, and otherwise a float64 matrix
 # with a row for each tensor.
@@ -70,3 +87,32 @@ class Compiler(Protocol):
 
     def wait_for(self, sums: Sequence[Callable[[], SumValues]], /) -> list[SumValues]:
         """What these functions of its own launches give, which are all for one device. It should wait only once."""
+
+
+class DeviceNumbers(Protocol):
+    """Computes one step's numbers on its device. No method uploads or waits, and all but `view` need the `context`.
+
+    Attributes:
+        adapter: That of the numbers, which may not be the parameters'.
+    """
+
+    adapter: Adapter
+    gpu: int
+
+    def context(self) -> AbstractContextManager[None]:
+        """It queues work where the parameters' library does."""
+
+    def view(self, array: Array, /) -> Array:
+        """An array of the parameters' library as a number, in the same memory."""
+
+    def in_library(self, number: Array, /) -> Array:
+        """A number as an array of the parameters' library. A float stays as it is."""
+
+    def derived(self, program: Program, flags: frozenset[str], scalars: Sequence[Array], /) -> dict[str, Array]:
+        """The numbers that a program stores, as new arrays. The `flags` are booleans, and the others float64."""
+
+    def mask(self, rows: Collection[int], n_rows: int, /) -> Array:
+        """A vector that is true in these rows."""
+
+    def joined(self, parts: Sequence[tuple[list[int], Array]], n_rows: int, n_sums: int, /) -> Array:
+        """One vector of each row's sums in turn, from those of some kernels, each with its rows."""

@@ -13,6 +13,8 @@ import numpy as np
 from trackopt.backends.arrays.layout import HALF, ITEMSIZE, Layout
 
 _SLAB = 2**19  # on the CPU, more values than this may get new pages from the system for each temporary
+CAPTURE_REFUSAL = "this cannot be captured in a CUDA graph: "
+NOT_CAPTURABLE = "replays would reuse this count and lr; only the in-place step of state with capturable=True can be"
 
 Array = Any
 Namespace = Any
@@ -299,8 +301,12 @@ class Adapter:
         """Whether the array is all zeros and has no memory."""
         return False
 
-    def refuse_capture(self) -> None:
-        """Raise if the step would be recorded for replay, which would freeze its scalars."""
+    def refuse_capture(self, reason: str = NOT_CAPTURABLE) -> None:
+        """Raise if the library's work is being recorded for replay."""
+
+    def keeping_captured_memory(self, owner: Array) -> AbstractContextManager[object]:
+        """What a graph's capture allocates in this context is not handed out again while `owner` lives."""
+        return nullcontext()
 
     def mark_written(self, arrays: Sequence[Array]) -> None:
         """Tell the library of a write that it did not see."""
@@ -339,5 +345,4 @@ class Differentiable:
         return where(a == 0, 0.0, root(where(a == 0, 1.0, a))) if self._adapter.is_traced(a) else root(a)
 
 
-CAPTURE_REFUSAL = "a step cannot be captured in a CUDA graph: replays would reuse this step's count and lr"
 OTHER_DEVICE = "no kernels are for this device"  # a reason to decline, which is shown only if there is no other

@@ -1,7 +1,8 @@
 """CuPy arrays."""
 
+import weakref
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from math import prod
 
@@ -9,7 +10,15 @@ import array_api_compat.cupy as xp
 import cupy
 import numpy as np
 
-from trackopt.backends.arrays.adapter import CAPTURE_REFUSAL, Adapter, Allocator, Array, Stream, complex_dtype
+from trackopt.backends.arrays.adapter import (
+    CAPTURE_REFUSAL,
+    NOT_CAPTURABLE,
+    Adapter,
+    Allocator,
+    Array,
+    Stream,
+    complex_dtype,
+)
 from trackopt.backends.arrays.layout import Layout
 from trackopt.backends.arrays.numpy import NUMPY, numpy_dtype
 
@@ -148,9 +157,22 @@ class CupyAdapter(Adapter):
     def why_no_kernel(self, arrays: Sequence[Array]) -> str | None:
         return None
 
-    def refuse_capture(self) -> None:
+    def refuse_capture(self, reason: str = NOT_CAPTURABLE) -> None:
         if cupy.cuda.get_current_stream().is_capturing():
-            raise RuntimeError(CAPTURE_REFUSAL)
+            raise RuntimeError(CAPTURE_REFUSAL + reason)
+
+    def keeping_captured_memory(self, owner: Array) -> AbstractContextManager[object]:
+        """CuPy's pool knows nothing of graphs, and would give a temporary's memory to an array of the user's."""
+        if not cupy.cuda.get_current_stream().is_capturing():
+            return nullcontext()
+        allocate, kept = cupy.cuda.get_allocator(), list[object]()
+        weakref.finalize(owner, kept.clear)
+
+        def allocate_and_keep(size: int) -> object:
+            kept.append(allocate(size))
+            return kept[-1]
+
+        return cupy.cuda.using_allocator(allocate_and_keep)
 
     def stream(self, gpu: int) -> Stream:
         return cupy.cuda.get_current_stream(gpu)

@@ -10,7 +10,7 @@ import numpy as np
 ITEMSIZE = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 HALF = ("float16", "bfloat16")
 CODES = {"int16": 2, "int8": 1, "uint8": 1}  # the dtypes of coded state
-BYTES = ITEMSIZE | CODES
+BYTES = ITEMSIZE | CODES | {"int64": 8, "int32": 4, "bool": 1}
 BLOCK = 32  # codes that share an exponent
 INDEX_PERIOD = 2**16  # a codec sees an element's position modulo this, so that a long array can be cut there
 # The candidates that the exact overlap test may try. NumPy's stubs allow only 0 and -1, though it takes any number.

@@ -16,7 +16,15 @@ from torch.autograd import forward_ad
 from torch.cuda import is_initialized as is_cuda_initialized
 
 from trackopt.backends.arrays import recycling, torch_devices, torch_internals
-from trackopt.backends.arrays.adapter import CAPTURE_REFUSAL, OTHER_DEVICE, Adapter, Allocator, Array, Stream
+from trackopt.backends.arrays.adapter import (
+    CAPTURE_REFUSAL,
+    NOT_CAPTURABLE,
+    OTHER_DEVICE,
+    Adapter,
+    Allocator,
+    Array,
+    Stream,
+)
 from trackopt.backends.arrays.layout import BYTES, Layout
 from trackopt.backends.arrays.torch_internals import (
     count_dispatch_modes,
@@ -291,9 +299,9 @@ class TorchAdapter(Adapter):
     def is_virtual_zero(self, array: Array) -> bool:
         return torch_internals.is_zero_tensor(array)
 
-    def refuse_capture(self) -> None:
+    def refuse_capture(self, reason: str = NOT_CAPTURABLE) -> None:
         if is_cuda_initialized() and not self.is_compiling() and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(CAPTURE_REFUSAL)
+            raise RuntimeError(CAPTURE_REFUSAL + reason)
 
     def mark_written(self, arrays: Sequence[Array]) -> None:
         increment_version(arrays)

@@ -5,7 +5,7 @@ from functools import cache
 
 from trackopt.backends.arrays import Adapter, Array
 from trackopt.backends.arrays.adapter import OTHER_DEVICE
-from trackopt.backends.protocol import Kernel, SumValues, Task
+from trackopt.backends.protocol import DeviceNumbers, Kernel, SumValues, Task
 
 
 class Cuda:
@@ -28,6 +28,12 @@ class Cuda:
         from trackopt.backends.cuda import kernels
 
         return kernels.downloaded_together(sums)
+
+
+def numbers_on(adapter: Adapter, count: Array) -> DeviceNumbers:
+    from trackopt.backends.cuda.numbers import CudaNumbers
+
+    return CudaNumbers(adapter, count)
 
 
 @cache

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import starmap
-from typing import NamedTuple, cast
+from typing import cast
 
 import cupy
 import numpy as np
@@ -12,9 +13,18 @@ import numpy as np
 from trackopt.backends.arrays import Adapter, Array
 from trackopt.backends.arrays.cupy import CUPY
 from trackopt.backends.arrays.layout import Layout
-from trackopt.backends.cuda import source
+from trackopt.backends.cuda import source, tables
 from trackopt.backends.ir.signature import Chunks, Signature, cut, packed
-from trackopt.backends.protocol import Launch, ScalarValues, SumValues, Task
+from trackopt.backends.protocol import DeviceScalars, Launch, ScalarValues, SumValues, Task
+
+# The sums of each tensor in turn, from a row for each chunk. `table` starts as `Chunks.table`.
+_TOTALS = cupy.ElementwiseKernel(
+    "raw int64 table, raw float64 partials, int64 n_sums",
+    "float64 total",
+    "total = 0; for (long long chunk = table[1 + i / n_sums]; chunk < table[2 + i / n_sums]; chunk++)"
+    " total += partials[chunk * n_sums + i % n_sums]",
+    "trackopt_totals",
+)
 
 
 @cache
@@ -29,7 +39,7 @@ def elementwise_kernel(signature: Signature) -> cupy.ElementwiseKernel:
 
 
 @contextmanager
-def _as_library(adapter: Adapter, gpu: int) -> Iterator[None]:
+def as_library(adapter: Adapter, gpu: int) -> Iterator[None]:
     """Makes the arrays' device, their library's stream and its allocator CuPy's current ones, for a while."""
     with cupy.cuda.Device(gpu), cupy.cuda.using_allocator(adapter.allocator(gpu)):
         before = cupy.cuda.get_current_stream()
@@ -42,7 +52,7 @@ def _as_library(adapter: Adapter, gpu: int) -> Iterator[None]:
 
 class _Kernel:
     def __init__(self, task: Task) -> None:
-        self.signature, self.context = task.signature, partial(_as_library, task.adapter, task.layouts[0][0].gpu or 0)
+        self.signature, self.context = task.signature, partial(as_library, task.adapter, task.layouts[0][0].gpu or 0)
         self.places = np.array(task.places).reshape(-1)
 
     def operand_addresses(self, addresses: bytes) -> np.ndarray:
@@ -58,7 +68,8 @@ class _Kernel:
         return run
 
 
-class Sums(NamedTuple):
+@dataclass
+class Sums:
     """A kernel's sums, with a row for each chunk."""
 
     partials: cupy.ndarray
@@ -89,18 +100,27 @@ class Dense(_Kernel):
         with self.context():
             self.kernel.compile()  # now, so that a failure comes before any write
 
-    def bind(self, arrays: list[Array], addresses: bytes, scalars: ScalarValues, idle: Sequence[int]) -> Launch:
+    def bind(
+        self, arrays: list[Array], addresses: bytes, scalars: ScalarValues | DeviceScalars, idle: Sequence[int]
+    ) -> Launch:
         return self.bind_operands(self.operand_addresses(addresses), scalars, idle)
 
-    def bind_operands(self, addresses: np.ndarray, scalars: ScalarValues, idle: Sequence[int]) -> Launch:
-        numbers, scalar_stride = packed(scalars)
+    def bind_operands(
+        self, addresses: np.ndarray, scalars: ScalarValues | DeviceScalars, idle: Sequence[int]
+    ) -> Launch:
         chunks = self.chunks.without(idle) if idle else self.chunks
         blocks, n_sums = chunks.first[-1], len(self.signature.program.sums)
         with self.context():
             # Allocated on this stream, so the pool reuses them only for work queued behind the kernel.
-            table = cupy.asarray(np.frombuffer(chunks.table + addresses.tobytes() + numbers, np.int64))
+            if isinstance(scalars, DeviceScalars):
+                table, scalar_stride = tables.table_for(chunks.table + addresses.tobytes(), len(chunks.sizes), scalars)
+            else:
+                numbers, scalar_stride = packed(scalars)
+                table = cupy.asarray(np.frombuffer(chunks.table + addresses.tobytes() + numbers, np.int64))
             partials = cupy.empty((blocks, n_sums), np.float64)
-        sums = Sums(partials, chunks, self.context)
+        sums: Callable[[], SumValues] = Sums(partials, chunks, self.context)
+        if isinstance(scalars, DeviceScalars):
+            sums = partial(_TOTALS, table, partials, n_sums, size=len(chunks.sizes) * n_sums)
         return self.once(self.kernel, (blocks,), (source.THREADS,), (table, np.int64(scalar_stride), partials)), sums
 
 
@@ -111,26 +131,28 @@ class Strided(_Kernel):
         super().__init__(task)
         (self.layouts,), program = task.layouts, task.signature.program
         self.dense = Dense(task) if program.sums or program.is_blocked else None
-        self.is_compiled = False
+        self.compiled_for: set[tuple[type, ...]] = set()
 
-    def bind(self, arrays: list[Array], addresses: bytes, scalars: ScalarValues, idle: Sequence[int]) -> Launch:
+    def bind(
+        self, arrays: list[Array], addresses: bytes, scalars: ScalarValues | DeviceScalars, idle: Sequence[int]
+    ) -> Launch:
         with self.context():
-            arrays = list(map(_view, self.layouts, self.operand_addresses(addresses).tolist()))
+            arrays = list(map(view, self.layouts, self.operand_addresses(addresses).tolist()))
             if self.dense:
                 return self._on_copies(self.dense, arrays, scalars)
             n_loads, kernel = len(self.signature.loads), elementwise_kernel(self.signature)
-            with np.errstate(over="ignore"):
-                numbers = np.frombuffer(packed(scalars)[0]).astype(np.float64 if self.signature.double else np.float32)
+            is_live, numbers = _arguments_of_one(scalars, np.float64 if self.signature.double else np.float32)
             arguments = (*arrays[:n_loads], *numbers, *arrays[n_loads:])
-            if not self.is_compiled:  # CuPy compiles at the first call with these layouts, so make one that is idle
-                kernel(np.False_, *arguments)
-                self.is_compiled = True
-        return self.once(kernel, np.True_, *arguments), None
+            # CuPy compiles at the first call with these layouts, so make one that is idle.
+            if (kinds := tuple(map(type, (is_live, *numbers)))) not in self.compiled_for:
+                kernel(is_live & False, *arguments)
+                self.compiled_for.add(kinds)
+        return self.once(kernel, is_live, *arguments), None
 
-    def _on_copies(self, dense: Dense, arrays: list[Array], scalars: ScalarValues) -> Launch:
+    def _on_copies(self, dense: Dense, arrays: list[Array], scalars: ScalarValues | DeviceScalars) -> Launch:
         n_loads = len(self.signature.loads)
         copies = list(map(cupy.ascontiguousarray, arrays[:n_loads]))
-        copies += [a if a.flags.c_contiguous else cupy.empty(a.shape, a.dtype) for a in arrays[n_loads:]]
+        copies += map(cupy.ascontiguousarray, arrays[n_loads:])  # with their values, for a kernel that is skipped
         pairs = list(zip(arrays, copies, strict=True))
         writes = [CUPY.writer(array, copy) for array, copy in pairs[n_loads:] if copy is not array]
         launch, sums = dense.bind_operands(np.array([copy.data.ptr for copy in copies], np.uint64), scalars, ())
@@ -147,8 +169,18 @@ class Strided(_Kernel):
         return run, None
 
 
-def _view(layout: Layout, address: int) -> Array:
+def _arguments_of_one(scalars: ScalarValues | DeviceScalars, real: type) -> tuple[Array, list[Array]]:
+    """For a kernel on one tensor: whether it is to run, and its scalars. Those on the device are copies."""
+    with np.errstate(over="ignore"):
+        if not isinstance(scalars, DeviceScalars):
+            return np.True_, list(np.frombuffer(packed(scalars)[0]).astype(real))
+        own = [value[scalars.rows[0]] if getattr(value, "ndim", 0) else value for value in scalars.values]
+        numbers = [value.astype(real) if isinstance(value, cupy.ndarray) else real(value) for value in own]
+    return np.True_ if scalars.skip is None else ~scalars.skip, numbers
+
+
+def view(layout: Layout, address: int, owner: Array = None) -> Array:
     first, end = layout.extent()
-    memory = cupy.cuda.UnownedMemory(address + first, end - first, None, layout.gpu)
+    memory = cupy.cuda.UnownedMemory(address + first, end - first, owner, layout.gpu)
     pointer = cupy.cuda.MemoryPointer(memory, -first)
     return cupy.ndarray(layout.shape, source.STORED_AS[layout.dtype], pointer, layout.strides)

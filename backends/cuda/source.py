@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from trackopt.backends.arrays.layout import BLOCK, CODES, HALF, INDEX_PERIOD
 from trackopt.backends.ir.signature import Signature
-from trackopt.backends.ir.trace import LIBM, LIBM_BINARY
+from trackopt.backends.ir.trace import LIBM, LIBM_BINARY, Program
 
 THREADS = 256
 RESIDENT_BLOCKS = 4  # of a kernel with codes, on each multiprocessor; that leaves a thread 64 registers
@@ -15,9 +15,9 @@ WIDTH = 4  # elements in one load
 OPTIONS = ("--fmad=false",)  # a fused multiply-add rounds differently from every other path
 
 STORED_AS = {"float64": "float64", "float32": "float32", "float16": "uint16", "bfloat16": "uint16"}
-STORED_AS |= {dtype: dtype for dtype in CODES}
+STORED_AS |= {dtype: dtype for dtype in (*CODES, "int64", "int32", "bool")}
 _C_TYPE = {"float64": "double", "float32": "float", "uint16": "unsigned short"}
-_C_TYPE |= {"int16": "short", "int8": "signed char", "uint8": "unsigned char"}
+_C_TYPE |= {"int16": "short", "int8": "signed char", "uint8": "unsigned char", "bool": "bool"}
 _EXPRESSIONS = {
     "add": "{0} + {1}",
     "subtract": "{0} - {1}",
@@ -189,6 +189,18 @@ def elementwise_source(signature: Signature) -> ElementwiseSource:
         ", ".join(map(" ".join, outputs)),
         f"if (is_live) element({', '.join(name for _, name in (*inputs, *outputs))})",
         _element(signature),
+    )
+
+
+def numbers_source(program: Program, flags: frozenset[str]) -> ElementwiseSource:
+    """For a program that derives a step's numbers."""
+    scalars, results = [f"k{i}" for i in range(program.n_scalars)], [f"out{i}" for i in range(len(program.stores))]
+    dtypes = tuple("bool" if name in flags else "float64" for name, _ in program.stores)
+    return ElementwiseSource(
+        ", ".join(f"float64 {name}" for name in scalars),
+        ", ".join(map(" ".join, zip(dtypes, results, strict=True))),
+        f"element({', '.join([*scalars, *results])})",
+        _element(Signature(program, "float64", (), dtypes)),
     )
 
 

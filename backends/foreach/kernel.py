@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, cast
 
@@ -173,7 +174,8 @@ def _finish(actions: list[Action], writes_inference_tensors: bool) -> None:
             actions.pop()
 
 
-class _Sums(NamedTuple):
+@dataclass
+class _Sums:
     """Three factors of each sum for each row, which the host multiplies and adds in float64."""
 
     partials: Tensor

@@ -1,8 +1,11 @@
 """A rule's float fields as inputs of its programs, so that one trace serves all their values."""
 
 import operator
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple, NoReturn
 
 Compute = Callable[[Sequence[float]], float]  # from the values of the fields
 
@@ -23,6 +26,8 @@ class Inputs:
         is_faithful: False if the rule has noticed that its fields are not floats.
     """
 
+    is_live = False
+
     def __init__(self, values: Sequence[float]) -> None:
         self.values = values
         self.assumptions: list[Assumption] = []
@@ -42,6 +47,37 @@ class Inputs:
         value = compute(self.values)
         self.assumptions.append(Assumption(lambda values: compute(values) == value, True))
         return value
+
+
+class LiveInputs(Inputs):
+    """Fields whose values are on a device, by position. A rule may compute with them, but not look at them."""
+
+    is_live = True
+
+    def __init__(self, names: Mapping[int, str]) -> None:
+        super().__init__(())
+        self.names = names
+
+    def outcome_of(self, test: Callable[[Sequence[float]], object]) -> NoReturn:
+        self.pin(test)  # type: ignore[arg-type]
+
+    def pin(self, compute: Compute) -> NoReturn:
+        read: dict[int, float] = defaultdict(lambda: 0.5)
+        with suppress(ArithmeticError):
+            compute(read)  # type: ignore[arg-type]
+        names = " and ".join(dict.fromkeys(self.names[position] for position in read))
+        raise TypeError(f"it needs the value of {names} on the host, and that was given as an array on a GPU")
+
+
+@dataclass(frozen=True)
+class LiveFlag:
+    """A comparison of live fields. It can be a condition in `where` and in logic, but not in an `if`."""
+
+    inputs: Inputs
+    compute: Compute
+
+    def __bool__(self) -> bool:
+        return self.inputs.outcome_of(self.compute)
 
 
 def _is_operand(value: object) -> bool:
@@ -68,6 +104,8 @@ def _comparison(function: Callable[[float, float], bool]) -> Callable[["Formula"
             self.pinned()  # Python may fall back on comparing identities
             return NotImplemented
         first, second = computation(self), computation(other)
+        if self.inputs.is_live:
+            return LiveFlag(self.inputs, lambda values: function(first(values), second(values)))  # type: ignore[return-value]
         return self.inputs.outcome_of(lambda values: function(first(values), second(values)))
 
     return apply

@@ -7,7 +7,7 @@ from math import e, inf, nan, pi
 from numbers import Integral, Real
 from typing import Any, NamedTuple, NoReturn, Union
 
-from trackopt.backends.ir.formula import Formula
+from trackopt.backends.ir.formula import Formula, LiveFlag
 
 # ("load", array name), ("scalar", position), ("word", integer), or an operation and the positions of earlier nodes.
 Node = tuple[Any, ...]
@@ -254,9 +254,11 @@ class Tracer:
             return self.scalar(value if type(value) is Formula else float(value)).index
         self.refuse(f"it computes with a {type(value).__name__}, which is neither an input nor a number")
 
-    def _bool(self, value: Operand) -> int:
+    def _bool(self, value: Operand | LiveFlag) -> int:
         if type(value) is Symbol and value.kind is bool:
             return value.index
+        if type(value) is LiveFlag:
+            return self.not_equal(Formula(value.inputs, value.compute), 0.0).index
         if type(value) is bool:
             return self.not_equal(float(value), 0.0).index
         self.refuse("it uses a condition that is not a boolean array")
@@ -284,7 +286,7 @@ class Tracer:
         return self._arithmetic("where", a, b, condition=(self._bool(condition),))
 
     def pow(self, a: Operand, b: Operand) -> Symbol:
-        if type(b) is not Symbol and b in (2, 0.5):
+        if type(b) is not Symbol and not (type(b) is Formula and b.inputs.is_live) and b in (2, 0.5):
             return self.square(a) if b == 2 else self.sqrt(a)
         return self._arithmetic("pow", a, b)
 

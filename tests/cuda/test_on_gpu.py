@@ -27,7 +27,7 @@ def test_the_kernel_runs_on_torchs_stream(stride):
 
 
 @needs("torch-cuda")
-def test_the_torch_front_follows_a_model_to_the_gpu_and_refuses_capture():
+def test_the_torch_front_follows_a_model_to_the_gpu_and_by_default_refuses_capture():
     model = torch.nn.Linear(3, 1)
     optimizer = trackopt.torch.AdaTrack(model.parameters())
     for device in ("cpu", "cuda"):
@@ -42,3 +42,33 @@ def test_the_torch_front_follows_a_model_to_the_gpu_and_refuses_capture():
     )
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="CUDA graph"):
         optimizer.step()
+
+
+@needs("torch-cuda")
+@pytest.mark.parametrize(
+    "make", [to.AdamW, lambda lr: to.Guarded(to.Averaged(to.AdamW(lr)), 1.0), to.Muon, to.Adafactor]
+)
+def test_a_whole_training_step_is_captured(make):
+    def run(is_captured):
+        torch.manual_seed(0)
+        model, batch = torch.nn.Linear(64, 64, bias=False, device="cuda"), torch.randn(8, 64, device="cuda")
+        lr = torch.tensor(0.01, device="cuda")
+        optimizer = trackopt.torch.Optimizer(model.parameters(), make(lr), capturable=is_captured)
+
+        def step():
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+
+        with torch.cuda.stream(torch.cuda.Stream()):
+            step()
+        torch.cuda.synchronize()
+        if is_captured:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                step()
+        for _ in range(5):
+            lr *= 0.8
+            graph.replay() if is_captured else step()
+        return model.weight.detach(), optimizer.state[model.weight]["step"].item()
+
+    torch.testing.assert_close(run(True), run(False))

@@ -4,7 +4,6 @@ import ctypes
 import gc
 from collections import Counter
 from functools import partial
-from types import SimpleNamespace
 
 import cupy
 import numpy as np
@@ -14,16 +13,15 @@ import torch
 import trackopt as to
 import trackopt.torch
 from tests.cuda import host
+from tests.cuda.conftest import TORCHS_STREAM
 from tests.cuda.host import runtime
 from tests.support.backend import bits
 from trackopt import _functional
 from trackopt.backends import cuda
 from trackopt.backends.arrays.cupy import CUPY
-from trackopt.backends.arrays.torch import TORCH, TorchAdapter
 from trackopt.backends.cuda import kernels, source
 
 pytestmark = pytest.mark.skipif(not host.is_needed(), reason="a real runtime keeps no log")
-TORCHS_STREAM = 0x7000
 
 
 @pytest.fixture(autouse=True)
@@ -131,29 +129,16 @@ def test_every_compile_comes_before_the_first_write(monkeypatch):
     assert bits(params) != before
 
 
-def test_a_cupy_that_cannot_compile_leaves_torch_on_the_reference(torch_on_cuda, monkeypatch):
+def test_a_cupy_that_cannot_compile_leaves_torch_on_foreach(torch_on_cuda, monkeypatch):
     def fail(*arguments, **options):
         raise OSError("libnvrtc.so.13: cannot open shared object file")
 
     monkeypatch.setattr(cupy, "ElementwiseKernel", fail)
     rule, x = to.SGD(0.5), torch.ones(3)
-    assert rule.backend(x).startswith("reference: CUDA kernels need") and "libnvrtc" in rule.backend(x)
+    assert rule.backend(x) == "foreach"
+    with pytest.raises(ValueError, match=r"CUDA kernels need.*libnvrtc"):
+        rule.init(x, capturable=True)
     assert rule.step_inplace(rule.init(x), x, torch.ones(3))[1].tolist() == [0.5] * 3
-
-
-@pytest.fixture
-def torch_on_cuda(monkeypatch):
-    """CPU tensors pass for those of device 1. It gives the sizes of the blocks that CuPy takes from torch."""
-    taken, empty = [], torch.empty
-
-    def allocate(size, *, device="cpu", **options):
-        taken.extend([size] * (device == "cuda:1"))
-        return empty(size, **options)
-
-    monkeypatch.setattr(TORCH, "layout", lambda array: TorchAdapter.layout(TORCH, array)._replace(gpu=1))
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda gpu: SimpleNamespace(cuda_stream=TORCHS_STREAM))
-    monkeypatch.setattr(torch, "empty", allocate)
-    return taken
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

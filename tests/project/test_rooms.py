@@ -28,7 +28,7 @@ MAY_IMPORT = {
     "_recipe": LANGUAGE,
     "_state": DATA,
     "_engine": (*DATA, "backends"),
-    "_functional": (*DATA, "backends.cpu", "_engine"),
+    "_functional": (*DATA, "backends.cpu", "backends.protocol", "_engine"),
     "_protocol": (*DATA, "_functional"),
     "rules": (*DATA, "_protocol"),
     "mixing": DATA,
@@ -37,7 +37,7 @@ MAY_IMPORT = {
     "_minimize": (*RULES, "_runs", "_linear"),
     "optax": (*RULES, "_engine"),
     "sklearn": (*RULES, "_runs", "_linear", "_minimize"),
-    "torch": (*RULES, "_engine", "mixing"),
+    "torch": (*RULES, "backends.protocol", "_engine", "mixing"),
     "testing": (*RULES, "backends.cpu", "_engine", "torch"),
     "__main__": (*RULES, "testing"),
 }

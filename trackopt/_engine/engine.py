@@ -2,12 +2,14 @@
 
 from array import array
 from collections.abc import Collection, Hashable, Sequence
+from contextlib import nullcontext
 from math import prod
 from typing import NamedTuple
 
 from trackopt._engine import overlap
 from trackopt._engine.backends import addresses_if_planned, compiled_plan_for
 from trackopt._engine.bound import Bound, Record
+from trackopt._engine.capturable import LiveStep, why_not_capturable
 from trackopt._engine.commit import Write, commit
 from trackopt._engine.lowered import lowered_stage
 from trackopt._engine.overlap import Located, WrittenMemory
@@ -15,8 +17,9 @@ from trackopt._engine.run import CompiledPlan, Run
 from trackopt._engine.sparse import Gathered, made_dense, sparse_rows
 from trackopt._recipe.recipe import Number, Route, Stage
 from trackopt._state.codecs import PARAMS
-from trackopt._state.leaves import GRADIENTS, Leaves, check
+from trackopt._state.leaves import GRADIENTS, GRADS, Leaves, check
 from trackopt.backends.arrays import Array
+from trackopt.backends.protocol import DeviceNumbers
 
 
 class Cache:
@@ -40,6 +43,7 @@ class Job(NamedTuple):
 
     Attributes:
         cache: Without one, the job runs on the reference.
+        device: What computes the numbers, if they are on a GPU. All jobs of a step then have the same.
     """
 
     route: Route
@@ -49,6 +53,7 @@ class Job(NamedTuple):
     carried: Sequence[Number]
     cache: Cache | None = None
     idle: Collection[int] = ()
+    device: DeviceNumbers | None = None
 
 
 class Step(NamedTuple):
@@ -62,8 +67,9 @@ class Step(NamedTuple):
 
 def step(jobs: Sequence[Job], inplace: bool, record: Record | None = None, stage: Stage = "step") -> Step:
     """Run a stage of the jobs' recipes. It happens whole or not at all, with the writes that `record` asks for."""
-    taken = prepare(jobs, inplace, stage)
-    commit(taken.writes if record is None else record(taken.runs) + taken.writes)
+    with nullcontext() if jobs[0].device is None else jobs[0].device.context():
+        taken = prepare(jobs, inplace, stage)
+        commit(taken.writes if record is None else record(taken.runs) + taken.writes)
     for job, rows in taken.gathered.items():
         taken.runs[job].columns = rows.merged(taken.runs[job].columns)
     return taken
@@ -71,7 +77,7 @@ def step(jobs: Sequence[Job], inplace: bool, record: Record | None = None, stage
 
 def prepare(jobs: Sequence[Job], inplace: bool, stage: Stage) -> Step:
     """Do all of a stage that can fail."""
-    jobs[0].leaves.adapter.refuse_capture()
+    _refuse_capture(jobs, inplace and stage == "step")
     runs, gathered, dense = [], {}, []
     for place, job in enumerate(jobs):
         run = _begun_if_known(job, inplace, stage)
@@ -96,9 +102,20 @@ def prepare(jobs: Sequence[Job], inplace: bool, stage: Stage) -> Step:
             writes += rows_of_job.writes()
     # Another run brings its arrays as they are, and no shards.
     is_as_given = [own is given and not given.leaves.shards for own, given in zip(dense, jobs, strict=True)]
-    return Step(
-        runs, writes, bound if bound.can_run_again and all(is_as_given) and not needs_copies else None, gathered
-    )
+    can_run_again = bound.can_run_again and all(is_as_given) and not needs_copies and jobs[0].device is None
+    return Step(runs, writes, bound if can_run_again else None, gathered)
+
+
+def _refuse_capture(jobs: Sequence[Job], is_step_in_place: bool) -> None:
+    adapter = jobs[0].leaves.adapter
+    if jobs[0].device is None or not is_step_in_place:
+        adapter.refuse_capture()
+        return
+    for job in jobs:
+        if reason := why_not_capturable(job.route.recipe):
+            adapter.refuse_capture(f"it is a step of {job.route.recipe.name}, and {reason}")
+        if rows := sparse_rows(job.leaves):
+            adapter.refuse_capture(f"{job.leaves.label(GRADS, next(iter(rows)))} is sparse")
 
 
 def _is_on_host(job: Job) -> bool:
@@ -109,6 +126,8 @@ def _is_on_host(job: Job) -> bool:
 def _run_of(job: Job, stage: Stage) -> Run:
     run = Run(job.route, job.leaves.arrays(), job.count, job.lr, job.carried, job.idle)
     run.may_fuse = job.cache is not None
+    if job.device is not None:
+        run.live = LiveStep(run.recipe, job.device)
     run.leaves, run.lowered = job.leaves, lowered_stage(run.recipe, stage, job.leaves.adapter.is_compiling())
     return run
 
@@ -138,6 +157,8 @@ def _begun(job: Job, inplace: bool, stage: Stage) -> Run:
     if job.cache is not None and on_host and (compiled := compiled_plan_for(job.leaves, inplace)) is not None:
         job.cache.compiled = run.compiled = compiled
         run.addresses = array("Q", job.leaves.adapter.addresses(run.arrays)).tobytes()
+    elif job.device is not None:
+        job.leaves.adapter.refuse_capture("no kernel serves these arrays")
     run.begin(job.leaves.adapter, inplace, on_host)
     return run
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from operator import call
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -19,7 +19,16 @@ from trackopt.backends.arrays.recycling import Recycler, Spares
 from trackopt.backends.cpu.reader import AddressReader, reader_of
 from trackopt.backends.ir.signature import Signature
 from trackopt.backends.ir.trace import Program
-from trackopt.backends.protocol import Compiler, Kernel, Launch, SumValues, Task
+from trackopt.backends.protocol import (
+    Compiler,
+    DeviceNumbers,
+    DeviceScalars,
+    Kernel,
+    Launch,
+    ScalarValues,
+    SumValues,
+    Task,
+)
 
 
 class Kernels:
@@ -184,7 +193,12 @@ class _Calls:
             start, wait = _launch(each, run, trace, run.arrays, run.addresses)
             start()
             waits.append(wait)
-        return partial(self._sums, waits)
+        return partial(self._sums, waits) if run.live is None else partial(self._sums_on, run.live.device, waits)
+
+    def _sums_on(self, device: DeviceNumbers, waits: list[Callable[[], SumValues] | None]) -> NamedSums:
+        parts = [(each.rows, wait()) for each, wait in zip(self.calls, waits, strict=True) if wait is not None]
+        is_all = self.is_one_call and len(parts) == 1
+        return self.sum_names, parts[0][1] if is_all else device.joined(parts, self.n_rows, len(self.sum_names))
 
     def _sums(self, waits: list[Callable[[], SumValues] | None]) -> NamedSums:
         if self.is_one_call and waits[0] is not None:
@@ -209,6 +223,10 @@ def _launch(each: _Call, run: Run, trace: Trace | Untraced, arrays: list[Array],
     for frame, name in trace.named[variant]:
         scalars.append(frames[frame][name])
     scalars += trace.constants[variant]
+    if run.live is not None:
+        is_in_place = arrays is run.arrays and bool(trace.programs[variant].stores)
+        on_device = DeviceScalars(scalars, rows, run.skipped if is_in_place and run.skipped is not False else None)
+        return kernel.bind(arrays, addresses, cast(ScalarValues, on_device), idle)
     return kernel.bind(arrays, addresses, _by_tensor(scalars, rows) if run.is_per_tensor else scalars, idle)
 
 

@@ -3,17 +3,14 @@
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
-import numpy as np
-
 from trackopt._engine import sharing
-from trackopt._engine.numbers import Frame, is_flag
-from trackopt._engine.schedule import Scalars, Schedule, Segment, frames_read, lower
+from trackopt._engine.numbers import Frame, kinds_of
+from trackopt._engine.schedule import Scalars, Schedule, Segment, lower
 from trackopt._engine.traces import Storage, Trace, Untraced, trace_scalars, trace_segment
 from trackopt._recipe.recipe import Recipe, Source, Stage
 from trackopt.backends.ir.host import compile_numbers
 
 Derive = Callable[[Frame], Frame]
-_IS_FLAG = {float: False, np.float64: False, bool: True, np.bool_: True}  # for the types that settle it
 
 
 class LoweredStage:
@@ -57,7 +54,7 @@ class LoweredStage:
             self._shared = sharing.variants_of(source.form)
 
     def scalars_trace(self, recipe: Recipe, operation: Scalars, frames: Sequence[Frame]) -> sharing.Found:
-        key = operation, _kinds(operation, frames)
+        key = operation, kinds_of(operation, frames)
         return sharing.find(recipe, key, partial(trace_scalars, operation, frames))
 
     def compile_scalars(self, recipe: Recipe, operation: Scalars, frames: Sequence[Frame]) -> Derive | None:
@@ -76,7 +73,7 @@ class LoweredStage:
         has_plain_numbers: bool = False,
     ) -> Trace | Untraced:
         """`has_plain_numbers` says that the frames have come from compiled operations alone."""
-        key, make = (segment, storage, _kinds(segment, frames)), partial(trace_segment, segment, frames, storage)
+        key, make = (segment, storage, kinds_of(segment, frames)), partial(trace_segment, segment, frames, storage)
         found = self._found.get(key)
         if found is None:
             found = self._found[key] = sharing.find(recipe, key, make)
@@ -94,17 +91,6 @@ class LoweredStage:
 def _function_of(trace: Trace) -> Derive:
     names = tuple([name for _, name in trace.named[0]])
     return compile_numbers(trace.programs[0], names, trace.flags)(*trace.constants[0])
-
-
-def _kinds(operation: Scalars | Segment, frames: Sequence[Frame]) -> Hashable:
-    """Each number that an operation can see, and whether it is a flag."""
-    kinds = []
-    for index in frames_read(operation):
-        frame = frames[index]
-        types = tuple(map(type, frame.values()))
-        flags = map(_IS_FLAG.get, types) if _IS_FLAG.keys() >= {*types} else map(is_flag, frame.values())
-        kinds.append(frozenset(zip(frame, flags, strict=True)))
-    return tuple(kinds)
 
 
 def lowered_stage(recipe: Recipe, stage: Stage = "step", is_compiling: bool = False) -> LoweredStage:

@@ -1,14 +1,14 @@
 """The numbers `k` of a step, and how a `Numbers` pass runs as it is written.
 
-They are on the host and in float64, unless the arrays' library is tracing one of them.
+They are on the host and in float64, unless the arrays' library is tracing one of them, or the step is capturable.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from types import SimpleNamespace
 
 import numpy as np
 
-from trackopt._engine.schedule import Schedule
+from trackopt._engine.schedule import Scalars, Schedule, Segment, frames_read
 from trackopt._recipe.passes import Function, scope, values_of
 from trackopt._recipe.recipe import Number
 from trackopt._state.codecs import phase_after
@@ -17,6 +17,7 @@ from trackopt.backends.arrays.adapter import Differentiable
 from trackopt.backends.ir.host import QUIET
 
 Frame = dict[str, Number]
+_IS_FLAG = {float: False, np.float64: False, bool: True, np.bool_: True}  # for the types that settle it
 
 
 def is_flag(value: object) -> bool:
@@ -30,15 +31,29 @@ def is_set(flag: Number) -> bool:
     return flag if type(flag) is bool else bool(np.any(flag))
 
 
-def first_frames(schedule: Schedule, count: Number, lr: Number, carried: Sequence[Number]) -> list[Frame]:
-    common = {"t": count + 1.0 if type(count) is int else count + 1, "lr": float(lr) if type(lr) is int else lr}
+def kinds_of(operation: Scalars | Segment, frames: Sequence[Frame]) -> Hashable:
+    """Each number that an operation can see, and whether it is a flag."""
+    kinds = []
+    for index in frames_read(operation):
+        frame = frames[index]
+        types = tuple(map(type, frame.values()))
+        flags = map(_IS_FLAG.get, types) if _IS_FLAG.keys() >= {*types} else map(is_flag, frame.values())
+        kinds.append(frozenset(zip(frame, flags, strict=True)))
+    return tuple(kinds)
+
+
+def first_frames(
+    schedule: Schedule, count: Number, lr: Number, carried: Sequence[Number], has_float64: bool = True
+) -> list[Frame]:
+    """A count that a tracer holds stays an integer, since its library may lack float64."""
+    common = {"t": count + 1.0 if has_float64 else count + 1, "lr": float(lr) if type(lr) is int else lr}
     frames = [common] * schedule.n_levels
     for _, own, level, position in schedule.carried_in:
         if frames[level] is common:
             frames[level] = common.copy()
         frames[level][own] = carried[position]
     if schedule.has_phase:
-        whole = count.astype(np.int64) if type(count) is np.ndarray else count
+        whole = count.astype(np.int64, copy=False) if has_float64 and type(count) is not int else count  # type: ignore[union-attr]
         frames.append({"phase": phase_after(whole)})
     return frames
 

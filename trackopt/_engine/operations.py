@@ -7,15 +7,16 @@ import numpy as np
 
 from trackopt._engine import numbers
 from trackopt._engine.backends import addresses_if_planned, compiled_plan_for
+from trackopt._engine.capturable import LiveStep
 from trackopt._engine.commit import commit
 from trackopt._engine.element import NEW
 from trackopt._engine.in_xla import IN_XLA
 from trackopt._engine.numbers import Frame, is_set
 from trackopt._engine.plan import exact_storage
-from trackopt._engine.reference import REFERENCE, ArrayLeaf, as_columns, context_of, on_each_leaf
+from trackopt._engine.reference import REFERENCE, as_columns, context_of, leaf_of, on_each_leaf, written_recipe
 from trackopt._engine.run import CompiledPlan, Executable, NamedSums, Run
 from trackopt._engine.schedule import Map, Reduce, Scalars, Skip, Whole
-from trackopt._engine.traces import Trace, Untraced
+from trackopt._engine.traces import Storage, Trace, Untraced
 from trackopt._recipe.recipe import Number
 from trackopt._state.leaves import GRADIENTS, Columns
 from trackopt.backends.arrays import Array
@@ -40,11 +41,32 @@ def run_scalars(job: int, operation: Scalars, runs: Sequence[Run]) -> None:
         except (ArithmeticError, ValueError):  # NumPy goes on with inf or NaN, as a kernel would
             pass
         run.has_plain_numbers = False
+    if run.live is not None:
+        frames.append(_derived_on_device(run, run.live, operation))
+        return
     function = operation.derive.pass_in(run.recipe).function
     if run.on_host:
         frames.append(numbers.derived_on_host(function, frame))
     else:
         frames.append(numbers.derived_in_library(run.adapter, function, frame))
+
+
+def _derived_on_device(run: Run, live: LiveStep, operation: Scalars) -> Frame:
+    frame, trace = run.frames[operation.derive.frame], _live_trace(run, live, operation, None)
+    if isinstance(trace, Untraced):
+        function = operation.derive.pass_in(live.recipe_for(live.device.adapter)).function
+        return numbers.derived_in_library(live.device.adapter, function, frame)
+    scalars = [*[frame[name] for _, name in trace.named[0]], *trace.constants[0]]
+    return frame | live.device.derived(trace.programs[0], trace.flags, scalars)
+
+
+def _live_trace(
+    run: Run, live: LiveStep, operation: Scalars | Map | Reduce, storage: Storage | None
+) -> Trace | Untraced:
+    trace = live.trace(operation, run.frames, storage)
+    if isinstance(trace, Untraced):
+        run.adapter.refuse_capture(trace.reason)
+    return trace
 
 
 def run_skip(job: int, operation: Skip, runs: Sequence[Run]) -> None:
@@ -55,6 +77,9 @@ def run_skip(job: int, operation: Skip, runs: Sequence[Run]) -> None:
     run.guards.append((operation, run.skipped))
     if not run.on_host:
         flag: Array = frame["skip"]
+        if run.live is not None:
+            flag = run.numbers_adapter.host_scalar(flag, "bool")
+            flag = flag.any() if flag.ndim else flag
         run.skipped = flag if run.skipped is False else flag | run.skipped
     elif frame["skip"] is False and frame["gives_up"] is False:
         pass
@@ -75,7 +100,9 @@ def _executables_for(run: Run, segment: Map | Reduce) -> tuple[Trace | Untraced,
         return trace, (IN_XLA,) if run.may_fuse and run.adapter.name == "jax.numpy" else _ON_REFERENCE
     storage = compiled.plan.storage
     trace = lowered.compiled_segments.get((segment.number, storage)) if run.has_plain_numbers else None
-    if trace is None:
+    if run.live is not None:
+        trace = _live_trace(run, run.live, segment, storage)
+    elif trace is None:
         trace = lowered.segment_trace(run.recipe, segment, run.frames, storage, run.has_plain_numbers)
         if (segment.number, storage) not in lowered.compiled_segments:  # its next trace may have other sums
             run.has_plain_numbers = False
@@ -137,6 +164,8 @@ def run_last_map(job: int, operation: Map, runs: Sequence[Run]) -> None:
     if run.has_new_columns:
         columns = _finished_earlier(run, trace) | columns
     if run.skipped is not False:
+        if not run.inplace:  # the choice reads what the kernels give, which is in new arrays
+            commit(run.launches)
         columns = _unless_skipped(run, columns)
     if not run.inplace:
         run.columns = columns
@@ -257,11 +286,9 @@ def run_whole_on_all(members: Sequence[tuple[int, Whole]], runs: Sequence[Run]) 
     if not pool:
         return
     first, (ref,) = pool[0][0], pool[0][1].passes
-    step, copies = ref.pass_in(first.recipe), pool[0][1].copy
+    step, copies = ref.pass_in(written_recipe(first)), pool[0][1].copy
     with context_of(first, 0):
-        by_run = [
-            [ArrayLeaf(run.recipe, run.leaves, row, whole=True, copies=copies) for row in run.rows] for run, _ in pool
-        ]
+        by_run = [[leaf_of(run, row, whole=True, copies=copies) for row in run.rows] for run, _ in pool]
         leaves, ks = [leaf for own in by_run for leaf in own], []
         for (run, operation), own in zip(pool, by_run, strict=True):
             ks += [leaf.numbers(run.frames, operation.passes[0].frame) for leaf in own]

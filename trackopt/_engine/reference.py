@@ -7,6 +7,7 @@ from math import inf
 
 import numpy as np
 
+from trackopt._engine.capturable import LiveStep
 from trackopt._engine.element import NEW, Element
 from trackopt._engine.numbers import Frame, is_flag
 from trackopt._engine.run import NamedSums, Request, Run
@@ -45,7 +46,7 @@ class Reference:
             run.has_plain_numbers = False
         for row in run.rows:
             with context_of(run, row):
-                leaf = ArrayLeaf(run.recipe, run.leaves, row, whole=is_unknown, copies=is_unknown)
+                leaf = leaf_of(run, row, whole=is_unknown, copies=is_unknown)
                 for name, factors in leaf.run(operation, run.frames).items():
                     found[name, row] = leaf.inner_product(*factors)
         names = list({name: None for name, _ in found})
@@ -66,6 +67,7 @@ def _gathered(run: Run, sums: list[Number]) -> Array:
     adapter = run.adapter
     if any(map(adapter.is_traced, sums)):
         return adapter.xp.stack([adapter.host_scalar(part, adapter.widest()) for part in sums])
+    adapter.refuse_capture("its sums are not in a kernel, and are read by the host")
     return [float(part) for part in sums]
 
 
@@ -77,12 +79,23 @@ def context_of(run: Run, row: int) -> AbstractContextManager[object]:
     return run.adapter.context(run.leaves.columns[PARAMS][row], run.inplace)
 
 
+def written_recipe(run: Run) -> Recipe:
+    """The recipe whose passes run as they are written."""
+    return run.recipe if run.live is None else run.live.recipe_for(run.adapter)
+
+
+def leaf_of(run: Run, row: int, *, whole: bool, copies: bool) -> "ArrayLeaf":
+    leaf = ArrayLeaf(written_recipe(run), run.leaves, row, whole=whole, copies=copies)
+    leaf.live = run.live
+    return leaf
+
+
 def on_each_leaf(run: Run, segment: Segment, whole: bool, copies: bool, flag: Array = True) -> Columns:
     """The results of a segment, on the rows that are not idle and whose `flag` is true."""
     leaves, outputs = run.leaves, {}
     for row in run.rows:
         with context_of(run, row):
-            leaf = ArrayLeaf(run.recipe, leaves, row, whole=whole, copies=copies)
+            leaf = leaf_of(run, row, whole=whole, copies=copies)
             leaf.run_if(number_of_row(flag, row), segment, run.frames)
             outputs[row] = leaf.outputs(segment)
         if not is_last(segment):
@@ -98,6 +111,7 @@ class ArrayLeaf(Element):
     its arguments alone must get `copies`.
     """
 
+    live: LiveStep | None = None
     foreign: Collection[int] = ()  # the ids of other rows' arrays, which a pass over all tensors may hand this one
 
     def __init__(self, recipe: Recipe, leaves: Leaves, row: int, *, whole: bool, copies: bool) -> None:
@@ -140,7 +154,7 @@ class ArrayLeaf(Element):
         return lazy_scope(frames[index], self._number)  # on a GPU each is a launch
 
     def _number(self, value: Number) -> Array:
-        number = number_of_row(value, self.row)
+        number = number_of_row(value if self.live is None else self.live.device.in_library(value), self.row)
         dtype = "bool" if is_flag(number) else self.dtype
         if isinstance(number, (np.generic, np.ndarray)):
             number = number.item()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol
 
+from trackopt._engine.capturable import LiveStep, is_on_a_gpu
 from trackopt._engine.commit import Write
 from trackopt._engine.lowered import LoweredStage
 from trackopt._engine.numbers import Frame, first_frames
@@ -40,6 +41,7 @@ class Run:
     """
 
     may_fuse = True
+    live: LiveStep | None = None  # it is set if the numbers are on the device
     skip_has_chosen: tuple[Array, ...] = ()  # the results for which a kernel has already done `unless_skipped`
 
     # The engine sets these as the step begins.
@@ -47,7 +49,7 @@ class Run:
     inplace: bool
     lowered: LoweredStage
     frames: list[Frame]
-    on_host: bool  # whether no library is tracing a number
+    on_host: bool  # whether no library is tracing a number, and none is on a device
     # Whether the frames hold only Python's floats and booleans, under names that are the same on every step. That is
     # so until an operation has had to run as it is written, or has given vectors.
     has_plain_numbers: bool
@@ -79,9 +81,13 @@ class Run:
     def begin(self, adapter: Adapter, inplace: bool, on_host: bool) -> None:
         """It needs `lowered`, and `compiled` if there is one."""
         self.adapter, self.inplace, self.on_host = adapter, inplace, on_host
-        self.frames = first_frames(self.lowered.schedule, self.count, self.lr, self.carried)
+        has_float64 = on_host or type(self.count) is int
+        if self.live is not None:
+            self.on_host = on_host = False
+            self.lr = self.live.real(self.lr) if is_on_a_gpu(self.lr) else self.lr
+        self.frames = first_frames(self.lowered.schedule, self.count, self.lr, self.carried, has_float64)
         self.is_per_tensor = on_host and type(self.count) is not int
-        self.has_plain_numbers = self.compiled is not None and not self.is_per_tensor
+        self.has_plain_numbers = self.compiled is not None and on_host and not self.is_per_tensor
 
     @property
     def leaves(self) -> Leaves:
@@ -118,24 +124,35 @@ class Run:
     def rows(self) -> list[int]:
         return [row for row in range(len(self.leaves.paths)) if row not in self.idle]
 
+    @property
+    def numbers_adapter(self) -> Adapter:
+        return self.adapter if self.live is None else self.live.device.adapter
+
+    def in_library(self, number: Number) -> Number:
+        """A number in a form that the parameters' library takes."""
+        return number if self.live is None else self.live.device.in_library(number)
+
     def unless_skipped(self, new: Array, old: Array) -> Array:
         """Under a tracer a skip is data, and chooses between an old array and the new one."""
         if self.skipped is False or new is old:
             return new
-        return self.adapter.function("where")(self.adapter.scalar(self.skipped, "bool", old), old, new)
+        return self.adapter.function("where")(self.adapter.scalar(self.in_library(self.skipped), "bool", old), old, new)
 
     def new_count(self) -> Number:
         if type(self.skipped) is bool:
             return self.count + (not self.skipped)
-        return self.count + self.adapter.cast(~self.skipped, "int32")
+        return self.count + self.numbers_adapter.cast(~self.skipped, "int32")
 
     def new_carried(self) -> list[Number]:
         carried, frames = self.lowered.schedule.carried_out, self.frames
         if self.has_plain_numbers and not self.has_stopped:
             return [frames[frame][own] for _, own, frame, _ in carried]
-        numbers = list(self.carried) if self.has_stopped else [self._carried(ref, self.skipped) for ref in carried]
-        for ref, number in self.reports().items():
-            numbers[ref.position] = number
+        numbers, reports = list(self.carried), {ref.position: number for ref, number in self.reports().items()}
+        for ref in carried:
+            if ref.position in reports:
+                numbers[ref.position] = reports[ref.position]
+            elif not self.has_stopped:
+                numbers[ref.position] = self._carried(ref, self.skipped)
         return numbers
 
     def reports(self) -> dict[CarriedRef, Number]:
@@ -148,7 +165,7 @@ class Run:
             raise TypeError(f"{self.recipe.name} carries a number for each tensor; keep that in a slot")
         if skipped is False:
             return new
-        adapter = self.adapter
+        adapter = self.numbers_adapter
         return adapter.function("where")(skipped, *[adapter.host_scalar(n, adapter.widest()) for n in (old, new)])
 
 

@@ -11,6 +11,7 @@ from trackopt._engine import analysis, backends, engine
 from trackopt._engine.commit import Write
 from trackopt._engine.engine import Job
 from trackopt._engine.run import Run
+from trackopt._functional import on_device
 from trackopt._functional.jobs import Jobs, by_label, free_spares_with, jobs_of, new_params, new_slots, stage_cache
 from trackopt._functional.paired import Paired, gradient_trees
 from trackopt._functional.replay import replay_of, replays_of_like_rules
@@ -31,7 +32,7 @@ __all__ = ["Paired", "by_label"]
 _MOST_REPLAYS = 16  # one rule may step several models in turn, as in a GAN
 
 
-def init(routes: Routes, params: Tree, full_grads: Tree, n_batches: int | None) -> State:
+def init(routes: Routes, params: Tree, full_grads: Tree, n_batches: int | None, capturable: bool) -> State:
     if routes.any.restart and full_grads is None:
         raise TypeError(f"{routes.name} starts from a full gradient: call init(params, full_grads)")
     if (n_batches is None) != (routes.any.n_batches is None):
@@ -54,7 +55,12 @@ def init(routes: Routes, params: Tree, full_grads: Tree, n_batches: int | None) 
             columns |= run.columns
         state |= keys.slot_entries(part.paths, columns)
     state = keys.host_entries(leaves.adapter, keys.header(routes) | numbers) | state
-    return state if full_grads is None else refresh(routes, state, params, full_grads)
+    state = state if full_grads is None else refresh(routes, state, params, full_grads)
+    return on_device.moved(routes, state, _stepped_params(routes, params)) if capturable else state
+
+
+def _stepped_params(routes: Routes, params: Tree) -> list[Array]:
+    return [x for part in by_label(routes, leaves_of(params)).values() for x in part.columns[PARAMS]]
 
 
 def step(routes: Routes, state: State, params: Tree, grads: Tree, inplace: bool) -> tuple[State, Tree]:
@@ -87,15 +93,20 @@ def step_from_scratch(
             replays[:] = [replay, *replays[: _MOST_REPLAYS - 1]]
     if inplace:
         return state, params
-    numbers = keys.host_entries(leaves.adapter, taken.numbers_after(runs))
+    if (device := taken.jobs[0].device) is None:
+        numbers = keys.host_entries(leaves.adapter, taken.numbers_after(runs))
+    else:
+        with device.context():
+            numbers = on_device.new_entries(device, taken.numbers_after(runs))
     free_spares_with(numbers["step"], runs)
     return {**taken.state, **numbers, **new_slots(runs)}, new_params(params, leaves, runs)
 
 
 def _record(state: State, taken: Jobs, runs: Sequence[Run]) -> list[Write]:
     stored = taken.state
-    new = keys.host_entries(runs[0].adapter, taken.numbers_after(runs))
-    writes: list[Write] = [partial(adapter_for(stored[key]).write, stored[key], new[key]) for key in new]
+    new = keys.host_entries(runs[0].numbers_adapter, taken.numbers_after(runs))
+    targets = stored if runs[0].live is None else taken.numbers
+    writes: list[Write] = [partial(adapter_for(targets[key]).write, targets[key], new[key]) for key in new]
     if stored is not state:  # its format or its storage has changed
         writes += [partial(state.update, stored), *[partial(state.pop, key, None) for key in state.keys() - stored]]
     return writes
@@ -140,12 +151,18 @@ def _stage(stage: Stage, jobs: list[Job]) -> list[Run]:
     return engine.step(planned, False, stage=stage).runs if jobs else []
 
 
-def adopt(routes: Routes, state: State, params: Tree) -> State:
-    if params is None:
-        return adopted(routes, state)
-    state, _ = states.read(routes, adopted(routes, state), by_label(routes, leaves_of(params)))
-    spent = migrations.spent_differences(state)
-    return {key: array for key, array in state.items() if key not in spent}
+def adopt(routes: Routes, state: State, params: Tree, capturable: bool) -> State:
+    state = adopted(routes, state)
+    if params is not None:
+        state, _ = states.read(routes, state, by_label(routes, leaves_of(params)))
+        spent = migrations.spent_differences(state)
+        state = {key: array for key, array in state.items() if key not in spent}
+    if not capturable:
+        return state
+    slots = [array for key, array in state.items() if not keys.is_host_key(key)]
+    if params is None and not slots:
+        raise TypeError(f"the state of {routes.name} has no array that tells its device, so adopt needs the params")
+    return on_device.moved(routes, state, slots if params is None else _stepped_params(routes, params))
 
 
 def rest(routes: Routes, state: State, params: Tree) -> State:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from trackopt._engine.backends import BACKENDS
 from trackopt._engine.engine import Cache, Job, cache_if_large
 from trackopt._engine.run import Run
+from trackopt._functional import on_device
 from trackopt._recipe.checks import checked_lr
 from trackopt._recipe.recipe import Number, Routes, Stage
 from trackopt._state import keys
@@ -107,7 +108,10 @@ def jobs_of(
 ) -> Jobs:
     """They run kernels only if `inplace` is given."""
     adapter, parts = leaves.adapter, by_label(routes, leaves)
-    state, numbers = states.read(routes, state, parts)
+    device = on_device.numbers_for(state, parts)
+    state, numbers = states.read(routes, state, parts, unread=device is not None)
+    if device is not None:
+        numbers = {key: device.view(number) for key, number in numbers.items()}
     _add_gradients(leaves, list(parts.values()), gradients)
     sizes = [sum([prod(getattr(x, "shape", ())) for x in part.columns[PARAMS]]) for part in parts.values()]
     caches = None
@@ -120,8 +124,13 @@ def jobs_of(
         count_key, carried_keys = keys.count_key(name), [keys.carried_key(route, own) for own in route.recipe.carried]
         labels.append(Label(name, positions[count_key], [positions[key] for key in carried_keys], size))
         count, carried = numbers[count_key], [numbers[key] for key in carried_keys]
-        lr = checked_lr(route.recipe.learning_rate(count, size)) if gradients else 0.0
-        jobs.append(Job(route, part, count, lr, carried, None if caches is None else caches.setdefault(name, Cache())))
+        lr: Number = 0.0
+        if gradients and device is not None:
+            lr = on_device.learning_rate(route.recipe, adapter, count, size)
+        elif gradients:
+            lr = checked_lr(route.recipe.learning_rate(count, size))
+        cache = None if caches is None else caches.setdefault(name, Cache())
+        jobs.append(Job(route, part, count, lr, carried, cache, device=device))
     return Jobs(jobs, labels, state, numbers)
 
 

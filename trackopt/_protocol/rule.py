@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import Field
+from functools import partial
 from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from trackopt._recipe.passes import (
     scope,
 )
 from trackopt._recipe.recipe import (
+    Givens,
     InitialArrays,
     Number,
     Passes,
@@ -35,7 +37,7 @@ from trackopt._recipe.recipe import (
     WhyUnfit,
     own,
 )
-from trackopt._recipe.source import CACHED, Given, Settings, copy_of, fields_of, form_of
+from trackopt._recipe.source import CACHED, GIVEN, Given, Settings, copy_of, fields_of, form_of, given_in
 from trackopt._state.codecs import PARAMS, RESIDUAL
 from trackopt._state.keys import State
 from trackopt._state.leaves import GRADIENTS
@@ -47,7 +49,6 @@ LearningRate = float | Callable[[Number], Number]
 _RESERVED = (PARAMS, RESIDUAL, DIFFERENCE, *GRADIENTS, "format", "step", "scalar", "rule", "query")
 _HOLDING = {"exact": Slot(), "mean": Slot(holds="mean"), "square": Slot(holds="square")}
 _NEED_NO_CARE = {float, bool, int, str}  # in a field whose default has the same type
-_GIVEN = "_given_arrays"
 AT_ANCHOR = own(Update(lambda xp, k, x, g, s: s.anchor))
 
 
@@ -69,15 +70,19 @@ class Rule(Settings):
 
     # Using a rule
 
-    def init(self, params: Tree, full_grads: Tree = None, *, n_batches: int | None = None) -> State:
+    def init(
+        self, params: Tree, full_grads: Tree = None, *, n_batches: int | None = None, capturable: bool = False
+    ) -> State:
         """The state before the first step.
 
         Args:
             params: An array, or dicts, lists, tuples and JAX pytrees of arrays.
             full_grads: The full gradient at `params`, for SARAH, SPIDER and SVRG.
             n_batches: The number of batches in the data, for SAG and SAGA.
+            capturable: Keep the count and the carried numbers on the parameters' CUDA device. `step_inplace` then
+                never waits for the device, and can be captured in a graph.
         """
-        return _functional.init(routes_of(self), params, full_grads, n_batches)
+        return _functional.init(routes_of(self), params, full_grads, n_batches, capturable)
 
     def step(self, state: State, params: Tree, grads: Tree) -> tuple[State, Tree]:
         """The next state and parameters, from a kernel wherever one can serve. The inputs stay as they are."""
@@ -103,16 +108,16 @@ class Rule(Settings):
         """A new state, restarted from the full gradient at `params`."""
         return _functional.refresh(routes_of(self), state, params, full_grads)
 
-    def adopt(self, state: State, params: Tree = None) -> State:
+    def adopt(self, state: State, params: Tree = None, *, capturable: bool = False) -> State:
         """A copy of another rule's or an earlier release's state, for this rule to go on from.
 
         The slots must have the same names. With `params`, the arrays are also converted to this rule's storage,
-        compact or exact, as the next step would do.
+        compact or exact, as the next step would do. `capturable` is as in `init`.
         """
-        return _functional.adopt(routes_of(self), state, params)
+        return _functional.adopt(routes_of(self), state, params, capturable)
 
     def backend(self, params: Tree) -> str:
-        """The path that the elementwise passes take: "llvm", "cuda", or "reference: " and the reason."""
+        """The path that the elementwise passes take: "llvm", "cuda", "foreach", or "reference: " and the reason."""
         return _functional.backend(routes_of(self), params)
 
     # Writing a rule
@@ -293,7 +298,7 @@ class Rule(Settings):
         if value is not given:
             object.__setattr__(self, field.name, value)
         if type(given) is not float and holds_scalar_arrays(given):
-            self.__dict__[_GIVEN] = Given({**given_arrays(self), field.name: given})
+            self.__dict__[GIVEN] = Given({**given_arrays(self), field.name: given})
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != CACHED}
@@ -429,7 +434,7 @@ def _check_pass(name: str, step: Pass) -> None:
 
 def given_arrays(rule: Rule) -> Mapping[str, object]:
     """The numeric fields that were given as torch's or JAX's arrays, which may change or be traced, in that form."""
-    return rule.__dict__.get(_GIVEN, {})
+    return rule.__dict__.get(GIVEN, {})
 
 
 def recipe_of(rule: Rule) -> Recipe:
@@ -438,9 +443,21 @@ def recipe_of(rule: Rule) -> Recipe:
     given = [value for layer in layers(rule) for name, value in given_arrays(layer).items() if name != "lr"]
     form = form_of(rule, floats)
     source = Source(
-        form, floats, bool(given) and is_traced(given), lambda fields: fields.copy_of(rule)._recipe(), kept={}
+        form,
+        floats,
+        is_traced=bool(given) and is_traced(given),
+        remake=lambda fields: fields.copy_of(rule)._recipe(),
+        kept={},
+        given=partial(_givens, rule),
     )
     return rule._recipe()._replace(source=source)
+
+
+def _givens(rule: Rule) -> Givens:
+    *_, innermost = layers(rule)
+    lr = getattr(innermost, "lr", None)
+    has_schedule = callable(lr) or type(innermost).learning_rate is not Rule.learning_rate
+    return Givens(list(given_in(rule, [])), given_arrays(innermost).get("lr"), has_schedule, lr is None)
 
 
 def routes_of(rule: Rule) -> Routes:

@@ -47,7 +47,9 @@ def holds_scalar_arrays(value: Any) -> bool:
 def is_traced(value: Any) -> bool:
     if type(value) in (tuple, list):
         return any(map(is_traced, value))
-    return type(value) not in (float, int, Formula) and is_array(value) and adapter_for(value).is_traced(value)
+    if type(value) is Formula:
+        return value.inputs.is_live
+    return type(value) not in (float, int) and is_array(value) and adapter_for(value).is_traced(value)
 
 
 def is_number(value: object) -> bool:

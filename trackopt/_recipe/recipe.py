@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from trackopt._recipe.passes import Gradient, Pass, Skip
-from trackopt._recipe.source import TracedFields
+from trackopt._recipe.source import GivenArray, TracedFields
 from trackopt.backends.arrays import Array
 
 Shape = tuple[int, ...]
@@ -46,6 +46,20 @@ class Slot(NamedTuple):
     is_all_or_nothing: bool = False
 
 
+class Givens(NamedTuple):
+    """How a rule's numbers were given.
+
+    Attributes:
+        lr: The array that `k.lr` comes from, if it was given as one.
+        has_schedule: Whether `k.lr` is a function of the count.
+    """
+
+    arrays: list[GivenArray]
+    lr: Array | None
+    has_schedule: bool
+    has_default_lr: bool
+
+
 class Source(NamedTuple):
     """The hyperparameters behind a recipe. Recipes of one form differ in their floats alone, and share traces.
 
@@ -53,13 +67,15 @@ class Source(NamedTuple):
         is_traced: Whether an array library is tracing a hyperparameter other than `lr`.
         remake: Gives the recipe of the rule's copy for a trace.
         kept: What the engine has derived from the recipe.
+        given: Lists the hyperparameters that were given as arrays.
     """
 
     form: Hashable
     floats: Sequence[float]
     is_traced: bool
     remake: Callable[[TracedFields], "Recipe"]
-    kept: dict[str, Any]
+    kept: dict[Hashable, Any]
+    given: Callable[[], "Givens"]
 
 
 class Recipe(NamedTuple):

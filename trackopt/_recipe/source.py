@@ -16,6 +16,7 @@ MUTABLE = object()  # in a form, stands for a value that may change or be anythi
 _LONGEST = 32  # a longer tuple is data, such as a covariance
 _IMMUTABLE = {bool, int, str, float, NoneType}
 _FIELDS = "_traced_fields"
+GIVEN = "_given_arrays"  # the attribute in which a rule keeps its `Given`
 
 
 class Settings:
@@ -77,6 +78,34 @@ def form_of(value: Any, floats: list[float]) -> object:
     if kind is Given:
         return kind, *value
     return (kind, value) if issubclass(kind, Enum) else MUTABLE
+
+
+class GivenArray(NamedTuple):
+    """A hyperparameter that was given as an array.
+
+    Attributes:
+        position: That of its value among the floats of `form_of`. None if that is no finite float.
+    """
+
+    name: str
+    array: object
+    position: int | None
+
+
+def given_in(settings: Settings, floats: list[float]) -> Iterator[GivenArray]:
+    """It goes through the fields as `form_of` does, and appends to `floats` likewise."""
+    attributes = _attributes(settings)
+    given: Any = attributes.get(GIVEN, {})
+    for name, value in attributes.items():
+        if isinstance(value, Settings):
+            yield from given_in(value, floats)
+        elif name in given:
+            values, arrays = (value, given[name]) if type(value) is tuple else ((value,), (given[name],))
+            for own, array in zip(values, arrays, strict=False):
+                position = len(floats)
+                yield GivenArray(name, array, position if form_of(own, floats) is float else None)
+        else:
+            form_of(value, floats)
 
 
 def can_change(form: object) -> bool:

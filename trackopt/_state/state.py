@@ -15,11 +15,12 @@ from trackopt._state.tree import first_few
 from trackopt.backends.arrays import Array, adapter_for, is_array
 
 
-def read(routes: Routes, state: Any, parts: Mapping[str, Leaves]) -> tuple[State, dict[str, Any]]:
+def read(routes: Routes, state: Any, parts: Mapping[str, Leaves], unread: bool = False) -> tuple[State, dict[str, Any]]:
     """Give the leaves of each label their columns of the state.
 
     Returns:
         The state, which is a new one if it was stored otherwise than the rule asks, and its counts and carried numbers.
+        Those stay arrays if they are to be `unread`.
     """
     is_named = type(state) is dict and RULE + routes.name in state and "format" in state and "step" in state
     if not is_named and (other := rule_of(state)) not in (None, routes.name):
@@ -42,7 +43,7 @@ def read(routes: Routes, state: Any, parts: Mapping[str, Leaves]) -> tuple[State
         problems += [f"{key!r} is not expected" for key in sorted(set(state) - set(expected), key=str)]
         raise ValueError(f"the state does not fit this {routes.name} and these params: {first_few(problems)}")
     for key in numbers:
-        numbers[key] = number_at(state, key)
+        numbers[key] = number_at(state, key, unread)
     for label, leaves in parts.items():
         for name, own in keys[label].items():
             leaves.columns[name] = leaves.adapter.plain(list(map(state.get, own)))
@@ -106,8 +107,8 @@ def _slot_keys(slots: tuple[str, ...], paths: tuple[str, ...]) -> dict[str, list
 _remembered_slot_keys = lru_cache(maxsize=16)(_slot_keys)
 
 
-def number_at(state: Mapping[str, Array], key: str) -> Any:
-    """A Python number, or the array while its library traces it."""
+def number_at(state: Mapping[str, Array], key: str, unread: bool = False) -> Any:
+    """A Python number, or the array if it is to be `unread` or its library traces it."""
     value, integer = state[key], not key.startswith(SCALAR)
     if not is_array(value) or value.ndim:
         raise TypeError(f"state[{key!r}] must be a 0-d array, not {value!r}")
@@ -115,7 +116,7 @@ def number_at(state: Mapping[str, Array], key: str) -> Any:
     dtype = adapter.dtype_name(value)
     if dtype not in (("int32", "int64") if integer else ("float32", "float64")):
         raise TypeError(f"state[{key!r}] has dtype {dtype}, not {'int64' if integer else 'float64'}")
-    if adapter.is_traced(value):
+    if unread or adapter.is_traced(value):
         return value
     number = int(value) if integer else float(value)
     if integer and number < 0:

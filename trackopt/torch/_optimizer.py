@@ -15,7 +15,6 @@ from trackopt._protocol.rule import Rule
 from trackopt._state import migrations
 from trackopt._state.keys import FORMAT, State
 from trackopt._state.tree import Tree
-from trackopt.backends.arrays.adapter import CAPTURE_REFUSAL
 from trackopt.backends.arrays.torch_internals import (
     GLOBAL_STEP_POST_HOOKS,
     GLOBAL_STEP_PRE_HOOKS,
@@ -27,7 +26,7 @@ from trackopt.torch._groups.group import Group, Options
 from trackopt.torch._groups.registry import Groups
 from trackopt.torch._integrations import callers
 from trackopt.torch._integrations.compiler import uncompiled
-from trackopt.torch._modes import query_point, running_statistics, two_gradients
+from trackopt.torch._modes import on_device, query_point, running_statistics, two_gradients
 from trackopt.torch._modes.closure_passes import Closure, Closures
 from trackopt.torch._modes.in_backward import Block, InBackward
 from trackopt.torch._state import exchange, loading, saving
@@ -38,9 +37,9 @@ Loss = TypeVar("Loss")
 SWITCHES = ("compact", "foreach", "fused", "capturable", "differentiable")
 
 
-def _refuse_switches(options: Options) -> None:
-    if options.get("capturable"):
-        raise ValueError(f"capturable must be False: {CAPTURE_REFUSAL}")
+def _refuse_switches(options: Options, is_capturable: bool) -> None:
+    if options.get("capturable") and not is_capturable:
+        raise ValueError("capturable is set for the whole optimizer, and not for one group")
     if options.get("differentiable"):
         raise ValueError("differentiable must be False; differentiate the rule's functional step instead")
 
@@ -71,7 +70,8 @@ class Optimizer(torch.optim.Optimizer):
         compact: Store the state as `trackopt.Compact` does. A group may set its own.
         foreach: Accepted, and kept in the groups for torch's own classes. It changes nothing here.
         fused: Likewise.
-        capturable: Must be False.
+        capturable: Keep the counts on the CUDA device, so that a step never waits for it and can be captured in a
+            graph. Hyperparameters that are tensors on that device are read by each replay.
         differentiable: Must be False. The functional `step` can be differentiated.
     """
 
@@ -103,18 +103,18 @@ class Optimizer(torch.optim.Optimizer):
             if module is None:
                 module = params
             params = params.named_parameters()
-        self._start(rule, module, group_rules=[])
+        self._start(rule, module, group_rules=[], is_capturable=bool(switches["capturable"]))
         defaults: Options = {}
         for template in reversed(self._groups.templates[0].values()):  # the first label's values win
             defaults |= {key: None if key in derived_per_group else value for key, value in template.defaults.items()}
-        _refuse_switches(switches)
+        _refuse_switches(switches, self._groups.is_capturable)
         self._is_built = False
         super().__init__(params, defaults | switches)
         self._is_built = True
         self._groups.admit(self, first=0)
 
-    def _start(self, rule: Rule, module: torch.nn.Module | None, group_rules: list[Rule]) -> None:
-        self._groups, self._closures = Groups([rule, *group_rules], module), Closures(module)
+    def _start(self, rule: Rule, module: torch.nn.Module | None, group_rules: list[Rule], is_capturable: bool) -> None:
+        self._groups, self._closures = Groups([rule, *group_rules], module, is_capturable), Closures(module)
         self.rule, self.module = rule, module
         self._in_backward = InBackward()
         self._takes_two_gradients = bool(rule.second_gradient)
@@ -129,7 +129,8 @@ class Optimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({key: value for key, value in state.items() if key != "group_rules"})
         if "rule" in state:
-            self._start(state["rule"], state["module"], state.get("group_rules", []))
+            is_capturable = bool(self.defaults.get("capturable"))
+            self._start(state["rule"], state["module"], state.get("group_rules", []), is_capturable)
             for options in self.param_groups:
                 self._upgrade_unpickled(options)
         self._groups.averages.is_in_eval_mode = not self._is_training()
@@ -152,7 +153,7 @@ class Optimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: Options) -> None:
         """Add parameters. Rules that couple all parameters refuse this after their first step."""
         first = len(self.param_groups)
-        _refuse_switches(param_group if isinstance(param_group, dict) else {})
+        _refuse_switches(param_group if isinstance(param_group, dict) else {}, self._groups.is_capturable)
         if self.module is not None and self.param_groups and "param_names" in self.param_groups[0]:
             _name_parameters(param_group, self.module)
         self.param_groups += self._groups.expand(param_group, self.defaults, self.param_groups)
@@ -220,14 +221,15 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
             self._before_stepping()
         self._groups.followed(self.param_groups)
-        OptimizerStep(self._groups, self.state, stepped=self._in_backward.stepped).take()
+        kind = on_device.CapturableStep if self._groups.is_capturable else OptimizerStep
+        kind(self._groups, self.state, stepped=self._in_backward.stepped).take()
         return loss
 
     _step_observed = torch.optim.Optimizer.profile_hook_step(_step)
     _step_uncompiled = torch.compiler.disable(_step_observed)
 
     def backend(self) -> str:
-        """The path that steps take: "llvm", "cuda", or "reference: " and the reason."""
+        """The path that steps take: "llvm", "cuda", "foreach", or "reference: " and the reason."""
         groups = [group for group in self._groups.followed(self.param_groups) if group.members]
         return path_taken([g.recipe for g in groups], [_views.local(p) for group in groups for p in group.members])
 
@@ -296,7 +298,8 @@ class Optimizer(torch.optim.Optimizer):
     def state_dict(self) -> StateDict:
         """The state as tensors and plain values, which `torch.load(weights_only=True)` accepts. It never fails.
 
-        Its tensors are the live ones, as in torch. If the state has codes or an average, it is a snapshot instead.
+        Its tensors are the live ones, as in torch. If the state has codes or an average, or is capturable, it is
+        a snapshot instead.
         """
         self._restart_if_possible()
         self._align_if_possible()
@@ -304,7 +307,9 @@ class Optimizer(torch.optim.Optimizer):
         recipes = {param: template_of(options).recipe for options in self.param_groups for param in options["params"]}
         try:  # torch's method reads `self.state`, so the entries to save stand there for its duration
             of_other_tools = {key: entry for key, entry in live_state.items() if not torch.is_tensor(key)}
-            entries = saving.entries_to_save(live_state, recipes, self._groups.loans)
+            entries = saving.entries_to_save(
+                live_state, recipes, None if self._groups.is_capturable else self._groups.loans
+            )
             self.state = defaultdict(dict, entries | of_other_tools)
             return saving.with_bookkeeping(
                 super().state_dict(), template_of, may_be_loaded_into=callers.is_called_by_distributed_checkpoint
@@ -341,6 +346,8 @@ class Optimizer(torch.optim.Optimizer):
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, state_dict) or state_dict
         state, groups, copies = loading.restored(self.param_groups, self._groups.template_of, state_dict)
+        if self._groups.is_capturable:
+            copies += on_device.keep_live_tensors(self.param_groups, groups)
         swap = partial(self.__setstate__, {"state": defaultdict(dict, state), "param_groups": groups})
         commit([swap, self._groups.loans.forget, self._groups.averages.note_optimizer_load, *copies])
         self._align_if_possible()

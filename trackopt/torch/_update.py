@@ -25,6 +25,7 @@ from trackopt._engine.engine import Job
 from trackopt._engine.lowered import schedule_of
 from trackopt._engine.run import Run
 from trackopt._recipe.recipe import level_of
+from trackopt._state.leaves import Leaves
 from trackopt.backends.arrays import Array
 from trackopt.backends.arrays.torch import TORCH
 from trackopt.torch._groups.group import Group, States
@@ -111,7 +112,7 @@ class OptimizerStep:
         for job, run in enumerate(runs):
             group = self.stepping[job]
             counts = group.counts
-            if counts.names or counts.shared or run.idle or run.is_per_tensor or has_averages:
+            if counts.names or counts.shared or run.idle or run.is_per_tensor or has_averages or group.is_capturable:
                 if run.guards and reports is None:
                     reports = _common_reports(runs)
                 tables[group] = counts.table_after(run, counts.table, reports[job] if reports else {})
@@ -179,17 +180,21 @@ class OptimizerStep:
         return False
 
     def _job(self, group: Group) -> Job:
-        job = None
-        if not (group.needs_reblocking or (group.others and self._has_gradient(group.others))):
-            job = group.job_as_before(self.states, *self._gradients(group))
-        if job is None:
-            wanted = {param for param in group.members if self._has_gradient([param])}
-            self.groups.align_for_step(group, self.states, wanted)
-            gradients, idle = self._gradients(group)
-            job = group.job_on(group.leaves_in(self.states, gradients), idle)
+        job = group.job_on(*self._leaves(group))
         if group.recipe.begin or group.has_differences:
             group.begin(self.states, job.idle)
         return job
+
+    def _leaves(self, group: Group) -> tuple[Leaves, Collection[int]]:
+        """The group's arrays, after its state has been made to fit, and its idle rows."""
+        if not (group.needs_reblocking or (group.others and self._has_gradient(group.others))):
+            gradients, idle = self._gradients(group)
+            if (leaves := group.leaves_as_before(self.states, gradients)) is not None:
+                return leaves, idle
+        wanted = {param for param in group.members if self._has_gradient([param])}
+        self.groups.align_for_step(group, self.states, wanted)
+        gradients, idle = self._gradients(group)
+        return group.leaves_in(self.states, gradients), idle
 
     def _gradients(self, group: Group) -> tuple[list[list[Array]], Collection[int]]:
         """The columns of gradients, and the rows to leave alone. Those get their parameter, to fit the plan."""

@@ -1,6 +1,7 @@
 """Translates PTX into C++ for `machine.hpp`. It knows the instructions that our kernels and CuPy's own need."""
 
 import re
+from functools import cache
 from itertools import count
 
 TYPE = r"[usbf](?:8|16|32|64)|bf16|pred"
@@ -70,6 +71,14 @@ def translate(ptx):
     pieces = re.finditer(r"\s*((?:\.\w+\s+)*\.(?:entry|func)\b[^{;]*[{;]|[{}]|\w+:(?!:)|[^;]*;)", ptx)
     shared_offsets = count(0, 1 << 14)
     return "\n".join(_piece(match[1], shared_offsets) for match in pieces)
+
+
+@cache
+def parameter_sizes(ptx, name):
+    """The bytes of each parameter of one kernel."""
+    declared = re.search(rf"\.entry\s+{name}\s*\((.*?)\)", ptx.decode(), re.S)[1]
+    parameters = re.findall(r"\.[usbf](\d+)[^,\[]*(?:\[(\d+)\])?", declared)
+    return [int(bits) // 8 * int(length or 1) for bits, length in parameters]
 
 
 def _piece(text, shared_offsets):

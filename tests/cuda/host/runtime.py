@@ -10,6 +10,7 @@ import tempfile
 import time
 import traceback
 from collections import deque
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
@@ -23,7 +24,7 @@ MACHINE = (Path(__file__).parent / "machine.hpp").read_text()
 
 
 class Call(NamedTuple):
-    kind: str  # "compile", "allocate", "upload", "download", "copy", "launch" or "wait"
+    kind: str  # "compile", "allocate", "upload", "download", "copy", "launch", "replay" or "wait"
     device: int
     stream: int
     detail: object = None
@@ -36,12 +37,28 @@ _libc = ctypes.CDLL(None)
 _libc.aligned_alloc.restype = ctypes.c_void_p
 _handles = count(4096, 16)
 _objects = {}  # modules, functions and events, by handle
-_capturing = set()
+_capturing = {}  # for each stream that is being captured, the work that it has been given
 _device = 0
 
 
 def _note(kind, stream=0, detail=None):
     log.append(Call(kind, _device, stream, detail))
+    if _capturing and (kind in ("upload", "download", "wait") or (kind == "launch" and stream not in _capturing)):
+        faults.append(f"a capture met a {kind} on stream {stream}")
+
+
+def _queue(stream, work):
+    """Work runs at once, unless its stream is being captured."""
+    if stream in _capturing:
+        _capturing[stream].append(work)
+    else:
+        work()
+
+
+def _replay(graph, stream):
+    _note("replay", stream)
+    for work in _objects[graph]:
+        work()
 
 
 def _handle(thing=None):
@@ -67,11 +84,11 @@ def _copy(target, source, size, direction, stream=None):
     _note({1: "upload", 2: "download"}.get(direction, "copy"), stream or 0, size)
     if stream is None:
         _note("wait")
-    ctypes.memmove(target, source, size)
+    _queue(stream, partial(ctypes.memmove, target, source, size))
 
 
 def _fill(address, value, size, stream=0):
-    ctypes.memset(address, value, size)
+    _queue(stream, partial(ctypes.memset, address, value, size))
 
 
 def _load_module(code):
@@ -84,16 +101,25 @@ def _load_module(code):
             ["g++", *flags, "-xc++", "-", "-o", f"{library}.{os.getpid()}"], input=source, text=True, check=True
         )
         os.replace(f"{library}.{os.getpid()}", library)
-    return _handle((ctypes.PyDLL(library), bool(re.search(rb"(bar|barrier|shfl)\.sync", code)), _device))
+    return _handle((ctypes.PyDLL(library), bool(re.search(rb"(bar|barrier|shfl)\.sync", code)), _device, code))
 
 
 def _launch(function, blocks, _y, _z, width, _height, _depth, _shared, stream, arguments, _extra):
-    library, has_barriers, device, name = _objects[function]
+    library, has_barriers, device, code, name = _objects[function]
     _note("launch", stream, name)
     if device != _device or blocks < 1:
         faults.append(f"{name}, loaded on device {device}, was launched on device {_device} with {blocks} blocks")
-    if library.launch(library[name], blocks, width, ctypes.c_void_p(arguments), has_barriers):
-        faults.append(f"{name} made a misaligned access")
+    # The arguments are copied now, as the driver does.
+    sizes = ptx.parameter_sizes(code, name)
+    given = (ctypes.c_void_p * len(sizes)).from_address(arguments)
+    copies = [ctypes.create_string_buffer(ctypes.string_at(*own)) for own in zip(given, sizes, strict=True)]
+
+    def run():
+        pointers = (ctypes.c_void_p * len(copies))(*map(ctypes.addressof, copies))
+        if library.launch(library[name], blocks, width, pointers, has_barriers):
+            faults.append(f"{name} made a misaligned access")
+
+    _queue(stream, run)
 
 
 def _nothing(*arguments):
@@ -126,10 +152,12 @@ _RUNTIME = {
     "streamSynchronize": lambda stream: _note("wait", stream),
     "eventSynchronize": lambda event: _note("wait"),
     "streamCreateWithPriority": lambda flags, priority: _handle(),
-    "streamBeginCapture": lambda stream, *mode: _capturing.add(stream),
-    "streamEndCapture": lambda stream: _capturing.discard(stream) or _handle(),
+    "streamBeginCapture": lambda stream, *mode: _capturing.update({stream: []}),
+    "streamEndCapture": lambda stream: _handle(_capturing.pop(stream)),
     "streamIsCapturing": lambda stream: int(stream in _capturing),
-    "graphInstantiate": lambda graph: _handle(),
+    "graphInstantiate": lambda graph: _handle(_objects[graph]),
+    "graphLaunch": _replay,
+    "launchHostFunc": lambda *arguments: None,
     "eventCreateWithFlags": lambda flags: _handle(),
     "eventRecord": lambda event, stream: _objects.update({event: time.perf_counter()}),
     "eventElapsedTime": lambda start, end: 1e3 * (_objects[end] - _objects[start]),

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trackopt._engine import engine
+from trackopt._engine.capturable import is_on_a_gpu, why_no_device
 from trackopt._engine.commit import Write
 from trackopt._engine.engine import Cache, Job, cache_if_large
 from trackopt._engine.run import Run
@@ -25,7 +26,7 @@ from trackopt.backends.arrays.torch_devices import has_float64
 from trackopt.torch import _views
 from trackopt.torch._groups.template import Template
 from trackopt.torch._state import entry_state
-from trackopt.torch._state.counts import Counts, NumpyCounts
+from trackopt.torch._state.counts import Counts, DeviceCounts, NumpyCounts
 from trackopt.torch._state.entry_state import Entry, Given
 
 Options = dict[str, Any]
@@ -39,6 +40,12 @@ def _traits(value: object) -> object:
     return isinstance(value, Tensor) and not TORCH.is_sparse(value) and TORCH.traits(value)
 
 
+def _with_ids_of_gpu_tensors(setting: object) -> object:
+    if isinstance(setting, tuple | list):
+        return tuple(map(_with_ids_of_gpu_tensors, setting))
+    return f"tensor {id(setting)}" if is_on_a_gpu(setting) else plain(setting)
+
+
 class Group:
     """Caches about one entry of `param_groups`. Users may change anything, so each is checked before use.
 
@@ -50,7 +57,9 @@ class Group:
 
     recipe: Recipe
 
-    def __init__(self, template: Template, options: Options, number: int) -> None:
+    def __init__(self, template: Template, options: Options, number: int, is_capturable: bool = False) -> None:
+        self.is_capturable = is_capturable
+        self._unread_settings: object = None
         self.template, self.options, self.number = template, options, number
         self.settings: tuple[object, ...] | None = None
         self.listed: list[Tensor] = []
@@ -61,6 +70,7 @@ class Group:
         self.sparse_traits: list[object] = []
         self.stage_caches: dict[Hashable, Cache] = {}
         self._aligned_to: list[object] = []
+        self._devices: set[torch.device] = set()
 
     def lr(self) -> float:
         """It is checked only for a step, since a schedule may leave it out of range at its end."""
@@ -72,16 +82,28 @@ class Group:
         except ValueError:
             return 0.0
 
-    def follow_settings(self) -> bool:
-        """Take up the hyperparameters that schedulers and users have changed. Says whether there were any."""
-        settings = self.template.settings_of(self.options)
+    def follow_settings(self, reads_device: bool = False) -> bool:
+        """Take up the hyperparameters that schedulers and users have changed. Says whether there were any.
+
+        A capturable step reads the tensors on the GPU for itself, so their values count only with `reads_device`.
+        """
+        settings, given = self.template.settings_of(self.options), {}
+        if self.is_capturable:
+            unread = _with_ids_of_gpu_tensors(settings)
+            if unread == self._unread_settings and not reads_device:
+                return False
+            TORCH.refuse_capture("a hyperparameter has changed; take one step before the capture")
+            if self.template.reads_own_lr and is_on_a_gpu(self.options["lr"]):
+                given["lr"] = self.options["lr"]
+            settings = unread, plain(settings)
         if settings == self.settings:
             return False
         settings = plain(settings)  # a list or a tensor could change under us
-        route = self.template.route(settings, {**self.options, "lr": self.lr_or_zero()})
+        route = self.template.route(settings, {**self.options, "lr": self.lr_or_zero(), **given})
         if self.is_aligned and _STORAGE(route.recipe) != _STORAGE(self.recipe):
             self.is_aligned = False
         self.route, self.recipe, self.settings = route, route.recipe, settings
+        self._unread_settings = settings[0] if self.is_capturable else None
         return True
 
     def follow(self) -> bool:
@@ -136,9 +158,18 @@ class Group:
             params.append(param)
         self.slot_keys = {name: keys.get(name, name) for name in self.recipe.slots}
         entries = [states[param] for param in params]
-        kind = Counts if all(map(has_float64, {param.device for param in params})) else NumpyCounts
-        if not (was_aligned and type(self.counts) is kind and self.counts.are_viewed_by(entries)):
+        devices = {param.device for param in params}
+        kind = Counts if all(map(has_float64, devices)) else NumpyCounts
+        if self.is_capturable and params and why_no_device(TORCH, list(map(_views.local, params))) is None:
+            kind = DeviceCounts
+        if not (
+            was_aligned
+            and self._devices == devices
+            and type(self.counts) is kind
+            and self.counts.are_viewed_by(entries)
+        ):
             self.counts: Counts = kind(self.recipe, entries, params)
+        self._devices = devices
         self.stage_caches.clear()
         self.params, self.others, self.paths = params, others, [self.members[param] for param in params]
         found = {key for entry in entries for key in entry}
@@ -216,8 +247,8 @@ class Group:
             arrays += column
         return Run(self.route, arrays, count, self.lr(), carried, idle)
 
-    def job_as_before(self, states: States, gradients: Sequence[list[Tensor]], idle: Collection[int]) -> Job | None:
-        """The job for this group's last kernels, if its state has not changed since."""
+    def leaves_as_before(self, states: States, gradients: Sequence[list[Tensor]]) -> Leaves | None:
+        """The arrays for this group's last kernels, if its state has not changed since."""
         entries = list(map(states.get, self.params))
         if not (self.is_aligned and self.counts.are_viewed_by(entries)):
             return None
@@ -225,7 +256,7 @@ class Group:
             leaves = self.leaves(entries, gradients)
         except (AttributeError, KeyError):  # state is missing
             return None
-        return self.job_on(leaves, idle) if self.cache.fits(leaves, True) or self._is_sparse_as_before(leaves) else None
+        return leaves if self.cache.fits(leaves, True) or self._is_sparse_as_before(leaves) else None
 
     def _is_sparse_as_before(self, leaves: Leaves) -> bool:
         """The plan of a sparse step is for the gathered rows, so it cannot tell whether the state still fits."""

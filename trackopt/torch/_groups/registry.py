@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from trackopt._engine.bound import Bound
+from trackopt._engine.capturable import refusal, why_not_capturable
 from trackopt._protocol.rule import Rule, layers, require_rule
 from trackopt._recipe.recipe import EXTRA_STEPS
 from trackopt._state.keys import SCALAR
@@ -50,7 +51,8 @@ class LastStep(NamedTuple):
 class Groups:
     """Kept beside `param_groups`, which stay plain data: a group names its rule by its place in `rules`."""
 
-    def __init__(self, rules: list[Rule], model: torch.nn.Module | None) -> None:
+    def __init__(self, rules: list[Rule], model: torch.nn.Module | None, is_capturable: bool) -> None:
+        self.is_capturable = is_capturable
         self.averages, self.loans = Averages(model), Loans()
         self.rules: list[Rule] = []
         self.templates: list[dict[str, Template]] = []  # for each rule, by label
@@ -75,12 +77,19 @@ class Groups:
         }
         if self.rules and rule.second_gradient != self.rules[0].second_gradient:
             raise ValueError("no group or checkpoint can change how many gradients the optimizer takes")
+        for template in templates.values() if self.is_capturable else ():
+            reason = "it calls its closure twice" if rule.second_gradient else why_not_capturable(template.recipe)
+            if reason:
+                raise refusal(template.name, reason)
         self.templates[choice:], self.rules[choice:] = [templates], [rule]
         return choice
 
     def template_of(self, options: Options) -> Template:
         templates = self.templates[options.get(CHOICE_KEY, 0)]
         return templates[""] if "" in templates else templates[str(options[ROUTE_KEY])]
+
+    def _group(self, options: Options, number: int) -> Group:
+        return Group(self.template_of(options), options, number, self.is_capturable)
 
     def followed(self, param_groups: list[Options]) -> list[Group]:
         """The groups, brought up to date with whatever the user has changed in `param_groups`."""
@@ -90,7 +99,7 @@ class Groups:
             del groups[len(param_groups) :]
         for number, options in enumerate(param_groups):
             if number == len(groups) or groups[number].options is not options:
-                groups[number : number + 1] = [Group(self.template_of(options), options, number)]
+                groups[number : number + 1] = [self._group(options, number)]
             if "rule" in options and options["rule"] is not self.rules[options.get(CHOICE_KEY, 0)]:
                 raise ValueError("a group's rule is chosen when the group is added, and cannot be changed")
             self._may_hold_stale_state |= groups[number].follow()
@@ -99,6 +108,8 @@ class Groups:
     def aligned(self, param_groups: list[Options], states: States) -> list[Group]:
         """The followed groups, after their state has been made to fit their parameters."""
         for group in self.followed(param_groups):
+            if self.is_capturable:
+                group.follow_settings(reads_device=True)
             self.align(group, states)
         return self.all
 
@@ -144,8 +155,10 @@ class Groups:
             for entry in map(states.get, other.members)
             if entry and "step" in entry
         ]
+        table = group.counts.table.copy()
         for prefix in group.recipe.averages:
-            group.counts.table[1 + group.counts.names.index(prefix + EXTRA_STEPS), rows] = max(counts)
+            table[1 + group.counts.names.index(prefix + EXTRA_STEPS), rows] = max(counts)
+        group.counts.writer(table)()
 
     def expand(self, user_group: Options, defaults: Options, param_groups: list[Options]) -> list[Options]:
         """The groups that a user's group stands for: one for each label of its rule."""
@@ -189,7 +202,7 @@ class Groups:
         param_groups, states = optimizer.param_groups, optimizer.state
         if len(self.all) < first:
             self.followed(param_groups[:first])
-        new = [Group(self.template_of(options), options, first + i) for i, options in enumerate(param_groups[first:])]
+        new = [self._group(options, first + i) for i, options in enumerate(param_groups[first:])]
         for template in dict.fromkeys(group.template for group in new):
             peers = (group for group in self.all[:first] if group.template is template)
             entries = (states.get(param) for group in peers for param in group.options["params"])

@@ -7,7 +7,7 @@ from typing import Any
 
 from trackopt._engine import analysis
 from trackopt._engine.lowered import schedule_of
-from trackopt._protocol.rule import Rule, layers, recipe_of
+from trackopt._protocol.rule import Rule, given_arrays, layers, recipe_of
 from trackopt._recipe.recipe import Route
 from trackopt._recipe.source import copy_of
 from trackopt.rules._amendments import Amended
@@ -21,6 +21,9 @@ class Frozen(Rule):
     """Stands for a label without a rule, whose parameters get no state and no step."""
 
     lr: float = 0.0
+
+
+_NO_LR = object()  # any use of it raises
 
 
 class Template:
@@ -61,7 +64,7 @@ class Template:
             if known == settings:
                 return route
         rule = self.build(options)
-        route = Route(recipe_of(rule if self.reads_own_lr else _with_lr(rule, None)), self.pools)
+        route = Route(recipe_of(rule if self.reads_own_lr else _with_lr(rule, _NO_LR)), self.pools)
         if route.recipe.second_gradient != self.recipe.second_gradient:
             raise ValueError("no group or checkpoint can change how many gradients the optimizer takes")
         self._recent.appendleft((settings, route))
@@ -71,13 +74,13 @@ class Template:
         """Whether the rule may read `self.lr` and not only `k.lr`, so that a new value needs a new recipe."""
         if schedule_of(self.recipe).has_whole_pass:  # no trace shows what that reads
             return True
-        return analysis.reads_mutable_fields(recipe_of(_with_lr(self.build(self.defaults), object())))
+        return analysis.reads_mutable_fields(recipe_of(_with_lr(self.build(self.defaults), _NO_LR)))
 
 
 def _amended(rule: Any, amendments: Mapping[str, Any]) -> Rule:
     """They go round the innermost rule, so that a guard clips the gradient alone."""
     if (inner := rule._wrapped()) is not None:
-        return replace(rule, rule=_amended(inner, amendments))
+        return replace(rule, rule=_amended(inner, amendments), **given_arrays(rule))
     return Amended(rule, **amendments)
 
 

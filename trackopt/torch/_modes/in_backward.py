@@ -40,6 +40,8 @@ def _obstacles(group: Group) -> Iterator[str]:
     is_one_of_several = distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1
     if any(group.shards) or is_one_of_several:
         yield "with several processes a gradient is not yet reduced when it is complete"
+    if group.is_capturable:
+        yield "the optimizer is capturable, and the hooks keep the counts on the host"
     if group.counts.shared:
         yield "the state is in shared memory"
     if any(param.requires_grad for param in group.others):

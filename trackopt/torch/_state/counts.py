@@ -1,7 +1,7 @@
 """The step counts and carried numbers of a group's parameters."""
 
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import starmap
 from operator import attrgetter, call
@@ -15,6 +15,7 @@ from trackopt._engine.run import Run
 from trackopt._recipe.recipe import Number, Recipe
 from trackopt._state.keys import SCALAR
 from trackopt.backends.arrays import Array
+from trackopt.backends.arrays.torch import TORCH
 
 
 def first_values(recipe: Recipe) -> dict[str, float]:
@@ -28,7 +29,7 @@ class Counts:
     until a user replaces one. Those in shared memory stay there, and are read anew for each step.
     """
 
-    address_of = staticmethod(Tensor.data_ptr)
+    address_of: Callable[[Array], int] = staticmethod(Tensor.data_ptr)
 
     def __init__(self, recipe: Recipe, entries: Sequence[dict[str, Array]], params: Sequence[Tensor]) -> None:
         firsts = first_values(recipe)
@@ -113,3 +114,38 @@ class NumpyCounts(Counts):
 
     address_of = staticmethod(attrgetter("ctypes.data"))
     _view = staticmethod(np.asarray)  # type: ignore[assignment]
+
+
+class DeviceCounts(Counts):
+    """For `capturable=True`. The table is on the GPU, where a graph's replays change it, so each look at it waits.
+
+    Attributes:
+        last_seen: The table as it was last read or written by the host.
+    """
+
+    def __init__(self, recipe: Recipe, entries: Sequence[dict[str, Array]], params: Sequence[Tensor]) -> None:
+        TORCH.refuse_capture("the optimizer's state has changed; take one step before the capture")
+        super().__init__(recipe, entries, params)
+
+    def _views_of(self, table: np.ndarray, params: Sequence[Tensor]) -> Sequence[Sequence[Array]]:
+        self.last_seen, self.on_device = table, torch.tensor(table, device=params[0].device)
+        return [row.unbind() for row in self.on_device]
+
+    @property
+    def table(self) -> np.ndarray:
+        TORCH.refuse_capture("it reads the step counts")
+        self.last_seen = self.on_device.numpy(force=True).copy()
+        return self.last_seen
+
+    @property
+    def steps(self) -> np.ndarray:  # type: ignore[override]
+        return self.table[0]
+
+    def writer(self, table: np.ndarray) -> Write:
+        uploaded = torch.tensor(table, device=self.on_device.device)
+
+        def write() -> None:
+            self.on_device.copy_(uploaded)
+            self.last_seen = table
+
+        return write

@@ -110,7 +110,7 @@ def take(group: Group, states: States, state: State, params: Tree) -> None:
         for target, values in zip(targets.columns[name], column, strict=True)
         if values is not None
     ]
-    writes.append(partial(np.copyto, group.counts.table, np.array([[number] for number in numbers.values()], float)))
+    writes.append(group.counts.writer(np.repeat([[float(number)] for number in numbers.values()], len(paths), axis=1)))
     writes += [partial(states[param].pop, migrations.DIFFERENCE, None) for param in group.params]
     if group.recipe.restart:
         writes.append(partial(group.options.update, refreshed=True))

@@ -115,7 +115,7 @@ def merged_options(template: Template, ours: Options, saved: Options) -> Options
     _require_continuable(template, saved)
     options = {key: ours[key] for key in (*template.defaults, *bookkeeping(template), ROUTE_KEY) if key in ours}
     options |= deepcopy({key: v for key, v in saved.items() if key not in (HALF_KEY, STATELESS_KEY, CHOICE_KEY)})
-    for key in ("params", "param_names", CHOICE_KEY, ROUTE_KEY, STATELESS_KEY):
+    for key in ("params", "param_names", "capturable", CHOICE_KEY, ROUTE_KEY, STATELESS_KEY):
         if key in ours:
             options[key] = ours[key]
     options["compact"] = ours.get("compact", False)

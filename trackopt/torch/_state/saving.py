@@ -37,26 +37,37 @@ def is_packed(key: object, recipe: Recipe) -> bool:
     return running_statistics.is_key(key) or key in [SCALAR + name for name in recipe.numbers_of_averages]
 
 
-def entries_to_save(states: States, recipes: Mapping[Tensor, Recipe], loans: Loans) -> dict[Tensor, Entry]:
-    """For each parameter of `recipes`, a copy of its entry. The tensors are all live, or all a snapshot."""
+def entries_to_save(states: States, recipes: Mapping[Tensor, Recipe], loans: Loans | None) -> dict[Tensor, Entry]:
+    """For each parameter of `recipes`, a copy of its entry. The tensors are all live, or all a snapshot.
+
+    Without `loans` they are copied at once, for a state that a graph's replay may write at any time.
+    """
     live = {param: entry for param, entry in states.items() if param in recipes and not _views.is_held_elsewhere(param)}
     saved = {param: _with_values(entry, param) if isinstance(entry, dict) else entry for param, entry in live.items()}
     cells = [(param, key) for param, entry in saved.items() if isinstance(entry, dict) for key in entry]
     has_copies = any(
         saved[param][key] is not live[param][key] or is_packed(key, recipes[param]) for param, key in cells
     )
-    if has_copies:
+    if has_copies or loans is None:
         for param, key in cells:
             if isinstance(saved[param][key], Tensor) and saved[param][key] is live[param][key]:
-                saved[param][key] = loans.lend(live[param], key)
+                saved[param][key] = _copy(live[param], key) if loans is None else loans.lend(live[param], key)
     return saved
+
+
+def _is_number(key: object) -> bool:
+    return key == "step" or str(key).startswith(SCALAR)
+
+
+def _copy(entry: Entry, key: str) -> Tensor:
+    return entry[key].to("cpu", copy=True) if _is_number(key) else entry[key].clone()
 
 
 def _with_values(entry: Entry, param: Tensor) -> Entry:
     """A copy of the entry with values in the place of codes. Altered codes stay, for a load to refuse."""
     new = dict(entry)
     for key, value in entry.items():
-        if isinstance(value, np.ndarray) and (key == "step" or str(key).startswith(SCALAR)):  # see `NumpyCounts`
+        if isinstance(value, np.ndarray) and _is_number(key):  # see `NumpyCounts`
             new[key] = value.item()
         is_decodable = isinstance(key, str) and recode.is_decodable(TORCH, entry, key)
         if is_decodable and not entry_state.has_resized_codes(entry, key):
@@ -99,6 +110,8 @@ def with_bookkeeping(
         _make_options_plain(options, template)
         add_missing_bookkeeping(options, template)
         options[RULE_KEY] = template.name
+        if options.get("capturable"):  # a checkpoint is the same in both modes
+            options["capturable"] = False
         options["compact"] = bool(options.get("compact") or template.recipe.is_compact)
         if torch_names.family(template.name) == "SGD" and options.get("dampening") and not may_be_loaded_into():
             _drop_unstepped(states, options)
