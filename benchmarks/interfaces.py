@@ -17,6 +17,7 @@ import torch
 import trackopt
 import trackopt.optax
 import trackopt.torch
+from benchmarks.gpu_steps import on_foreach
 from benchmarks.papers import _common
 from trackopt._recipe.passes import Scope
 from trackopt.backends.arrays import Array, Namespace
@@ -204,6 +205,11 @@ def rows() -> Iterator[Row]:
         yield Row("Adafactor", load, our_class(trackopt.Adafactor()), *fused, 2)
     for load in large[1:]:
         yield Row("a slot for each row", load, our_class(RowScaled()), *fused, 2)
+    foreach = partial(in_torch, partial(torch.optim.Adam, foreach=True))
+    for load in (*large, "300 odd tensors"):
+        yield Row(
+            "foreach path", load, partial(on_foreach, our_class(trackopt.AdaTrack())), "foreach Adam", foreach, 1.5
+        )
     for function in ("exp", "tanh", "atan2"):
         yield Row(f"a rule with `{function}`", large[2], our_class(WithFunction(function)), *fused, 3)
     ours, theirs = partial(sparse, trackopt.torch.Adam), partial(sparse, torch.optim.SparseAdam)

@@ -12,7 +12,7 @@ import pytest
 import scipy.optimize
 import torch
 
-from benchmarks import features, first_gpu, interfaces, linear, overhead, references, report, test_speed
+from benchmarks import features, first_gpu, gpu_steps, interfaces, linear, overhead, references, report, test_speed
 from benchmarks.papers import _image_data, _image_models, _networks, _problems, bayes, images, race
 from tests.support.backend import values
 from trackopt.testing._libraries import PATHS, probe
@@ -164,6 +164,7 @@ def test_every_contender_of_the_full_benchmark_steps(name):
 
 def test_the_first_gpu_run_goes_on_past_a_failure_and_a_hang(tmp_path, monkeypatch):
     stages = [(1, {"Hangs": ["-c", "while 1: 0"]}), (20, {"Fails": ["-c", "1 / 0"], "Works": ["-c", "print(6 * 7)"]})]
+    stages = [(limit, {name: [sys.executable, *own] for name, own in parts.items()}) for limit, parts in stages]
     monkeypatch.setattr(first_gpu, "stages", lambda on_host: stages)
     assert not first_gpu.main(["--report", str(tmp_path / "report.md")])
     text = (tmp_path / "report.md").read_text()
@@ -172,3 +173,14 @@ def test_the_first_gpu_run_goes_on_past_a_failure_and_a_hang(tmp_path, monkeypat
 
 def test_the_first_gpu_run_cannot_take_ten_minutes():
     assert sum(limit for limit, _ in first_gpu.stages(False)) < 600
+
+
+def test_the_first_gpu_run_names_a_missing_package_at_once(monkeypatch, capsys):
+    monkeypatch.setitem(first_gpu.PACKAGES, "no_such_module", "its-package")
+    monkeypatch.setattr(first_gpu, "stages", None)
+    assert not first_gpu.main([]) and "Install its-package" in capsys.readouterr().out
+
+
+def test_the_steps_for_a_gpu_run_on_the_cpu(capsys):
+    assert gpu_steps.main(["--device=cpu", "--shrink=128", "--rounds=1"])
+    assert "| Adafactor |" in capsys.readouterr().out
