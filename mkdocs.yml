@@ -18,6 +18,7 @@ nav:
       - Wrappers: wrappers.md
       - Less memory: memory.md
       - Two gradients and minimize: two-gradients.md
+      - GPUs and other devices: gpus.md
       - Many processes: distributed.md
       - Writing a rule: writing-a-rule.md
       - Racing rules: race.md
