@@ -11,6 +11,7 @@ from trackopt._minimize.estimate import Constants, estimate_constants
 from trackopt._minimize.minimize import minimize
 from trackopt._protocol.rule import Rule
 from trackopt._protocol.wrapper import Wrapper
+from trackopt._recipe.axes import Axes
 from trackopt._recipe.passes import Gradient, Numbers, Sums, Update, Whole
 from trackopt._recipe.recipe import Slot
 from trackopt._runs.result import Result
@@ -54,6 +55,7 @@ __all__ = [
     "Adan",
     "AutoBayes",
     "Averaged",
+    "Axes",
     "Bayes",
     "Compact",
     "Constants",

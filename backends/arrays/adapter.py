@@ -162,8 +162,34 @@ class Adapter:
     def cast(self, array: Array, dtype: str) -> Array:
         return self.xp.astype(array, self.dtype(dtype), copy=False)
 
-    def product(self, a: Array, b: Array, plus: Array | None = None, beta: float = 1.0, alpha: float = 1.0) -> Array:
-        """`a@b`, or `beta*plus + alpha*a@b`. Half precision is rounded once, at the end."""
+    def stack(self, arrays: Sequence[Array], dtype: str) -> Array:
+        return self.xp.stack([self.cast(array, dtype) for array in arrays])
+
+    def unstack(self, array: Array) -> Sequence[Array]:
+        return [array[index, ...] for index in range(array.shape[0])]
+
+    def norms(self, matrices: Array) -> Array:
+        """The Frobenius norm of each in a stack, with all three axes and in float32 at least."""
+        xp, wide = self.xp, self.cast(matrices, "float32") if self.is_half(matrices) else matrices
+        return Differentiable(self).sqrt(xp.sum(xp.sum(wide * wide, axis=2, keepdims=True), axis=1, keepdims=True))
+
+    def divided(self, array: Array, divisors: Array) -> Array:
+        """In the array's own dtype, though the divisors' may be wider."""
+        return self.cast(self.cast(array, self.dtype_name(divisors)) / divisors, self.dtype_name(array))
+
+    def product(
+        self,
+        a: Array,
+        b: Array,
+        plus: Array | None = None,
+        beta: float = 1.0,
+        alpha: float = 1.0,
+        is_symmetric: bool = False,
+    ) -> Array:
+        """For stacks of matrices `a@b`, or `beta*plus + alpha*a@b`. Half precision is rounded once, at the end.
+
+        If the caller knows that the result `is_symmetric`, only a part of it need be computed.
+        """
         total = self.wide_product(a, b)
         if plus is not None:
             total = beta * self.cast(plus, self.dtype_name(total)) + (total if alpha == 1 else alpha * total)

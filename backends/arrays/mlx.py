@@ -12,11 +12,11 @@ from trackopt.backends.arrays.adapter import Adapter, Array
 _STANDARD = {
     "linalg": SimpleNamespace(
         vector_norm=mx.linalg.norm,
-        diagonal=mx.diagonal,
+        diagonal=partial(mx.diagonal, axis1=-2, axis2=-1),
         eigh=partial(mx.linalg.eigh, stream=mx.cpu),
         qr=partial(mx.linalg.qr, stream=mx.cpu),
     ),
-    "argsort": lambda array, stable=True: mx.argsort(array),
+    "argsort": lambda array, axis=-1, stable=True: mx.argsort(array, axis),
 }
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.cuda import is_initialized as is_cuda_initialized
 
-from trackopt.backends.arrays import recycling, torch_devices, torch_internals
+from trackopt.backends.arrays import recycling, torch_devices, torch_internals, torch_products
 from trackopt.backends.arrays.adapter import (
     CAPTURE_REFUSAL,
     NOT_CAPTURABLE,
@@ -41,21 +41,6 @@ _COMPILABLE = {
     "maximum": lambda a, b: torch.clamp(a, min=b) if isinstance(a, Tensor) else torch.clamp(b, min=a),
     "minimum": lambda a, b: torch.clamp(a, max=b) if isinstance(a, Tensor) else torch.clamp(b, max=a),
 }
-
-
-def _has_reduced_products(a: Tensor) -> bool:
-    """Whether the user lets torch multiply such matrices with less precision than float32, as with TF32."""
-    backend = torch.backends.cuda if a.is_cuda else torch.backends.mkldnn
-    precision = (
-        getattr(getattr(backend, "matmul", None), "fp32_precision", None) or torch.get_float32_matmul_precision()
-    )
-    is_reduced = precision not in ("none", "ieee", "highest")
-    return a.dtype == torch.float32 and is_reduced and torch_devices.has_float64(a.device)
-
-
-def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    """A product in full precision, even if the user allows TF32. That switch is global, so we leave it alone."""
-    return (a.double() @ b.double()).float() if _has_reduced_products(a) else xp.matmul(a, b)
 
 
 def _ask_for_huge_pages(array: Tensor) -> None:
@@ -103,7 +88,7 @@ class TorchAdapter(Adapter):
     def function(self, name: str) -> Any:
         if self.is_compiling():
             return _COMPILABLE[name] if name in _COMPILABLE else getattr(xp, name)
-        return _matmul if name == "matmul" else getattr(xp, name)
+        return torch_products.matmul if name == "matmul" else getattr(xp, name)
 
     def owns(self, array: object) -> bool:
         return isinstance(array, Tensor)
@@ -200,10 +185,39 @@ class TorchAdapter(Adapter):
     def cast(self, array: Array, dtype: str) -> Array:
         return array.to(self.dtype(dtype))
 
-    def product(self, a: Array, b: Array, plus: Array | None = None, beta: float = 1.0, alpha: float = 1.0) -> Array:
-        if a.dtype == torch.float32 and not self.is_compiling() and _has_reduced_products(a):
-            return super().product(a, b, plus, beta, alpha)
-        return torch.mm(a, b) if plus is None else torch.addmm(plus, a, b, beta=beta, alpha=alpha)
+    def stack(self, arrays: Sequence[Array], dtype: str) -> Array:
+        return self.cast(torch.stack(list(arrays)), dtype)
+
+    def unstack(self, array: Array) -> Sequence[Array]:
+        return array.unbind()
+
+    def norms(self, matrices: Array) -> Array:
+        if self.is_traced(matrices):
+            return super().norms(matrices)
+        of_rows = torch.linalg.vector_norm(matrices, dim=2, keepdim=True)  # this needs no array of squares
+        return torch.linalg.vector_norm(
+            of_rows.to(torch.promote_types(of_rows.dtype, torch.float32)), dim=1, keepdim=True
+        )
+
+    def divided(self, array: Array, divisors: Array) -> Array:
+        return array / divisors.to(array.dtype)
+
+    def product(
+        self,
+        a: Array,
+        b: Array,
+        plus: Array | None = None,
+        beta: float = 1.0,
+        alpha: float = 1.0,
+        is_symmetric: bool = False,
+    ) -> Array:
+        if not self.is_compiling():
+            are_numbers_floats = not (self.owns(beta) or self.owns(alpha))
+            if torch_products.has_reduced_precision(a) or torch_products.is_slow_in_half(a) or not are_numbers_floats:
+                return super().product(a, b, plus, beta, alpha)
+            if is_symmetric and torch_products.gains_from_symmetry(a) and not self.why_traced([a, b], inplace=False):
+                return torch_products.symmetric(a, b, plus, beta, alpha)
+        return torch_products.product(a, b, plus, beta, alpha)
 
     def reinterpret(self, array: Array, dtype: str) -> Array:
         return array.detach().view(self.dtype(dtype))

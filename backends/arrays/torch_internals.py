@@ -65,6 +65,12 @@ def version_of(tensor: Tensor) -> int:
 
 # Tensors
 
+
+def onednn_has_bfloat16() -> bool:
+    """Whether torch's library for the CPU multiplies in bfloat16, with the instructions that it may use."""
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 # The foreach operators have no public names.
 foreach_copy = torch._foreach_copy_
 

@@ -51,7 +51,7 @@ _OPERATORS: dict[str, Operator] = {
     "real": lambda a, out: out.copy_(a.view(torch.float32)),
     "whole": _converted,
     "copy": _converted,
-    "position": lambda out: torch.arange(out.numel(), out=out.view(-1)),
+    "position": lambda out: torch.arange(out.numel(), out=out.view(-1), device=out.device),
     "row_max": lambda a, out: torch.amax(a, 1, keepdim=True, out=out),
     "row_sum": lambda a, out: torch.sum(a, 1, keepdim=True, out=out),
     "peak": _peak,

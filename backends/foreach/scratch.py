@@ -112,6 +112,6 @@ class Views:
 
     def find_places(self, ends: Tensor, places_of_pieces: Tensor) -> None:
         """From the row after each piece, and a column of `places` for each."""
-        torch.arange(len(self.row_numbers), out=self.row_numbers)
+        torch.arange(len(self.row_numbers), out=self.row_numbers, device=self.row_numbers.device)
         torch.searchsorted(ends, self.row_numbers, right=True, out_int32=True, out=self.piece_numbers)
         torch.index_select(places_of_pieces, 1, self.piece_numbers, out=self.places)

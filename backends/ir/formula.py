@@ -134,6 +134,9 @@ class Formula:
     def __neg__(self) -> "Formula":
         return self * -1
 
+    def __abs__(self) -> "Formula":
+        return applied(abs, self)  # type: ignore[return-value]
+
     def __bool__(self) -> bool:
         return self.inputs.outcome_of(computation(self))
 

@@ -247,7 +247,9 @@ class Tracer:
     def emit(self, *node: str | int, kind: type = float) -> Symbol:
         return Symbol(self, self._nodes.setdefault(node, len(self._nodes)), kind)
 
-    def _float(self, value: Operand) -> int:
+    def _float(self, value: Operand | LiveFlag) -> int:
+        if type(value) is LiveFlag:
+            value = Formula(value.inputs, value.compute)
         if type(value) is Symbol:
             return self.where(value, 1.0, 0.0).index if value.kind is bool else value.index
         if type(value) is Formula or isinstance(value, Real):

@@ -184,11 +184,48 @@ class ReadsADict(Branching):
         return x - self.table["lr"] * g
 
 
+@dataclass(frozen=True)
+class Derives(Branching):
+    def __post_init__(self):
+        super().__post_init__()
+        object.__setattr__(self, "rest", 1 - self.gain)
+
+    def update(self, xp, k, x, g, s):
+        return x - self.rest * g
+
+
+@dataclass(frozen=True)
+class AsksForTheType(Branching):
+    def update(self, xp, k, x, g, s):
+        return x - (self.gain if isinstance(self.gain, float) else 0.0) * g
+
+
+@dataclass(frozen=True)
+class Nested(to.Rule):
+    lr: float = 0.1
+    gains: tuple = ((1.0, 2.0), 3.0)
+
+    def update(self, xp, k, x, g, s):
+        return x - abs(self.gains[0][1]) * g * (self.gains[1] > 1)
+
+
+def test_arrays_in_nested_tuples_are_live():
+    inner, outer, x, g = cupy.full((), 2.0), cupy.full((), 3.0), cupy.zeros(3), cupy.ones(3)
+    rule = Nested(gains=((1.0, inner), outer))
+    state = rule.init(x, capturable=True)
+    graph = captured(lambda: rule.step_inplace(state, x, g))
+    for numbers in [(2, 3), (-5, 3), (9, 0)]:
+        inner[...], outer[...] = numbers
+        graph.launch()
+    assert x.tolist() == [-7] * 3
+
+
 def test_what_cannot_be_captured_is_refused_by_name():
     cases = {word: catalogue()[name] for name, word in REFUSED.items()}
     cases["function of the count"] = to.SGD(lambda count: 0.1), None
     cases["such as a dict"] = ReadsADict(table={"lr": 0.1}), None
     cases["patience is an array"] = to.Guarded(to.SGD(), patience=cupy.full((), 3)), None
+    cases["computes rest once"] = Derives(gain=cupy.full((), 2.0)), None
     for word, (rule, start) in cases.items():
         with pytest.raises(ValueError, match=word):
             rule.init(on_device(start or drawn(0)), capturable=True)
@@ -196,7 +233,13 @@ def test_what_cannot_be_captured_is_refused_by_name():
     rule, rows = to.SGD(), to.Rows(cupy.asarray([1]), g[:1])
     state, branching = rule.init(x, capturable=True), Branching(gain=cupy.full((), 2.0))
     its_state, on_host, before = branching.init(x, capturable=True), rule.init(x), bits(x)
+    asking = AsksForTheType(gain=cupy.full((), 2.0))
+    with pytest.raises(ValueError, match="asks for the type"):
+        asking.step_inplace(asking.init(x, capturable=True), x, g)
+    large = cupy.ones(2000, np.float32)
+    exact = to.Adam().init(large, capturable=True)
     for word, action in {
+        "converts the state": lambda: to.Compact(to.Adam()).step_inplace(exact, large, large.copy()),
         "is sparse": lambda: rule.step_inplace(state, x, rows),
         "in-place": lambda: rule.step(state, x, g),
         "capturable=True": lambda: rule.step_inplace(on_host, x, g),

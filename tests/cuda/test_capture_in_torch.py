@@ -1,6 +1,7 @@
 """`capturable=True` in the torch classes, on CPU tensors that pass for a GPU's. Only our own launches are recorded."""
 
 import copy
+import pickle
 from collections import Counter
 from contextlib import contextmanager
 
@@ -163,10 +164,62 @@ def test_what_cannot_be_captured_is_refused_by_name():
         capture(optimizer)
     optimizer, _ = started(to.SGD(), True)
     torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+    cycling, _ = started(to.SGD(torch.tensor(0.1), 0.9), True)
+    torch.optim.lr_scheduler.OneCycleLR(cycling, 0.1, 10)
+    cycling.step()
     for refused, word in [
+        (cycling, "cycle_momentum=False"),
         (optimizer, "scheduler"),
         (started(to.Averaged(to.SGD()), True)[0], "first step"),
         (started(to.SGD(), False)[0], "capturable=True"),
     ]:
         with pytest.raises(RuntimeError, match=word):
             capture(refused)
+
+
+def test_groups_that_share_a_tensor_get_their_own_values_from_a_load():
+    def made(lr, capturable):
+        return front.AdamW([{"params": [torch.nn.Parameter(x)]} for x in drawn(0)], lr, capturable=capturable)
+
+    saved, optimizer = made(0.5, False), made(torch.tensor(0.1), True)
+    saved.param_groups[1]["lr"] = 0.25
+    optimizer.load_state_dict(saved.state_dict())
+    assert [group["lr"].item() for group in optimizer.param_groups] == [0.5, 0.25, 0.5]
+
+
+def test_a_load_of_the_model_between_replays_restarts_the_average_then():
+    runs = []
+    for is_captured in (True, False):
+        model = torch.nn.ParameterDict({str(n): x for n, x in enumerate(drawn(0))})
+        params, first = list(model.values()), copy.deepcopy(model.state_dict())
+        for param in params:
+            param.grad = torch.ones_like(param)
+        optimizer = front.Averaged(model, to.SGD(0.1), capturable=is_captured)
+        optimizer.step()
+        graph = capture(optimizer) if is_captured else None
+        for step in range(6):
+            replay(graph) if is_captured else optimizer.step()
+            if step == 1:
+                model.load_state_dict(first)
+        pickle.loads(pickle.dumps(model)).load_state_dict(first)
+        runs.append((optimizer.eval(), params))
+    assert_alike(*runs)
+
+
+def test_a_decay_that_starts_at_zero_and_betas_in_one_tensor_are_live_beside_a_frozen_label():
+    runs = []
+    for capturable in (True, False):
+        decay, betas, params = torch.tensor(0.0), torch.tensor([0.9, 0.99]), list(map(torch.nn.Parameter, drawn(0)))
+        rules = {0: to.AutoBayes(0.1), 1: to.Adam(0.1, betas), 2: None}
+        routed = to.Routed(rules, lambda name, x: SHAPES.index(x.shape))
+        optimizer = front.Optimizer(params, routed, capturable=capturable)
+        optimizer.param_groups[0]["weight_decay"] = decay
+        for step in range(4):
+            for param, gradient in zip(params, drawn(step), strict=True):
+                param.grad = gradient
+            optimizer.step()
+            decay += 0.25
+            betas *= 0.5
+        assert optimizer.param_groups[1]["betas"][0] == 0.9 / 16
+        runs.append((optimizer, params))
+    assert_alike(*runs)

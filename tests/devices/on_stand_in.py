@@ -140,6 +140,12 @@ def test_adafactor_waits_once_and_soap_makes_no_array_for_a_number_that_it_does_
     assert operators_of_a_step(to.SOAP(), [(5, 7 + n) for n in range(20)])["fill_"] == 0
 
 
+def test_another_default_device():
+    rule, x = to.Compact(to.Guarded(to.SGD(1.0, momentum=0.5))), torch.zeros(2000).to(DEVICE)
+    with torch.device("cpu"):
+        assert rule.step_inplace(rule.init(x), x, torch.ones_like(x))[1].tolist() == [-1] * 2000
+
+
 def test_clipping():
     clipped = to.clip_by_global_norm([torch.tensor([3e30, 4e30]).to(DEVICE)], 1.0)
     assert clipped[0].tolist() == pytest.approx([0.6, 0.8])

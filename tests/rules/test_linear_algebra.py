@@ -5,21 +5,22 @@ import numpy as np
 import pytest
 
 from trackopt.rules import _covariance, _linalg
+from trackopt.rules._layouts import Matrices, axes_in_format
 
 
-def test_two_steps_on_the_gram_matrix_are_two_plain_steps():
+def test_several_steps_on_the_gram_matrix_are_plain_steps():
     coefficients, matrix = (3.4445, -4.775, 2.0315), np.random.default_rng(0).normal(size=(3, 12))
     left, values, right = np.linalg.svd(matrix / np.linalg.norm(matrix), full_matrices=False)
     for _ in range(5):
         values = coefficients[0] * values + coefficients[1] * values**3 + coefficients[2] * values**5
     for turn in (np.asarray, np.transpose):
-        found = _linalg.orthogonalised(xp, turn(matrix), coefficients, 5, 1e-7, None)
+        found = _linalg.orthogonalised(xp, turn(matrix)[None], coefficients, 5, 1e-7, 1.0)[0]
         np.testing.assert_allclose(found, turn(left * values @ right), atol=1e-12)
 
 
 def test_where_a_weights_outputs_are():
-    assert _linalg.matrix_shape((2, 3, 5, 7), "channels_first") == (2, 105)
-    assert _linalg.matrix_shape((2, 3, 5, 7), "channels_last") == (30, 7)
+    assert Matrices((2, 3, 5, 7), axes_in_format(4, "channels_first")).sides == (2, 105)
+    assert Matrices((2, 3, 5, 7), axes_in_format(4, "channels_last")).sides == (30, 7)
 
 
 def test_a_basis_is_completed_by_the_rule_and_not_by_rounding():
@@ -29,7 +30,7 @@ def test_a_basis_is_completed_by_the_rule_and_not_by_rounding():
     null, ranks = spanned[:, 2:], np.arange(1.0, 7)
     expected = np.hstack([spanned[:, :2], null @ np.linalg.eigh(null.T * ranks @ null)[1]])
     expected *= np.sign(np.sqrt(ranks) @ expected)
-    np.testing.assert_allclose(_linalg.eigenbasis(xp, gram), expected, atol=1e-6)
+    np.testing.assert_allclose(_linalg.eigenbasis(xp, gram[None])[0], expected, atol=1e-6)
 
 
 def test_a_step_of_power_iteration_is_gram_schmidt_on_the_images():
@@ -40,7 +41,7 @@ def test_a_step_of_power_iteration_is_gram_schmidt_on_the_images():
     for image in (gram @ basis).T[order]:
         rest = image - sum((image @ column) * column for column in columns)
         columns.append(rest / np.linalg.norm(rest))
-    found, found_order = _linalg.improved_basis(xp, gram, basis)
+    (found,), ((found_order,),) = _linalg.improved_basis(xp, gram[None], basis[None])
     np.testing.assert_allclose(found, np.transpose(columns), atol=1e-10)
     assert found_order.tolist() == order.tolist()
 

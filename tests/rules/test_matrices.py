@@ -1,6 +1,5 @@
 """Muon, SOAP and Adafactor on the shapes of real models."""
 
-import textwrap
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -74,14 +73,9 @@ def test_muons_scale_follows_the_outputs():
     assert_same_change(found.T, end_of(to.Muon(), np.zeros((8, 2)), gradients), 0)
 
 
-def test_muon_refuses_a_vector_with_lines_that_work():
-    embeddings = {name: nn.Embedding(5, 4) for name in ("embed_tokens", "tok_emb", "wte", "wpe")}
-    model = nn.ModuleDict({**embeddings, "body": nn.Conv2d(4, 4, 3), "lm_head": nn.Linear(4, 2)})
-    with pytest.raises(ValueError, match=r"Muon cannot step params\['body.bias'\]: it has the shape \(4,\)") as refusal:
-        front.Muon(model.named_parameters())
-    names = {"trackopt": to, "model": model}
-    exec(textwrap.dedent(str(refusal.value).split("\n", 1)[1]), names)
-    assert names["optimizer"].param_groups[0]["param_names"] == ["body.weight"]
+def test_muon_refuses_a_vector_and_says_what_to_do():
+    with pytest.raises(ValueError, match=r"Muon cannot step params\['bias'\]: it has the shape \(4,\).*the model"):
+        front.Muon(nn.Conv2d(4, 4, 3).named_parameters())
     with pytest.raises(ValueError, match=r"cannot step params\['b'\]"):
         to.Guarded(to.Muon()).init({"b": np.ones(3)})
 
@@ -207,7 +201,7 @@ def test_compact_storage(rule):
 @pytest.mark.parametrize(
     ("kind", "options", "message"),
     [
-        (to.Muon, {"adjust_lr_fn": "rms"}, 'adjust_lr_fn must be None, "original" or "match_rms_adamw"'),
+        (to.Muon, {"adjust_lr_fn": "rms"}, 'adjust_lr_fn must be None, "original", "match_rms_adamw" or'),
         (to.Muon, {"ns_coefficients": (1, 2)}, "3 numbers"),
         (to.Muon, {"ns_steps": 100}, "ns_steps must be in"),
         (to.SOAP, {"precondition_frequency": 0}, "precondition_frequency must be"),

@@ -137,3 +137,38 @@ class ReadsItsMean(trackopt.Rule):
     def update(self, xp, k, x, g, s):
         s.m = 0.5 * s.m + g
         return x - k.lr * s.m / xp.sqrt(k.mm + 1)
+
+
+@dataclass(frozen=True)
+class NorMuon(trackopt.Rule):
+    """NorMuon (Li et al., 2025), written from the manual: Muon, with a second moment for each row."""
+
+    lr: float = 0.01
+    betas: tuple = (0.95, 0.95)
+
+    slots = {"m": "mean", "v": Slot(lambda shape: (shape[0], 1))}  # noqa: RUF012
+    scratch = ("u",)
+    seen = []  # noqa: RUF012  # the shape of each stack
+
+    @property
+    def passes(self):
+        whole = Whole(self.normalise, reads=("u", "v"), writes=("u", "v"), stacked=True)
+        return Update(self.accumulate), whole, Update(self.update)
+
+    def accumulate(self, xp, k, x, g, s):
+        s.u = s.m = self.betas[0] * s.m + (1 - self.betas[0]) * g
+        return x
+
+    def normalise(self, xp, k, x, g, s):
+        self.seen.append(tuple(x.shape))
+        u = s.u / (xp.sqrt(xp.sum(s.u * s.u, axis=(1, 2), keepdims=True)) + 1e-7)
+        for _ in range(5):
+            gram = xp.matmul(u, u.mT)
+            u = 3.4445 * u + xp.matmul(-4.775 * gram + 2.0315 * xp.matmul(gram, gram), u)
+        s.v = self.betas[1] * s.v + (1 - self.betas[1]) * xp.mean(u * u, axis=2, keepdims=True)
+        u = u / (xp.sqrt(s.v) + 1e-8)
+        s.u = 0.2 * u / xp.sqrt(xp.mean(u * u, axis=(1, 2), keepdims=True))
+        return x
+
+    def update(self, xp, k, x, g, s):
+        return x - k.lr * s.u

@@ -3,10 +3,12 @@
 import os
 import sys
 import time
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 from itertools import product
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -18,6 +20,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.utils.flop_counter import FlopCounterMode
 
 import trackopt as to
 import trackopt.torch as front
@@ -134,6 +137,40 @@ def mixed_parameters(distribute):
             param.grad = (param.detach() * t).cos()
         optimizer.step()
     return torch.stack([p.full_tensor() if isinstance(p, DTensor) else p for p in params]).detach()
+
+
+EXPERTS = {"axes": lambda name, x: to.Axes(2, 1) if x.ndim == 3 else None}
+SHARED_OUT = {
+    "Muon": to.Muon(0.1, **EXPERTS),
+    "Muon, bfloat16": to.Compact(to.Muon(0.1, ns_dtype="bfloat16", **EXPERTS)),
+    "SOAP": to.SOAP(0.1, precondition_frequency=2, **EXPERTS),
+    "NorMuon": user_rules.NorMuon(),
+}
+
+
+def shared_out(name, distribute=lambda x, how: x):
+    """The weights after some steps, and the arithmetic of the last one's products.
+
+    The shards are uneven, one is empty, and one tensor is cut along its columns.
+    """
+    shapes = [*[(13, 8)] * 4, *[(9, 9)] * 2, (1, 6), (7, 5), *[(6, 5, 4), (6, 4, 5), (1, 3, 2)] * (name != "NorMuon")]
+    placements = [Shard(int(shape == (7, 5))) for shape in shapes]
+
+    def drawn(seed):
+        generator = torch.Generator().manual_seed(seed)
+        whole = [torch.randn(shape, generator=generator, dtype=torch.float64) for shape in shapes]
+        return list(map(distribute, whole, placements))
+
+    params = list(map(nn.Parameter, drawn(0)))
+    optimizer = front.Optimizer(params, SHARED_OUT[name])
+    with mock.patch.object(DTensor, "full_tensor", None):  # nothing is gathered
+        for t in range(4):
+            for param, gradient in zip(params, drawn(1 + t), strict=True):
+                param.grad = gradient
+            with FlopCounterMode(display=False) if t == 3 else nullcontext() as counter:
+                optimizer.step()
+    whole = [(p.full_tensor() if isinstance(p, DTensor) else p).detach().flatten() for p in params]
+    return torch.cat(whole), counter.get_total_flops()
 
 
 def compact(size, wrap=None):
@@ -279,6 +316,8 @@ def engines(rank, size, folder):
     }
     mesh = init_device_mesh("cpu", (size,))
     results["mixed"] = mixed_parameters(lambda x, placement: distribute_tensor(x, mesh, [placement]))
+    for name in SHARED_OUT:
+        results["shared out", name] = shared_out(name, lambda x, how: distribute_tensor(x, mesh, [how]))
     return results | agents(rank, size) | compact_engines(rank, size, folder)
 
 

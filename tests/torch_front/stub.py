@@ -9,13 +9,13 @@ from trackopt.torch import _named
 PATH = Path(_named.__file__).with_suffix(".pyi")
 HEADER = """# Written by `python -m tests.torch_front.stub`, for editors and type checkers.
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Optional
 
 from torch import Tensor
 from torch.nn import Module
 from torch.optim.optimizer import ParamsT
 
-from trackopt import Rule
+from trackopt import Axes, Rule
 from trackopt.torch._optimizer import Optimizer
 
 class Named(Optimizer):
@@ -27,12 +27,18 @@ def spelled(field):
     if field.name == "lr":
         return "float | Tensor" + " | None" * (field.default is None)
     text = inspect.formatannotation(field.type)
-    return text.replace("collections.abc.", "").replace("typing.", "").replace("trackopt._protocol.rule.", "")
+    return (
+        text.replace("collections.abc.", "")
+        .replace("typing.", "")
+        .replace("trackopt._protocol.rule.", "")
+        .replace("trackopt._recipe.axes.", "")
+    )
 
 
 def class_of(kind):
     types = {
         "params": "ParamsT | Module",
+        "rest": "Rule | None",
         "module": "Module | None",
         "compact": "bool",
         "foreach": "bool | None",

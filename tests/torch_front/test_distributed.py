@@ -66,6 +66,16 @@ def test_processes_equal_one(ran, size, engine, name):
             assert_same_change(results[engine, name], alone(name), START, 1e-9)
 
 
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("name", processes.SHARED_OUT)
+def test_each_process_does_its_share_of_the_products(ran, size, name):
+    expected, all_products = processes.shared_out(name)
+    for results in ran(size)[1]:
+        weights, products = results["shared out", name]
+        torch.testing.assert_close(weights, expected, rtol=0, atol=1e-9)
+        assert 0.65 < size * products / all_products < 1.35
+
+
 @pytest.mark.parametrize("name", GUARDED)
 def test_a_guard_clips_and_skips_across_shards(ran, name):
     model = new_model()

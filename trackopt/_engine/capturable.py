@@ -59,6 +59,8 @@ def _obstacle(recipe: Recipe) -> str | None:
     for name, _, position in given.arrays:
         if position is None and name != "lr":
             return f"its {name} is an array on a GPU, and only a finite float can be read from there"
+    if given.derived and given.arrays:
+        return f"it computes {given.derived[0]} once, and {given.arrays[0].name} may change; make it a property"
     if given.has_default_lr and given.arrays:
         return f"its default lr may depend on {given.arrays[0].name}, which is an array on a GPU; give an lr"
     if given.has_schedule:
@@ -113,6 +115,9 @@ class LiveStep:
             else:
                 assert storage is not None
                 kept[key] = sharing.attempt(partial(trace_segment, operation, frames, storage), recipe)
+            if not inputs.is_faithful:
+                del kept[key]
+                raise refusal(self.recipe.name, "it asks for the type of a hyperparameter that is an array on a GPU")
         trace = kept[key]
         if isinstance(trace, Untraced):
             return trace

@@ -7,7 +7,7 @@ from trackopt._engine.numbers import Frame
 from trackopt._engine.schedule import Map, PassRef, Segment, Whole
 from trackopt._recipe.passes import Assign, Factors, Gradient, Grads, Pass, Scope, Sums, scope, values_of
 from trackopt._recipe.recipe import NESTED, Recipe, level_of, without_level
-from trackopt._state.codecs import PARAMS, Codec, Values, Words
+from trackopt._state.codecs import PARAMS, Codec, Values, Words, nearest_bfloat16
 from trackopt._state.leaves import ANCHOR_GRADS, GRADS
 from trackopt.backends.arrays import Array, Namespace
 
@@ -118,7 +118,9 @@ class Element(ABC):
     def results(self, segment: Segment) -> Values:
         """By column: what later passes need, or at the end what is to be stored."""
         if type(segment) is not Map or not segment.is_last:
-            return {NEW + name: self.part(name, value) for name, value in self.changed.items()}
+            values = {name: self.part(name, value) for name, value in self.changed.items()}
+            narrow = self.recipe.narrow_scratch
+            return {NEW + n: nearest_bfloat16(self.words, a) if n in narrow else a for n, a in values.items()}
         if segment.stage in ("point", "at_anchor"):  # they give weights, and leave the state as it is
             stored = self.codec.encode(self.words, {PARAMS: self.part(PARAMS, self.values[PARAMS])}, self.phase)
             return {PARAMS: stored[PARAMS]}

@@ -83,8 +83,8 @@ class _Calls:
     """
 
     def __init__(self, compiler: Compiler, request: Request) -> None:
-        plan, rows, programs, arrays, in_place, is_last, recycles = request
-        self.compiler = compiler
+        plan, rows, trace, arrays, in_place, is_last, recycles = request
+        self.compiler, programs = compiler, trace.programs
         self.plan, self.n_rows, self.sum_names = plan, len(plan.paths), programs[0].sum_names
         variants = {row: plan.storage.codecs.index(plan.codecs[row]) for row in rows}
         rows_storing: dict[str, list[int]] = {}
@@ -99,7 +99,7 @@ class _Calls:
             if in_place:
                 self.stored_at |= {(name, row): plan.places[row][name] for row in own}
             else:
-                self._add_column(name, own, is_last)
+                self._add_column(name, own, is_last, is_narrow=name in trace.narrow)
         self.overwritten = list(self.stored_at.values()) if in_place else []
         self.pick_overwritten = picker(self.overwritten)
         self.makers = self._makers(arrays, recycles)
@@ -114,14 +114,15 @@ class _Calls:
         new_layouts = self.layouts[len(self.plan.layouts) :]
         return [maker_for(arrays[like], new.dtype) for like, new in zip(self.likes, new_layouts, strict=True)]
 
-    def _add_column(self, name: str, rows: list[int], is_last: bool) -> None:
+    def _add_column(self, name: str, rows: list[int], is_last: bool, is_narrow: bool) -> None:
         arrays = slice(len(self.likes), len(self.likes) + len(rows))
         self.new_columns.append(_NewColumn(name, None if len(rows) == self.n_rows else rows, arrays))
         for row in rows:
             self.likes.append(self.plan.places[row][name if is_last else PARAMS])
             like = self.plan.layouts[self.likes[-1]].contiguous()
             self.stored_at[name, row] = len(self.layouts)
-            self.layouts.append(like if is_last else like._replace(dtype=arithmetic_dtype(like.dtype)).contiguous())
+            dtype = "bfloat16" if is_narrow else arithmetic_dtype(like.dtype)
+            self.layouts.append(like if is_last else like._replace(dtype=dtype).contiguous())
 
     def _compiled(self, compiler: Compiler, programs: tuple[Program, ...], variants: dict[int, int]) -> list[_Call]:
         groups: dict[_Kind, dict[int, list[int]]] = {}

@@ -12,6 +12,7 @@ from trackopt._engine.commit import commit
 from trackopt._engine.element import NEW
 from trackopt._engine.in_xla import IN_XLA
 from trackopt._engine.numbers import Frame, is_set
+from trackopt._engine.owners import on_stacks
 from trackopt._engine.plan import exact_storage
 from trackopt._engine.reference import REFERENCE, as_columns, context_of, leaf_of, on_each_leaf, written_recipe
 from trackopt._engine.run import CompiledPlan, Executable, NamedSums, Run
@@ -276,7 +277,10 @@ def run_whole(job: int, operation: Whole, runs: Sequence[Run]) -> None:
     if not run.on_host or is_set(flag):
         compiled = run.compiled
         run.arrays = []  # so that an array is freed as soon as the pass has replaced it
-        columns = on_each_leaf(run, operation, whole=True, copies=operation.copy, flag=flag)
+        if operation.is_declared:
+            columns = on_stacks(run, operation, flag, job)
+        else:
+            columns = on_each_leaf(run, operation, whole=True, copies=operation.copy, flag=flag)
         _go_on_with(run, columns, operation, compiled)
 
 

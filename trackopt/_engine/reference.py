@@ -14,7 +14,7 @@ from trackopt._engine.run import NamedSums, Request, Run
 from trackopt._engine.schedule import Map, Reduce, Segment, is_last
 from trackopt._engine.traces import Trace, Untraced
 from trackopt._recipe.passes import Scope, lazy_scope, scope
-from trackopt._recipe.recipe import Number, Recipe, Shape
+from trackopt._recipe.recipe import Number, Recipe
 from trackopt._state.codecs import PARAMS, Values, arithmetic_dtype, codec_of, is_channels_last, unused_slots
 from trackopt._state.leaves import GRADIENTS, Columns, Leaves
 from trackopt.backends.arrays import Adapter, Array, is_array
@@ -85,9 +85,7 @@ def written_recipe(run: Run) -> Recipe:
 
 
 def leaf_of(run: Run, row: int, *, whole: bool, copies: bool) -> "ArrayLeaf":
-    leaf = ArrayLeaf(written_recipe(run), run.leaves, row, whole=whole, copies=copies)
-    leaf.live = run.live
-    return leaf
+    return ArrayLeaf(written_recipe(run), run.leaves, row, whole=whole, copies=copies, live=run.live)
 
 
 def on_each_leaf(run: Run, segment: Segment, whole: bool, copies: bool, flag: Array = True) -> Columns:
@@ -111,10 +109,11 @@ class ArrayLeaf(Element):
     its arguments alone must get `copies`.
     """
 
-    live: LiveStep | None = None
     foreign: Collection[int] = ()  # the ids of other rows' arrays, which a pass over all tensors may hand this one
 
-    def __init__(self, recipe: Recipe, leaves: Leaves, row: int, *, whole: bool, copies: bool) -> None:
+    def __init__(
+        self, recipe: Recipe, leaves: Leaves, row: int, *, whole: bool, copies: bool, live: LiveStep | None = None
+    ) -> None:
         adapter = self.adapter = leaves.adapter
         given = {name: column[row] for name, column in leaves.columns.items() if column[row] is not None}
         self.recipe, self.row, self.like, self.lends_copies = recipe, row, given[PARAMS], copies
@@ -124,7 +123,10 @@ class ArrayLeaf(Element):
         self.params_dtype = adapter.dtype_name(self.like)
         self.dtype = arithmetic_dtype(self.params_dtype)
         shapes = {name: tuple(array.shape) for name, array in given.items()}
-        self.xp, self.words = _Namespace(self), Words(adapter, self.dtype, is_channels_last(shapes))
+        self.own_shapes = shapes
+        self.axes = leaves.axes(recipe, row) if whole else None
+        self._numbers = Numbers(live, adapter, self.dtype, self.like)
+        self.xp, self.words = self._numbers.xp, Words(adapter, self.dtype, is_channels_last(shapes))
         self.stored_as = {name: adapter.dtype_name(array) for name, array in given.items()}
         columns = {n: adapter.cast(a, "int32" if self.stored_as[n] in CODES else self.dtype) for n, a in given.items()}
         self.inputs = [*given.values(), *columns.values()]
@@ -149,29 +151,17 @@ class ArrayLeaf(Element):
 
     def numbers(self, frames: Sequence[Frame], index: int) -> Scope:
         """This leaf's, as 0-d arrays, so that the arithmetic on them is a kernel's."""
+        frame = frames[index] if self.axes is None else {**frames[index], "axes": self.axes}
         if self.adapter.is_compiling():
-            return scope({name: self._number(value) for name, value in frames[index].items()})
-        return lazy_scope(frames[index], self._number)  # on a GPU each is a launch
-
-    def _number(self, value: Number) -> Array:
-        number = number_of_row(value if self.live is None else self.live.device.in_library(value), self.row)
-        dtype = "bool" if is_flag(number) else self.dtype
-        if isinstance(number, (np.generic, np.ndarray)):
-            number = number.item()
-        if type(number) is float and dtype == "float32" and abs(number) > _LARGEST_FLOAT32:
-            number *= inf  # a sum may be beyond float32, which only matters if it is used
-        is_number = isinstance(number, (int, float)) or is_array(number)
-        return self.adapter.scalar(number, dtype, self.like) if is_number else number
+            return scope({name: self._numbers.of_row(value, self.row) for name, value in frame.items()})
+        return lazy_scope(frame, partial(self._numbers.of_row, row=self.row))  # on a GPU each is a launch
 
     def lend(self, name: str) -> Array:
         return self.adapter.copy(self.values[name]) if self.lends_copies else self.values[name]
 
     def fitted(self, name: str, value: object) -> Array:
-        own_shape = self._own_shape(name)
-        shape = tuple(own_shape(self.shape)) if own_shape else self.shape
-        value = self._array(value, self.dtype)
-        if value.ndim and (found := self.adapter.device(value)) != (wanted := self.adapter.device(self.like)):
-            raise ValueError(f"{self.recipe.name} gave {name} on {found}, but its parameter is on {wanted}")
+        shape = self.own_shapes[name] if self._own_shape(name) else self.shape
+        value = self._numbers.as_array(value, self.dtype, f"{self.recipe.name} gave {name}")
         if tuple(value.shape) == shape:
             return value
         if name in self.recipe.scratch and value.ndim in (0, len(shape)):
@@ -186,7 +176,8 @@ class ArrayLeaf(Element):
         """The results, as arrays of their columns' dtypes. Those that outlive the step share no memory."""
         adapter, taken, outputs = self.adapter, list(self.inputs), {}
         for name, value in self.results(segment).items():
-            value = adapter.cast(value, self.stored_as[name] if is_last(segment) else self.dtype)
+            held_as = "bfloat16" if name.removeprefix(NEW) in self.recipe.narrow_scratch else self.dtype
+            value = adapter.cast(value, self.stored_as[name] if is_last(segment) else held_as)
             is_at_hand = any(value is other for other in (*self.inputs, *self.broadcast.values()))
             if is_at_hand and name.startswith(NEW) and name.removeprefix(NEW) not in self.recipe.slots:
                 outputs[name] = value  # later passes read each element of it before they write that element
@@ -199,24 +190,51 @@ class ArrayLeaf(Element):
 
     def inner_product(self, a: Number, b: Number) -> Array:
         xp, widest = self.adapter.xp, self.adapter.widest(self.like)
-        return xp.sum(self.part(PARAMS, xp.broadcast_to(self._array(a, widest) * self._array(b, widest), self.shape)))
+        wide_a, wide_b = (self._numbers.as_array(own, widest, f"{self.recipe.name} gave a factor") for own in (a, b))
+        return xp.sum(self.part(PARAMS, xp.broadcast_to(wide_a * wide_b, self.shape)))
 
-    def _own_shape(self, name: str) -> Callable[[Shape], Sequence[int]] | None:
+    def _own_shape(self, name: str) -> Callable[..., Sequence[int]] | None:
         slot = self.recipe.slots.get(name.removeprefix(NEW))
         return None if slot is None else slot.shape
 
     def part(self, name: str, value: Array) -> Array:
         return value if self.shard is None or self._own_shape(name) else self.shard.part(value)
 
-    def _array(self, value: Number, dtype: str) -> Array:
+
+class Numbers:
+    """Turns numbers into arrays beside one parameter, `like`, whose arithmetic has `dtype`."""
+
+    def __init__(self, live: LiveStep | None, adapter: Adapter, dtype: str, like: Array) -> None:
+        self.live, self.adapter, self.dtype, self.like = live, adapter, dtype, like
+        self.xp = _Namespace(adapter, dtype, like)
+
+    def of_row(self, value: Number, row: int) -> Array:
+        number = number_of_row(value if self.live is None else self.live.device.in_library(value), row)
+        dtype = "bool" if is_flag(number) else self.dtype
+        if isinstance(number, (np.generic, np.ndarray)):
+            number = number.item()
+        if type(number) is float and dtype == "float32" and abs(number) > _LARGEST_FLOAT32:
+            number *= inf  # a sum may be beyond float32, which only matters if it is used
+        is_number = isinstance(number, (int, float)) or is_array(number)
+        return self.adapter.scalar(number, dtype, self.like) if is_number else number
+
+    def as_array(self, value: Number, dtype: str, subject: str) -> Array:
+        """What a pass has computed. `subject` starts the message if that is on another device."""
         adapter = self.adapter
-        return adapter.cast(value, dtype) if adapter.owns(value) else adapter.scalar(value, dtype, self.like)
+        if not adapter.owns(value):
+            return adapter.scalar(value, dtype, self.like)
+        array: Array = value
+        if array.ndim and adapter.device(array) != adapter.device(self.like):
+            raise ValueError(
+                f"{subject} on {adapter.device(array)}, but its parameter is on {adapter.device(self.like)}"
+            )
+        return adapter.cast(array, dtype)
 
 
 class _Namespace(Differentiable):
-    def __init__(self, leaf: ArrayLeaf) -> None:
-        super().__init__(leaf.adapter)
-        self._dtype, self._like = leaf.dtype, leaf.like
+    def __init__(self, adapter: Adapter, dtype: str, like: Array) -> None:
+        super().__init__(adapter)
+        self._dtype, self._like = dtype, like
 
     def where(self, condition: Array, a: Number, b: Number) -> Array:
         """Two floats give the arithmetic dtype, as in a kernel, and not the library's default."""
@@ -236,6 +254,8 @@ def as_columns(recipe: Recipe, leaves: Leaves, outputs: Mapping[int, Values]) ->
         dtype = arithmetic_dtype(adapter.dtype_name(x))
         if index not in outputs:  # it is never read, and need only fit the last plan
             return leaves.columns[own][index] if own in recipe.slots else adapter.empty_like(x, dtype)
+        if own in recipe.slots and adapter.dtype_name(leaves.columns[own][index]) == dtype:
+            return leaves.columns[own][index]
         with adapter.context(x):
             values = ArrayLeaf(recipe, leaves, index, whole=False, copies=False).values
         return values[own] if own in values else adapter.zeros_like(x, dtype)

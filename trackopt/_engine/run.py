@@ -184,7 +184,7 @@ class Request(NamedTuple):
 
     Attributes:
         rows: Those that the back end serves.
-        programs: One for each of the plan's codecs.
+        trace: It has a program for each of the plan's codecs.
         arrays: Some that fit the plan. They must not be kept.
         in_place: Whether the results overwrite the arrays of their columns. Otherwise they are new arrays.
         is_last: Whether they are the step's results, and not values for a later operation.
@@ -193,7 +193,7 @@ class Request(NamedTuple):
 
     plan: Plan
     rows: list[int]
-    programs: tuple[Program, ...]
+    trace: Trace
     arrays: list[Array]
     in_place: bool
     is_last: bool
@@ -232,7 +232,7 @@ class CompiledPlan:
         in_place = self.inplace and gives_results
         recycles = gives_results and type(segment) is Map and segment.stage == "step"
         executables = [
-            backend.compile(Request(self.plan, rows, trace.programs, arrays, in_place, gives_results, recycles))
+            backend.compile(Request(self.plan, rows, trace, arrays, in_place, gives_results, recycles))
             for backend, rows in self.backends
         ]
         self.executables[trace.programs] = executables

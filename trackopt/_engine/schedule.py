@@ -81,6 +81,13 @@ class Whole(NamedTuple):
     over: Over
     copy: bool
     when: str | None
+    reads: tuple[str, ...] | None
+    writes: tuple[str, ...] | None
+    stacked: bool
+
+    @property
+    def is_declared(self) -> bool:
+        return self.stacked or self.reads is not None or self.writes is not None
 
 
 class Skip(NamedTuple):

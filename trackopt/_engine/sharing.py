@@ -36,7 +36,7 @@ class Variant(NamedTuple):
 
     def at(self, floats: Sequence[float]) -> Trace | None:
         """The trace for these floats, if it serves them."""
-        programs, named, _, flags, shaped = self.trace
+        programs, named, _, flags, shaped, narrow = self.trace
         try:
             for test, outcome in self.assumptions:
                 if bool(test(floats)) is not outcome:
@@ -44,7 +44,7 @@ class Variant(NamedTuple):
             constants = tuple([[float(compute(floats)) for compute in own] for own in self.constants])
         except (ArithmeticError, TypeError, ValueError):  # the rule itself may catch that, or take another branch
             return None
-        return Trace(programs, named, constants, flags, shaped)
+        return Trace(programs, named, constants, flags, shaped, narrow)
 
 
 class Found(NamedTuple):

@@ -37,6 +37,7 @@ class Trace(NamedTuple):
         constants: For each program, the values of its other scalars.
         flags: The derived numbers that are booleans.
         shaped: The loaded and stored columns that have shapes of their own.
+        narrow: The columns that it stores for a later operation in bfloat16.
     """
 
     programs: tuple[Program, ...]
@@ -44,6 +45,7 @@ class Trace(NamedTuple):
     constants: tuple[list[float], ...]
     flags: frozenset[str] = frozenset()
     shaped: frozenset[str] = frozenset()
+    narrow: frozenset[str] = frozenset()
 
 
 class Untraced(NamedTuple):
@@ -96,7 +98,8 @@ def trace_segment(segment: Segment, frames: Sequence[Frame], storage: Storage, r
         _require_elementwise(recipe, finished[-1].program)
     programs, named, constants = zip(*finished, strict=True)
     used = {name for program in programs for name in (*program.loads, *dict(program.stores))}
-    return Trace(programs, named, constants, shaped=frozenset(name for name in used if _has_own_shape(recipe, name)))
+    shaped = frozenset(name for name in used if _has_own_shape(recipe, name))
+    return Trace(programs, named, constants, shaped=shaped, narrow=frozenset(NEW + n for n in recipe.narrow_scratch))
 
 
 def _has_own_shape(recipe: Recipe, column: str) -> bool:

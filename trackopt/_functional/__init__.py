@@ -85,6 +85,8 @@ def step_from_scratch(
     taken = jobs_of(routes, state, leaves, gradient_trees(routes, grads), inplace if fuse else None)
     if not taken.jobs:
         return state, params
+    if taken.state is not state:
+        leaves.adapter.refuse_capture("it converts the state's storage; first call rule.adopt(state, params, ...)")
     if inplace:
         _check_writable(state, params, leaves, taken)
     runs, _, bound, _ = engine.step(taken.jobs, inplace, partial(_record, state, taken) if inplace else None)

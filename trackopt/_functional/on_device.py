@@ -40,7 +40,7 @@ def numbers_for(state: State, parts: Mapping[str, Leaves]) -> DeviceNumbers | No
 
 
 def learning_rate(recipe: Recipe, adapter: Adapter, count: Array, size: int) -> Number:
-    _, lr, has_schedule, _ = capturable.givens_of(recipe)
+    _, lr, has_schedule, *_ = capturable.givens_of(recipe)
     if has_schedule:
         adapter.refuse_capture("its lr is a function of the count")
     return checked_lr(recipe.learning_rate(int(count) if has_schedule else 0, size)) if lr is None else lr

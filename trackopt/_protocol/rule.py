@@ -8,6 +8,7 @@ from typing import ClassVar, Literal, NamedTuple
 import numpy as np
 
 from trackopt import _functional
+from trackopt._recipe.axes import Axes
 from trackopt._recipe.checks import checked_lr, holds_scalar_arrays, is_traced, plain
 from trackopt._recipe.passes import (
     Assign,
@@ -24,6 +25,7 @@ from trackopt._recipe.passes import (
     scope,
 )
 from trackopt._recipe.recipe import (
+    AxesOf,
     Givens,
     InitialArrays,
     Number,
@@ -43,7 +45,7 @@ from trackopt._state.keys import State
 from trackopt._state.leaves import GRADIENTS
 from trackopt._state.migrations import DIFFERENCE
 from trackopt._state.tree import Tree
-from trackopt.backends.arrays import Array, Namespace
+from trackopt.backends.arrays import Array, Namespace, is_array
 
 LearningRate = float | Callable[[Number], Number]
 _RESERVED = (PARAMS, RESIDUAL, DIFFERENCE, *GRADIENTS, "format", "step", "scalar", "rule", "query")
@@ -128,10 +130,11 @@ class Rule(Settings):
         return ()
 
     @property
-    def scratch(self) -> Sequence[str]:
+    def scratch(self) -> Sequence[str] | Mapping[str, str | None]:
         """Names in `s` for arrays, shaped like `x`, that one pass hands to a later one. They are not stored.
 
-        A `Whole` pass may give one with axes of length 1, which is broadcast and takes no more memory.
+        A `Whole` pass may give one with axes of length 1, which is broadcast and takes no more memory. In a dict, the
+        value "bfloat16" holds an array in that dtype, and None in that of the state.
         """
         return ()
 
@@ -207,6 +210,13 @@ class Rule(Settings):
 
     def why_unfit(self, x: Array) -> str | None:
         """Why the rule cannot step a parameter of this shape or dtype. It is asked before any state is made."""
+        return None
+
+    def axes_of(self, path: str, x: Array) -> Axes | None:
+        """Define it if `Whole` passes need a parameter's axes, which they then find as `k.axes`.
+
+        It may look at the shape and dtype of `x`, and raise `ValueError` to refuse it.
+        """
         return None
 
     def begin(self, xp: Namespace, x: Array, s: Scope) -> None:
@@ -289,7 +299,9 @@ class Rule(Settings):
                 self._take_field(field, given)
         self.check()
 
-    def _take_field(self, field: Field[object], given: object) -> None:
+    def _take_field(self, field: Field[object], given: Array) -> None:
+        if type(field.default) is tuple and is_array(given) and given.ndim == 1:
+            given = tuple(given[i] for i in range(given.shape[0]))  # views, which follow the array
         value = plain(given)
         if type(field.default) is bool and value not in (True, False):
             raise TypeError(f"{field.name} must be True or False, not {value!r}")
@@ -335,6 +347,8 @@ class Rule(Settings):
             name=type(self).__name__,
             slots=slots,
             scratch=tuple(self.scratch),
+            narrow_scratch=narrow_scratch_of(self),
+            axes_of=hooks.axes_of,
             carried=self.carried,
             step=own(*passes),
             begin=hooks.begin,
@@ -368,6 +382,7 @@ class Hooks(NamedTuple):
     point_share: Callable[[Mapping[str, float]], float] | None
     initial_arrays: InitialArrays | None
     why_unfit: WhyUnfit | None
+    axes_of: AxesOf | None
 
 
 def hooks_of(rule: Rule) -> Hooks:
@@ -380,7 +395,17 @@ def hooks_of(rule: Rule) -> Hooks:
         point_share=None if kind.point_share is Rule.point_share else lambda k: rule.point_share(scope(k)),
         initial_arrays=None if kind.initial_arrays is Rule.initial_arrays else rule.initial_arrays,
         why_unfit=None if kind.why_unfit is Rule.why_unfit else rule.why_unfit,
+        axes_of=None if kind.axes_of is Rule.axes_of else rule.axes_of,
     )
+
+
+def narrow_scratch_of(rule: Rule) -> tuple[str, ...]:
+    scratch = rule.scratch
+    if type(scratch) is tuple or not isinstance(scratch, Mapping):
+        return ()
+    if not all([dtype in (None, "bfloat16") for dtype in scratch.values()]):  # noqa: C419
+        raise ValueError(f'in {type(rule).__name__}, the dtype of a scratch array must be None or "bfloat16"')
+    return tuple([name for name, dtype in scratch.items() if dtype])
 
 
 def require_rule(name: str, rule: object) -> None:
@@ -419,15 +444,21 @@ def checked_slots(
         raise TypeError(f'{name} defines sums, so it must set sums_over to "all" or "tensor"')
     for step in passes:
         if type(step) is not Numbers and type(step) is not Update:
-            _check_pass(name, step)
+            _check_pass(name, step, [*slots, *rule.scratch])
     return slots
 
 
-def _check_pass(name: str, step: Pass) -> None:
+def _check_pass(name: str, step: Pass, arrays: list[str]) -> None:
     if type(step) not in (Numbers, Sums, Update, Gradient, Whole, Skip):
         raise TypeError(f"{name}.passes has {step!r}, which is no Numbers, Sums, Update, Gradient or Whole")
-    if isinstance(step, Whole) and step.when and step.over == "all":
-        raise ValueError(f'a pass of {name} has `when`, so it must run over "tensor"')
+    if isinstance(step, Whole):
+        for option in ("when", "reads", "writes", "stacked"):
+            if getattr(step, option) not in (None, False) and step.over == "all":
+                raise ValueError(f'a pass of {name} has `{option}`, so it must run over "tensor"')
+        for option, allowed in (("reads", ["x", "g", *arrays]), ("writes", ["x", *arrays])):
+            names = getattr(step, option)
+            if names is not None and (type(names) is not tuple or not all([own in allowed for own in names])):  # noqa: C419
+                raise ValueError(f"in {name}, the {option} of a pass must be a tuple among {allowed}, not {names!r}")
     if isinstance(step, (Sums, Whole)) and step.over not in ("all", "tensor"):
         raise ValueError(f'a pass of {name} must run over "all" or "tensor", not {step.over!r}')
 
@@ -457,7 +488,15 @@ def _givens(rule: Rule) -> Givens:
     *_, innermost = layers(rule)
     lr = getattr(innermost, "lr", None)
     has_schedule = callable(lr) or type(innermost).learning_rate is not Rule.learning_rate
-    return Givens(list(given_in(rule, [])), given_arrays(innermost).get("lr"), has_schedule, lr is None)
+    derived = [
+        name
+        for layer in layers(rule)
+        for name, value in vars(copy_of(layer)).items()
+        if given_arrays(layer)
+        and type(value) is float
+        and name not in [own.name for own in fields_of(type(layer)) if own.init]
+    ]
+    return Givens(list(given_in(rule, [])), given_arrays(innermost).get("lr"), has_schedule, lr is None, derived)
 
 
 def routes_of(rule: Rule) -> Routes:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from trackopt._protocol.rule import Branch, Rule, checked_slots, hooks_of, require_rule, routes_of
+from trackopt._protocol.rule import Branch, Rule, checked_slots, hooks_of, narrow_scratch_of, require_rule, routes_of
 from trackopt._recipe.passes import Pass, Skip
 from trackopt._recipe.recipe import InitialArrays, Recipe, SecondGradient, Slot, WhyUnfit, own
 from trackopt._recipe.source import copy_of
@@ -164,6 +164,8 @@ class Wrapper(Composite):
             name=self._name(),
             slots={**slots, **inner.slots},
             scratch=(*self.scratch, *inner.scratch),
+            narrow_scratch=(*narrow_scratch_of(self), *inner.narrow_scratch),
+            axes_of=hooks.axes_of or inner.axes_of,
             carried={**self.own_carried, **inner.carried},
             step=inner.around(before, own(*after), self._comes_after_guards),
             begin=(*inner.begin, *hooks.begin),

@@ -67,12 +67,20 @@ class Whole(NamedTuple):
         copy: Whether it gets copies. False is faster, and is your promise that it writes into no argument.
         when: The name of a flag in `k`. A pass over each tensor then runs only where that is true, also under
             `jax.jit`, where an `if` cannot. It may assign only what is already set.
+        reads: The names of all that it reads, among "x", "g", the slots and the scratch arrays. Only those are decoded
+            and gathered. An `x` or a `g` that is left out still has its shape and dtype.
+        writes: Likewise for all that it changes. Under sharding, each tensor is then computed by one process.
+        stacked: Whether tensors of one shape may come as one array, with one more axis in front. A number in `k` that
+            differs between them then has an entry for each, and as many axes as `x`.
     """
 
     function: Function
     over: Over = "tensor"
     copy: bool = True
     when: str | None = None
+    reads: tuple[str, ...] | None = None
+    writes: tuple[str, ...] | None = None
+    stacked: bool = False
 
 
 class Assign(NamedTuple):

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
+from trackopt._recipe.axes import Axes
 from trackopt._recipe.passes import Gradient, Pass, Skip
 from trackopt._recipe.source import GivenArray, TracedFields
 from trackopt.backends.arrays import Array
@@ -19,6 +20,7 @@ Number = float | Array
 Match = Callable[[object, str], list[np.ndarray]]
 InitialArrays = Callable[[list[Shape], Match], Mapping[str, list[np.ndarray]]]
 WhyUnfit = Callable[[Array], str | None]
+AxesOf = Callable[[str, Array], Axes | None]
 SecondGradient = Literal["previous", "snapshot", "table"]
 NESTED = "rule."  # stands before a name once for each level
 DUE, EXTRA_STEPS = "due", "extra_steps"  # the numbers that `Averaged` carries
@@ -36,14 +38,16 @@ class Slot(NamedTuple):
             those in 8 bits.
         is_all_or_nothing: Whether `shape` gives either the parameter's own shape or an empty one. Elementwise passes
             may then assign the slot in a kernel, and `hasattr(s, name)` tells them whether a parameter has it.
+        takes_axes: Whether `shape` also gets the `Axes` that the rule's `axes_of` has given.
     """
 
-    shape: Callable[[Shape], Sequence[int]] | None = None
+    shape: Callable[..., Sequence[int]] | None = None
     optional: bool = False
     stand_in: str | None = None
     is_average: bool = False
     holds: Literal["exact", "mean", "square"] = "exact"
     is_all_or_nothing: bool = False
+    takes_axes: bool = False
 
 
 class Givens(NamedTuple):
@@ -52,12 +56,14 @@ class Givens(NamedTuple):
     Attributes:
         lr: The array that `k.lr` comes from, if it was given as one.
         has_schedule: Whether `k.lr` is a function of the count.
+        derived: The floats that a rule with such arrays has computed once, as it was made.
     """
 
     arrays: list[GivenArray]
     lr: Array | None
     has_schedule: bool
     has_default_lr: bool
+    derived: list[str]
 
 
 class Source(NamedTuple):
@@ -101,6 +107,8 @@ class Recipe(NamedTuple):
     is_descent: bool  # whether a step is -lr times an estimate of the gradient
     steps_rows: bool  # whether a sparse gradient may leave the other rows alone
     takes_dense_step: bool  # whether a sparse gradient is made dense instead
+    axes_of: AxesOf | None = None
+    narrow_scratch: tuple[str, ...] = ()  # the scratch arrays that are held in bfloat16
     rest: Passes = ()  # the stage for a parameter that has no gradient in a step that others take
     forget: Passes = ()  # the stage that starts the averages of the weights anew
     averages: tuple[str, ...] = ()  # for each `Averaged`, the prefix of its level
@@ -129,6 +137,7 @@ class Recipe(NamedTuple):
         return self._replace(
             slots=_prefixed(self.slots),
             scratch=tuple(NESTED + name for name in self.scratch),
+            narrow_scratch=tuple(NESTED + name for name in self.narrow_scratch),
             carried=_prefixed(self.carried),
             step=lowered(self.step),
             begin=lowered(self.begin),

@@ -100,12 +100,18 @@ def given_in(settings: Settings, floats: list[float]) -> Iterator[GivenArray]:
         if isinstance(value, Settings):
             yield from given_in(value, floats)
         elif name in given:
-            values, arrays = (value, given[name]) if type(value) is tuple else ((value,), (given[name],))
-            for own, array in zip(values, arrays, strict=False):
-                position = len(floats)
-                yield GivenArray(name, array, position if form_of(own, floats) is float else None)
+            yield from _arrays_in(name, value, given[name], floats)
         else:
             form_of(value, floats)
+
+
+def _arrays_in(name: str, value: object, given: Any, floats: list[float]) -> Iterator[GivenArray]:
+    if type(value) is tuple:
+        for pair in zip(value, given, strict=True):
+            yield from _arrays_in(name, *pair, floats)
+    else:
+        position = len(floats)
+        yield GivenArray(name, given, position if form_of(value, floats) is float else None)
 
 
 def can_change(form: object) -> bool:

@@ -162,6 +162,10 @@ def _split_weight(w: Words, half: str, exact: Array, dtype: str, phase: Array, s
     return w.with_derivative_of(exact, _weight(w, half, near, bits)), _shifted(size - near, -dropped)
 
 
+def nearest_bfloat16(w: Words, exact: Array) -> Array:
+    return _split_weight(w, "bfloat16", exact, "int16", None, 0)[0]
+
+
 def residual_of(w: Words, half: str, near: Array, exact: Array) -> Array:
     """The 16-bit residual that takes `near` to `exact`, or as close as it can."""
     spare = _SPARE_BITS[half]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from trackopt._recipe.axes import Axes
 from trackopt._recipe.recipe import Match, Recipe, Shape
 from trackopt._state import tree as trees
 from trackopt._state.codecs import EXPONENT, PARAMS, is_channels_last, is_companion
@@ -18,6 +19,28 @@ GRADS, ANCHOR_GRADS = GRADIENTS = ("grads", "anchor_grads")
 Columns = dict[str, list[Array]]
 
 
+class Processes(Protocol):
+    """Those that hold the shards of some tensors. Equal ones are the same processes."""
+
+    @property
+    def size(self) -> int: ...
+    @property
+    def rank(self) -> int: ...
+
+    def exchange(
+        self, outgoing: Sequence[Sequence[Array]], incoming: Sequence[Sequence[tuple[Shape, str]]], like: Array, /
+    ) -> list[list[Array]]:
+        """Send some arrays to each process, and get from each some of these shapes and dtypes, on the device of `like`."""
+
+
+class Team(NamedTuple):
+    """How one tensor is cut along one axis: each process's length there."""
+
+    processes: Processes
+    axis: int
+    lengths: tuple[int, ...]
+
+
 class Shard(Protocol):
     """This process's part of a parameter. Slots of other shapes are whole on every process."""
 
@@ -28,6 +51,13 @@ class Shard(Protocol):
     @property
     def add_up(self) -> Callable[..., np.ndarray]:
         """Adds an array over the processes that have the other parts. It is equal for shards that lie alike."""
+
+    @property
+    def team(self) -> Team | None:
+        """None if it is divided in any other way."""
+
+    def stand_in(self, part: Array, /) -> Array:
+        """An array without values, with the whole parameter's shape."""
 
     def whole(self, part: Array, /) -> Array: ...
     def part(self, whole: Array, /) -> Array: ...
@@ -65,7 +95,24 @@ class Leaves(NamedTuple):
     def spec(self, recipe: Recipe, row: int) -> StateSpec:
         x, shard = self.columns[PARAMS][row], self.shard(row)
         shape = tuple(x.shape)
-        return spec_of(recipe, self.adapter.dtype_name(x), shape, shape if shard is None else shard.shape)
+        return spec_of(
+            recipe, self.adapter.dtype_name(x), shape, shape if shard is None else shard.shape, self.axes(recipe, row)
+        )
+
+    def axes(self, recipe: Recipe, row: int) -> Axes | None:
+        """What the rule's `axes_of` gives. It is asked once for each path and shape."""
+        if recipe.axes_of is None:
+            return None
+        x, shard, path = self.columns[PARAMS][row], self.shard(row), self.paths[row]
+        shape = tuple(x.shape) if shard is None else shard.shape
+        known = {} if self.adapter.is_compiling() else recipe.source.kept
+        if (key := ("axes", path, shape, self.adapter.dtype_name(x))) not in known:
+            try:
+                axes = recipe.axes_of(path[1:], x if shard is None else shard.stand_in(x))
+                known[key] = None if axes is None else axes.for_shape(shape)
+            except ValueError as error:
+                raise ValueError(f"{recipe.name} cannot step {label(PARAMS, path)}: {error}") from None
+        return known[key]
 
     def label(self, column: str, row: int) -> str:
         path = self.paths[row]

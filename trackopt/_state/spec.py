@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from math import prod
 from typing import NamedTuple
 
+from trackopt._recipe.axes import Axes
 from trackopt._recipe.recipe import Recipe, Shape
 from trackopt._state import recode
 from trackopt._state.codecs import EXPONENT, RESIDUAL, Values, arithmetic_dtype, codec_for
@@ -36,14 +37,14 @@ class StateSpec(NamedTuple):
     dtype: str
 
 
-def spec_of(recipe: Recipe, params_dtype: str, shape: Shape, whole_shape: Shape) -> StateSpec:
+def spec_of(recipe: Recipe, params_dtype: str, shape: Shape, whole_shape: Shape, axes: Axes | None) -> StateSpec:
     """The state of a parameter. The two shapes differ if this process has only a shard of it."""
     dtype, arrays = arithmetic_dtype(params_dtype), {}
     for name, slot in recipe.slots.items():
         if slot.shape is None:
             arrays[name] = ArraySpec(shape, dtype, is_like_params=True, is_optional=slot.optional)
         else:
-            slot_shape = tuple(slot.shape(whole_shape))
+            slot_shape = tuple(slot.shape(whole_shape, axes) if slot.takes_axes else slot.shape(whole_shape))
             is_optional = slot.optional or 0 in slot_shape
             arrays[name] = ArraySpec(slot_shape, dtype, is_like_params=False, is_optional=is_optional)
     for name, code in codec_for(recipe, params_dtype, prod(whole_shape)).dtypes.items():

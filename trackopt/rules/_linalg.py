@@ -1,45 +1,49 @@
-"""The linear algebra of Muon and SOAP."""
-
-from math import prod
-from typing import Any
+"""The linear algebra of Muon and SOAP. Each function takes a stack of matrices, and treats each by itself."""
 
 from trackopt.backends.arrays import Array, Namespace, adapter_for
 
 
-def matrix_shape(shape: tuple[int, ...], data_format: str) -> tuple[int, int]:
-    """A tensor's outputs by all else, in the order in which they lie. A vector is one column or row."""
-    if data_format == "channels_last":
-        return prod(shape[:-1]), prod(shape[-1:])
-    return prod(shape[:1]), prod(shape[1:])
-
-
 def orthogonalised(
-    xp: Namespace, a: Array, coefficients: tuple[float, ...], steps: int, eps: float, dtype: str | None
+    xp: Namespace, a: Array, coefficients: tuple[float, ...], steps: int, eps: float, scale: float
 ) -> Array:
-    """`a` with its singular values taken near 1 by a quintic Newton-Schulz iteration."""
+    """`a` with its singular values taken near `scale` by a quintic Newton-Schulz iteration, in its own dtype."""
     adapter, (first, third, fifth) = adapter_for(a), coefficients
-    wide, is_tall = adapter.dtype_name(a), a.shape[0] > a.shape[1]
-    norm = xp.maximum(xp.linalg.vector_norm(xp.linalg.vector_norm(a, axis=1)), eps)
-    a = adapter.cast(adapter.cast(a, dtype or wide) / norm, dtype or wide)
+    dtype, (short, long), is_tall = adapter.dtype_name(a), sorted(a.shape[1:]), a.shape[1] > a.shape[2]
+    a = adapter.divided(a, xp.maximum(adapter.norms(a), eps))
 
-    def times(left: Array, right: Array, *added: Any) -> Array:
+    def times(left: Array, right: Array, *added: Array, is_symmetric: bool = False) -> Array:
         """A tall matrix is iterated from the right, so that its Gram matrix is the smaller one."""
-        return adapter.product(right, left, *added) if is_tall else adapter.product(left, right, *added)
+        return adapter.product(*((right, left) if is_tall else (left, right)), *added, is_symmetric=is_symmetric)
 
-    # On an oblong matrix, a second step on the Gram matrix alone is cheaper. A third would lose accuracy.
-    pairs = steps // 2 if 2 * max(a.shape) > 3 * min(a.shape) else 0
-    for _ in range(steps - 2 * pairs):
-        gram = times(a, a.T)
-        a = times(times(gram, gram, gram, third, fifth), a, a, first)
-    if pairs:
-        index = adapter.count_up(min(a.shape), a)
-        linear = first * adapter.cast(index[:, None] == index[None, :], wide)
-    for _ in range(pairs):
-        gram = times(a, a.T)
-        factor = adapter.cast(linear + times(gram, gram, gram, third, fifth), dtype or wide)
-        gram = times(factor, times(gram, factor))
-        a = times(times(times(gram, gram, gram, third, fifth), factor, factor, first), a)
-    return a
+    # Polynomials of one Gram matrix commute, so their products are symmetric. In half precision they are too far from it.
+    commutes = not adapter.is_half(a)
+    runs = _runs(steps, longest=1 if 2 * long <= 3 * short else 3 if commutes else 2)
+    if max(runs, default=1) > 1:
+        index = adapter.count_up(short, a)
+        linear = first * adapter.cast(index[:, None] == index[None, :], dtype if commutes else "float32")
+    for number, length in enumerate(runs):
+        gain = scale if number == len(runs) - 1 else 1.0
+        gram, total = times(a, transposed(xp, a), is_symmetric=True), None
+        higher = times(gram, gram, gram, third, fifth, is_symmetric=True)
+        for _ in range(length - 1):
+            factor = adapter.cast(linear + higher, dtype)
+            total = factor if total is None else times(factor, total, is_symmetric=commutes)
+            gram = times(factor, times(gram, factor, is_symmetric=commutes), is_symmetric=commutes)
+            higher = times(gram, gram, gram, third, fifth, is_symmetric=commutes)
+        if total is None:
+            a = times(higher, a, a, gain * first, gain)
+        else:
+            a = times(times(higher, total, total, gain * first, gain, is_symmetric=commutes), a)
+    return a if runs else adapter.cast(scale * a, dtype)
+
+
+def _runs(steps: int, longest: int) -> list[int]:
+    """How many steps to take on each Gram matrix, which is cheaper for an oblong matrix. More would lose accuracy."""
+    return [steps % longest] * bool(steps % longest) + [longest] * (steps // longest)
+
+
+def transposed(xp: Namespace, a: Array) -> Array:
+    return xp.permute_dims(a, (0, 2, 1))
 
 
 # Where gradients have not yet spanned a matrix, LAPACK's basis is made of rounding errors, and no two libraries
@@ -48,32 +52,44 @@ def orthogonalised(
 
 def eigenbasis(xp: Namespace, gram: Array) -> Array:
     """Eigenvectors as columns, the largest first."""
-    gram = _scaled(xp, gram)
+    gram, size = _scaled(xp, gram), gram.shape[-1]
     values, vectors = xp.linalg.eigh(gram)
-    null = xp.where(values <= _noise(xp, gram) * values[-1], vectors, 0.0)
-    rank = (xp.astype(adapter_for(gram).count_up(gram.shape[0], gram), gram.dtype) + 1) / gram.shape[0]
-    ordering = xp.matmul(null, xp.matmul(xp.matmul(null.T, (1 + rank[:, None]) * null), null.T))
-    vectors = xp.flip(xp.linalg.eigh(gram - ordering * xp.maximum(values[-1], 1.0))[1], axis=1)
-    return xp.where(xp.matmul(xp.sqrt(rank), vectors) < 0, -vectors, vectors)
+    largest = values[:, None, -1:]
+    null = xp.where(values[:, None, :] <= _noise(xp, gram) * largest, vectors, 0.0)
+    rank = (xp.astype(adapter_for(gram).count_up(size, gram), gram.dtype) + 1) / size
+    within_null = xp.matmul(transposed(xp, null), (1 + rank[:, None]) * null)
+    ordering = xp.matmul(null, xp.matmul(within_null, transposed(xp, null)))
+    vectors = xp.flip(xp.linalg.eigh(gram - ordering * xp.maximum(largest, 1.0))[1], axis=2)
+    return xp.where(xp.matmul(xp.sqrt(rank)[None, :], vectors) < 0, -vectors, vectors)
 
 
 def improved_basis(xp: Namespace, gram: Array, basis: Array) -> tuple[Array, Array]:
-    """One step of power iteration, and for each new column the old one that it comes from."""
+    """One step of power iteration, and for each new column the old one that it comes from, as a row."""
     image = xp.matmul(_scaled(xp, gram), basis)
-    values = xp.sum(basis * image, axis=0)
-    noise = _noise(xp, gram) * xp.max(values)
-    order = xp.argsort(xp.where(values <= noise, 0.0, -values), stable=True)
-    image, basis = xp.take(image, order, axis=1), xp.take(basis, order, axis=1)
+    values = xp.sum(basis * image, axis=1, keepdims=True)
+    noise = _noise(xp, gram) * xp.max(values, axis=2, keepdims=True)
+    order = xp.argsort(xp.where(values <= noise, 0.0, -values), axis=2, stable=True)
+    image, basis = reordered(xp, image, order, axis=2), reordered(xp, basis, order, axis=2)
     q, r = xp.linalg.qr(image)
-    is_spanned = xp.abs(xp.linalg.diagonal(r)) > noise
+    is_spanned = xp.abs(diagonals(xp, r)) > noise
     if adapter_for(r).is_traced(r) or not xp.all(is_spanned):
         q, r = xp.linalg.qr(xp.where(is_spanned, image, basis))
-    return xp.where(xp.linalg.diagonal(r) < 0, -q, q), order
+    return xp.where(diagonals(xp, r) < 0, -q, q), order
+
+
+def reordered(xp: Namespace, a: Array, order: Array, axis: int) -> Array:
+    """`order` has a row for each matrix."""
+    return xp.take_along_axis(a, xp.broadcast_to(order if axis == 2 else transposed(xp, order), a.shape), axis=axis)
+
+
+def diagonals(xp: Namespace, a: Array) -> Array:
+    """Each matrix's, as a row."""
+    return xp.linalg.diagonal(a)[:, None, :]
 
 
 def _scaled(xp: Namespace, gram: Array) -> Array:
     """To a size that LAPACK can work at. It would raise on NaN, which the parameters show anyway."""
-    gram = gram / xp.max(xp.linalg.diagonal(gram))
+    gram = gram / xp.max(diagonals(xp, gram), axis=2, keepdims=True)
     return xp.where(xp.isfinite(gram), gram, 0.0)
 
 

@@ -1,24 +1,29 @@
 """Rules that treat a weight as a matrix. Kernels run their elementwise passes, and the array library the rest."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
+from itertools import accumulate, pairwise
 from math import inf, prod
-from typing import Literal
 
 from trackopt._protocol.rule import LearningRate
+from trackopt._recipe.axes import Axes
 from trackopt._recipe.checks import is_known_nonzero, require, require_count, require_one_of
 from trackopt._recipe.passes import Factors, Numbers, Pass, Scope, Sums, Update, Whole
 from trackopt._recipe.recipe import Shape, Slot
 from trackopt.backends.arrays import Array, Namespace, adapter_for
-from trackopt.rules._linalg import eigenbasis, improved_basis, matrix_shape, orthogonalised
+from trackopt.rules._layouts import DataFormat, GivenAxes, Matrices, axes_by_name, axes_in_format
+from trackopt.rules._linalg import diagonals, eigenbasis, improved_basis, orthogonalised, reordered, transposed
 from trackopt.rules._parts import MOMENTS, Decayed, Moments, bias
 
-DataFormat = Literal["channels_first", "channels_last"]
-_FORMATS = ("channels_first", "channels_last")
-_ROUTING = """Muon is for hidden matrices. Send vectors, and what your model calls its embeddings and head, to AdamW:
-    def by(name, x): return x.ndim > 1 and not any(word in name for word in ("emb", "wte", "wpe", "head"))
-    rules = {True: trackopt.Muon(adjust_lr_fn="match_rms_adamw", ns_dtype="bfloat16"), False: trackopt.AdamW()}
-    optimizer = trackopt.torch.Optimizer(model, trackopt.Routed(rules, by))"""
+_ROUTING = (
+    "Muon is for hidden matrices. In torch, give the optimizer the model in place of its parameters, and the others "
+    "go to AdamW. Elsewhere, choose each leaf's rule with trackopt.Routed"
+)
+_SCALES = {  # of the step, from a matrix's outputs and inputs
+    "original": lambda outputs, inputs: max(1, outputs / inputs) ** 0.5,
+    "match_rms_adamw": lambda outputs, inputs: 0.2 * max(outputs, inputs) ** 0.5,
+    "spectral_unclamped": lambda outputs, inputs: (outputs / inputs) ** 0.5,
+}
 
 
 class OnMatrices(Decayed):
@@ -28,8 +33,31 @@ class OnMatrices(Decayed):
         return "it is complex, and the rule is for real matrices" if adapter_for(x).is_complex(x) else None
 
 
+class WithAxes(OnMatrices):
+    """A rule that is told each weight's inputs and outputs, or finds them from its name and shape."""
+
+    axes: GivenAxes
+    data_format: DataFormat | None
+
+    def check(self) -> None:
+        super().check()
+        require_one_of("data_format", self.data_format, (None, "channels_first", "channels_last"))
+        if not (self.axes is None or isinstance(self.axes, Axes) or callable(self.axes)):
+            raise TypeError(f"axes must be a trackopt.Axes or a function of a path and its array, not {self.axes!r}")
+
+    def axes_of(self, path: str, x: Array) -> Axes:
+        axes = None
+        if x.ndim > 1:
+            axes = self.axes(path, x) if callable(self.axes) else self.axes
+        if not (axes is None or isinstance(axes, Axes)):
+            raise ValueError(f"the function given as axes returned {axes!r}, and not a trackopt.Axes or None")
+        if self.data_format and (axes is None or getattr(axes, "is_a_default", False)):
+            return axes_in_format(x.ndim, self.data_format)
+        return axes or axes_by_name(path, tuple(x.shape))
+
+
 @dataclass(frozen=True)
-class Muon(OnMatrices):
+class Muon(WithAxes):
     """Muon (Jordan et al., 2024), for the hidden matrices and convolutions of a network.
 
         m = momentum*m + (1-momentum)*g
@@ -46,11 +74,13 @@ class Muon(OnMatrices):
         eps: The least `|u|` to divide by.
         ns_steps: The steps of the Newton-Schulz iteration.
         adjust_lr_fn: By default `scale` is `sqrt(max(1, outputs/inputs))`. With "match_rms_adamw" it is
-            `0.2*sqrt(max(outputs, inputs))`, so that AdamW's `lr` and decay fit.
+            `0.2*sqrt(max(outputs, inputs))`, so that AdamW's `lr` and decay fit. With "spectral_unclamped" it is
+            `sqrt(outputs/inputs)`.
         ns_dtype: The iteration's precision. "bfloat16" is torch's, and several times as fast on hardware that has
             it. None keeps full precision, so that backends agree. `trackopt.torch.Muon` has the first as its default.
-        data_format: Where a weight's outputs are: on its first axis as in torch, or its last as in Flax. It is about
-            the shape, and not about torch's memory formats.
+        axes: The `Axes` of every weight, or a function `axes(path, x)` that gives those of each, or None for the default.
+        data_format: Where the outputs are of a weight without `axes`: on its first axis as in torch, or its last as in
+            Flax. All other axes are its inputs. By default a leaf named "kernel" has Flax's layout.
         maximize: Climb the gradient.
     """
 
@@ -64,15 +94,20 @@ class Muon(OnMatrices):
     adjust_lr_fn: str | None = None
     _: KW_ONLY
     ns_dtype: str | None = None
-    data_format: DataFormat = "channels_first"
+    axes: GivenAxes = field(default=None, metadata={"is_group_option": False})
+    data_format: DataFormat | None = None
     maximize: bool = False
 
     slots = {"m": "mean"}  # noqa: RUF012
-    scratch = ("u",)
+
+    @property
+    def scratch(self) -> dict[str, str | None]:
+        return {"u": self.ns_dtype}
 
     @property
     def passes(self) -> tuple[Pass, ...]:
-        return Update(self.look_ahead), Whole(self.orthogonalise, copy=False), Update(self.update)
+        orthogonalise = Whole(self.orthogonalise, copy=False, reads=("u",), writes=("u",), stacked=True)
+        return Update(self.look_ahead), orthogonalise, Update(self.update)
 
     @property
     def has_momentum(self) -> bool:
@@ -87,9 +122,8 @@ class Muon(OnMatrices):
             raise ValueError(f"ns_coefficients must be 3 numbers, not {self.ns_coefficients!r}")
         for place, coefficient in enumerate(self.ns_coefficients):
             require(f"ns_coefficients[{place}]", coefficient, -inf if place else 0, bounds="()")
-        require_one_of("adjust_lr_fn", self.adjust_lr_fn, (None, "original", "match_rms_adamw"))
+        require_one_of("adjust_lr_fn", self.adjust_lr_fn, (None, *_SCALES))
         require_one_of("ns_dtype", self.ns_dtype, (None, "bfloat16"))
-        require_one_of("data_format", self.data_format, _FORMATS)
 
     def why_unfit(self, x: Array) -> str | None:
         return f"it has the shape {tuple(x.shape)}. {_ROUTING}" if x.ndim < 2 else super().why_unfit(x)
@@ -103,14 +137,21 @@ class Muon(OnMatrices):
         return x
 
     def orthogonalise(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
-        shape = matrix_shape(x.shape, self.data_format)
-        if prod(shape):
-            outputs, inputs = shape if self.data_format == "channels_first" else shape[::-1]
-            scale = 0.04 * max(shape) if self.adjust_lr_fn == "match_rms_adamw" else max(1, outputs / inputs)
-            u = xp.reshape(s.u, shape)
-            u = orthogonalised(xp, u, self.ns_coefficients, self.ns_steps, self.eps, self.ns_dtype)
-            s.u = xp.reshape(scale**0.5 * u, x.shape)
+        if prod(x.shape):
+            matrices = Matrices(x.shape[1:], k.axes)
+            u, side = matrices.of(xp, s.u), matrices.output_side
+            if isinstance(k.axes.parts, int):
+                u = self.orthogonal(xp, u, side)
+            else:
+                cuts = [slice(*ends) for ends in pairwise([0, *accumulate(k.axes.parts)])]
+                parts = [u[:, :, cut] if side else u[:, cut, :] for cut in cuts]
+                u = xp.concat([self.orthogonal(xp, part, side) for part in parts], axis=1 + side)
+            s.u = matrices.as_weights(xp, u)
         return x
+
+    def orthogonal(self, xp: Namespace, u: Array, output_side: int) -> Array:
+        scale = _SCALES[self.adjust_lr_fn or "original"](u.shape[1 + output_side], u.shape[2 - output_side])
+        return orthogonalised(xp, u, self.ns_coefficients, self.ns_steps, self.eps, scale)
 
     def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
         s.m = self.blended(s.m, x, g)
@@ -118,7 +159,7 @@ class Muon(OnMatrices):
 
 
 @dataclass(frozen=True)
-class SOAP(OnMatrices, Moments):
+class SOAP(WithAxes, Moments):
     """Adam in the eigenbasis of Shampoo's preconditioner (Vyas et al., 2024). It leaves vectors unrotated.
 
         r = QL' @ g @ QR;  m = b1*m + (1-b1)*r;  v = b2*v + (1-b2)*r*r
@@ -137,7 +178,8 @@ class SOAP(OnMatrices, Moments):
         precondition_frequency: The steps between updates of `QL` and `QR`.
         max_precond_dim: A longer side is not rotated. A side of `n` stores `2*n*n` values.
         precondition_1d: Rotate vectors too.
-        data_format: Where a convolution's outputs are: on its first axis as in torch, or its last as in Flax.
+        axes: As Muon's, but the parts of a fused weight must be equal.
+        data_format: As Muon's.
         maximize: Climb the gradient.
     """
 
@@ -150,21 +192,29 @@ class SOAP(OnMatrices, Moments):
     max_precond_dim: int = 10_000
     _: KW_ONLY
     precondition_1d: bool = False
-    data_format: DataFormat = "channels_first"
+    axes: GivenAxes = field(default=None, metadata={"is_group_option": False})
+    data_format: DataFormat | None = None
     maximize: bool = False
 
     scratch = ("r",)
 
     @property
     def slots(self) -> dict[str, Slot | str]:
-        left, right = (Slot(partial(self.side_shape, axis)) for axis in (0, 1))
+        left, right = (Slot(partial(self.side_shape, side), takes_axes=True) for side in (0, 1))
         return {**MOMENTS, "L": left, "QL": left, "R": right, "QR": right}
 
     @property
     def passes(self) -> tuple[Pass, ...]:
-        whole = partial(Whole, copy=False)
-        step = Numbers(self.scalars), whole(self.rotate), Update(self.adapt), whole(self.rotate_back)
-        return *step, whole(self.find_bases, when="first"), whole(self.turn_bases, when="due"), Update(self.update)
+        whole, grams, bases = partial(Whole, copy=False, stacked=True), ("L", "R"), ("QL", "QR")
+        return (
+            Numbers(self.scalars),
+            whole(self.rotate, reads=("g", *grams, *bases), writes=("r", *grams)),
+            Update(self.adapt),
+            whole(self.rotate_back, reads=("r", *grams, *bases), writes=("r",)),
+            whole(self.find_bases, when="first", reads=(*grams, *bases), writes=bases),
+            whole(self.turn_bases, when="due", reads=("m", "v", *grams, *bases), writes=("m", "v", *bases)),
+            Update(self.update),
+        )
 
     def check(self) -> None:
         super().check()
@@ -174,17 +224,19 @@ class SOAP(OnMatrices, Moments):
             require("shampoo_beta", self.shampoo_beta, 0, 1)
         require_count("precondition_frequency", self.precondition_frequency)
         require_count("max_precond_dim", self.max_precond_dim, least=0)
-        require_one_of("data_format", self.data_format, _FORMATS)
 
-    def side_shape(self, axis: int, shape: Shape) -> Shape:
-        n = matrix_shape(shape, self.data_format)[axis]
-        is_rotated = (len(shape) > 1 or self.precondition_1d) and 1 < n <= self.max_precond_dim and 0 not in shape
-        return (n, n) if is_rotated else (0, 0)
+    def axes_of(self, path: str, x: Array) -> Axes:
+        axes = super().axes_of(path, x).for_shape(x.shape)
+        if not isinstance(axes.parts, int):
+            raise ValueError(f"the parts of {axes} differ in size, and SOAP takes only equal ones")
+        return axes
 
-    def rotated(self, xp: Namespace, a: Array, left: Array, right: Array) -> Array:
-        matrix = xp.reshape(a, matrix_shape(a.shape, self.data_format))
-        matrix = xp.matmul(left.T, matrix) if left.shape[0] else matrix
-        return xp.reshape(xp.matmul(matrix, right) if right.shape[0] else matrix, a.shape)
+    def side_shape(self, side: int, shape: Shape, axes: Axes) -> Shape:
+        matrices = Matrices(shape, axes)
+        n = matrices.sides[side]
+        if not ((len(shape) > 1 or self.precondition_1d) and 1 < n <= self.max_precond_dim and 0 not in shape):
+            return 0, 0
+        return (n, n) if matrices.is_single else (matrices.count, n, n)
 
     def scalars(self, xp: Namespace, k: Scope) -> None:
         t = xp.maximum(k.t - 1, 1.0)
@@ -192,13 +244,19 @@ class SOAP(OnMatrices, Moments):
         k.step = k.lr * bias(xp, self.betas[1], t) ** 0.5 / bias(xp, self.betas[0], t)
 
     def rotate(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
-        s.r = self.rotated(xp, self.gradient(x, g), s.QL, s.QR)
-        g = xp.reshape(g, matrix_shape(x.shape, self.data_format))
-        beta = self.betas[1] if self.shampoo_beta is None else self.shampoo_beta
-        if s.L.shape[0]:
-            s.L = beta * s.L + xp.matmul((1 - beta) * g, g.T)
-        if s.R.shape[0]:
-            s.R = beta * s.R + xp.matmul(g.T, (1 - beta) * g)
+        s.r = self.gradient(x, g)
+        if _is_used(s.L) or _is_used(s.R):
+            matrices, product = Matrices(g.shape[1:], k.axes), adapter_for(g).product
+            r, beta = matrices.of(xp, s.r), self.betas[1] if self.shampoo_beta is None else self.shampoo_beta
+            if _is_used(s.L):
+                s.L = xp.reshape(
+                    product(r, transposed(xp, r), _each(xp, s.L), beta, 1 - beta, is_symmetric=True), s.L.shape
+                )
+            if _is_used(s.R):
+                s.R = xp.reshape(
+                    product(transposed(xp, r), r, _each(xp, s.R), beta, 1 - beta, is_symmetric=True), s.R.shape
+                )
+            s.r = matrices.as_weights(xp, _rotated(xp, r, s))
         return x
 
     def adapt(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
@@ -207,27 +265,58 @@ class SOAP(OnMatrices, Moments):
         return x
 
     def rotate_back(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
-        s.r = self.rotated(xp, s.r, s.QL.T, s.QR.T)
+        if _is_used(s.L) or _is_used(s.R):
+            matrices = Matrices(x.shape[1:], k.axes)
+            r = _rotated(xp, matrices.of(xp, s.r), s, back=True)
+            # Rounding leaks a little into a row or a column that has never had a gradient, and Adam would magnify that.
+            if _is_used(s.L):
+                r = r * xp.astype(transposed(xp, diagonals(xp, _each(xp, s.L))) != 0, r.dtype)
+            if _is_used(s.R):
+                r = r * xp.astype(diagonals(xp, _each(xp, s.R)) != 0, r.dtype)
+            s.r = matrices.as_weights(xp, r)
         return x
 
     def find_bases(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
-        s.QL, s.QR = (eigenbasis(xp, gram) if gram.shape[0] else gram for gram in (s.L, s.R))
+        if _is_used(s.L):
+            s.QL = xp.reshape(eigenbasis(xp, _each(xp, s.L)), s.L.shape)
+        if _is_used(s.R):
+            s.QR = xp.reshape(eigenbasis(xp, _each(xp, s.R)), s.R.shape)
         return x
 
     def turn_bases(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
-        m, v = self.rotated(xp, s.m, s.QL.T, s.QR.T), xp.reshape(s.v, matrix_shape(x.shape, self.data_format))
-        if s.L.shape[0]:
-            s.QL, order = improved_basis(xp, s.L, s.QL)
-            v = xp.take(v, order, axis=0)
-        if s.R.shape[0]:
-            s.QR, order = improved_basis(xp, s.R, s.QR)
-            v = xp.take(v, order, axis=1)
-        s.m, s.v = self.rotated(xp, m, s.QL, s.QR), xp.reshape(v, x.shape)
+        if _is_used(s.L) or _is_used(s.R):
+            matrices = Matrices(x.shape[1:], k.axes)
+            m, v = _rotated(xp, matrices.of(xp, s.m), s, back=True), matrices.of(xp, s.v)
+            if _is_used(s.L):
+                basis, order = improved_basis(xp, _each(xp, s.L), _each(xp, s.QL))
+                s.QL, v = xp.reshape(basis, s.QL.shape), reordered(xp, v, order, axis=1)
+            if _is_used(s.R):
+                basis, order = improved_basis(xp, _each(xp, s.R), _each(xp, s.QR))
+                s.QR, v = xp.reshape(basis, s.QR.shape), reordered(xp, v, order, axis=2)
+            s.m, s.v = matrices.as_weights(xp, _rotated(xp, m, s)), matrices.as_weights(xp, v)
         return x
 
     def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
         # The first call moves nothing, but a gradient that is not finite must show.
         return xp.where(k.first, x + 0 * g, self.decayed(k, x - k.step * s.r))
+
+
+def _is_used(side: Array) -> bool:
+    return side.shape[-1] > 0
+
+
+def _each(xp: Namespace, side: Array) -> Array:
+    """A stack of one of SOAP's square slots, with a matrix for each of the weights' matrices."""
+    return xp.reshape(side, (-1, *side.shape[-2:]))
+
+
+def _rotated(xp: Namespace, a: Array, s: Scope, back: bool = False) -> Array:
+    """`QL' @ a @ QR`, or `QL @ a @ QR'` to go back."""
+    if _is_used(s.QL):
+        a = xp.matmul(_each(xp, s.QL) if back else transposed(xp, _each(xp, s.QL)), a)
+    if _is_used(s.QR):
+        a = xp.matmul(a, transposed(xp, _each(xp, s.QR)) if back else _each(xp, s.QR))
+    return a
 
 
 @dataclass(frozen=True)

@@ -62,10 +62,17 @@ class LoadWatch:
     Its hooks are removed when it is garbage-collected.
     """
 
-    def __init__(self, modules: Iterable[nn.Module], on_load: Callable[[nn.Module, list[str]], None]) -> None:
-        self.on_load = on_load
+    def __init__(
+        self,
+        modules: Collection[nn.Module],
+        on_load: Callable[[nn.Module, list[str]], None],
+        after_load: Callable[[], None] | None,
+    ) -> None:
+        self.on_load, self.after_load = on_load, after_load
         hook = _Hook(weakref.ref(self))
         handles = [torch_internals.register_load_pre_hook(module, hook) for module in modules]
+        if after_load is not None:
+            handles += [nn.Module.register_load_state_dict_post_hook(own, _AfterHook(hook.watch)) for own in modules]
         weakref.finalize(self, _remove_hooks, handles)
 
 
@@ -92,3 +99,13 @@ class _Hook:
     def __reduce__(self) -> tuple[object, ...]:
         """A copy of the model is not being trained. It gets a built-in that does nothing, and so needs no trackopt."""
         return getattr, ("", "format")
+
+
+class _AfterHook(_Hook):
+    def __call__(self, *arguments: object) -> None:
+        if (watch := self.watch()) is not None and watch.after_load is not None:
+            watch.after_load()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """This built-in returns None, as torch asks of such a hook."""
+        return getattr, ({}, "__setitem__")

@@ -39,10 +39,12 @@ class Named(Optimizer):
         cls.__doc__ = f"`trackopt.{rule.__name__}` as a torch optimizer.\n\n{inspect.cleandoc(rule.__doc__ or '')}"
 
 
-def _construct(self: Named, params: ParamsT | Module, module: Module | None, **options: object) -> None:
+def _construct(
+    self: Named, params: ParamsT | Module, rest: Rule | None, module: Module | None, **options: object
+) -> None:
     switches = {name: options.pop(name) for name in SWITCHES}
     left_unset = [name for name, value in options.items() if value is None and name != "lr"]
-    self._construct(params, self.rule_type(**options), module, switches, derived_per_group=left_unset)
+    self._construct(params, self.rule_type(**options), rest, module, switches, derived_per_group=left_unset)
 
 
 class AdaTrack(Named, rule=trackopt.AdaTrack): ...

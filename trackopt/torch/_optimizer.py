@@ -1,5 +1,6 @@
 """The `torch.optim.Optimizer` that serves any rule. It holds no maths."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, suppress
@@ -12,6 +13,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 from trackopt._engine.commit import commit
 from trackopt._functional import path_taken
 from trackopt._protocol.rule import Rule
+from trackopt._recipe.axes import Axes
 from trackopt._state import migrations
 from trackopt._state.keys import FORMAT, State
 from trackopt._state.tree import Tree
@@ -21,7 +23,7 @@ from trackopt.backends.arrays.torch_internals import (
     get_eval_frame_callback,
     is_profiler_enabled,
 )
-from trackopt.torch import _views
+from trackopt.torch import _matrix_rules, _shards, _views
 from trackopt.torch._groups.group import Group, Options
 from trackopt.torch._groups.registry import Groups
 from trackopt.torch._integrations import callers
@@ -38,6 +40,8 @@ SWITCHES = ("compact", "foreach", "fused", "capturable", "differentiable")
 
 
 def _refuse_switches(options: Options, is_capturable: bool) -> None:
+    if isinstance(options.get("axes"), Axes):
+        raise ValueError("axes is no option of a group: give the rule a function axes(name, x), or the group a rule")
     if options.get("capturable") and not is_capturable:
         raise ValueError("capturable is set for the whole optimizer, and not for one group")
     if options.get("differentiable"):
@@ -65,6 +69,8 @@ class Optimizer(torch.optim.Optimizer):
         params: The model, which tells the optimizer its parameters, their names and its buffers. Or parameters, named
             parameters or groups, as for any torch optimizer.
         rule: The rule, with the default hyperparameters.
+        rest: Given the model, Muon takes its hidden matrices, and this rule the other parameters. By default it is
+            AdamW with Muon's `lr` and decay.
         module: The model, if `params` are only its parameters. Without it, the rules that need buffers look for the
             modules themselves.
         compact: Store the state as `trackopt.Compact` does. A group may set its own.
@@ -80,6 +86,7 @@ class Optimizer(torch.optim.Optimizer):
         params: ParamsT | torch.nn.Module,
         rule: Rule,
         *,
+        rest: Rule | None = None,
         module: torch.nn.Module | None = None,
         compact: bool = False,
         foreach: bool | None = None,
@@ -88,21 +95,22 @@ class Optimizer(torch.optim.Optimizer):
         differentiable: bool = False,
     ) -> None:
         switches = dict(zip(SWITCHES, (compact, foreach, fused, capturable, differentiable), strict=True))
-        self._construct(params, rule, module, switches)
+        self._construct(params, rule, rest, module, switches)
 
     def _construct(
         self,
         params: ParamsT | torch.nn.Module,
         rule: Rule,
+        rest: Rule | None,
         module: torch.nn.Module | None,
         switches: Options,
         derived_per_group: Collection[str] = (),
     ) -> None:
         """The options in `derived_per_group` stay None in `defaults`, so that each group computes its own value."""
+        model = None
         if isinstance(params, torch.nn.Module) and not isinstance(params, torch.nn.ParameterList):
-            if module is None:
-                module = params
-            params = params.named_parameters()
+            model, module, params = params, params if module is None else module, params.named_parameters()
+        rule = _matrix_rules.fitted(rule, model, rest)
         self._start(rule, module, group_rules=[], is_capturable=bool(switches["capturable"]))
         defaults: Options = {}
         for template in reversed(self._groups.templates[0].values()):  # the first label's values win
@@ -115,11 +123,21 @@ class Optimizer(torch.optim.Optimizer):
 
     def _start(self, rule: Rule, module: torch.nn.Module | None, group_rules: list[Rule], is_capturable: bool) -> None:
         self._groups, self._closures = Groups([rule, *group_rules], module, is_capturable), Closures(module)
+        if is_capturable:  # a replay runs none of our code, so the averages of loaded weights restart at once
+            self._groups.averages.after_load = partial(Optimizer._before_writing, weakref.proxy(self))
         self.rule, self.module = rule, module
         self._in_backward = InBackward()
         self._takes_two_gradients = bool(rule.second_gradient)
         self._has_inspected_callers = False
         self._is_built = True
+
+    def __repr__(self) -> str:
+        """torch's text, and for several rules or a rule with axes, which parameters each has."""
+        groups = self._groups.followed(self.param_groups)
+        if not any(ROUTE_KEY in group.options or group.recipe.axes_of for group in groups):
+            return super().__repr__()
+        settings = [line for line in super().__repr__().splitlines() if not line.startswith("    param_names: ")]
+        return "\n".join([settings[0], *_matrix_rules.who_got_what(groups), "", *settings[1:]])
 
     def __getstate__(self) -> dict[str, Any]:
         self._restart_if_possible()
@@ -280,7 +298,7 @@ class Optimizer(torch.optim.Optimizer):
     def _before_switching(self) -> list[Group]:
         self._before_writing()
         groups = self._aligned_groups()
-        _views.reshard(self.module, groups)
+        _shards.reshard(self.module, groups)
         return groups
 
     def _is_training(self) -> bool:

@@ -1,10 +1,8 @@
 """The real, local tensors behind complex and distributed ones."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeGuard, overload
+from collections.abc import Callable
+from typing import Any, TypeGuard, overload
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -85,68 +83,3 @@ def placed_like(tensor: Tensor, param: Tensor) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(tensor, param.device_mesh, param.placements, src_data_rank=None)
-
-
-class Shard(NamedTuple):
-    """How a DTensor is divided among processes. `shape` is that of the whole tensor."""
-
-    mesh: DeviceMesh
-    placements: tuple[Any, ...]
-    shape: tuple[int, ...]
-
-    @property
-    def add_up(self) -> "_AllReduce":
-        """A function that sums an array over the shards. A replicated axis is left alone, so that it counts once."""
-        return _AllReduce(self.mesh, tuple(axis for axis, how in enumerate(self.placements) if not how.is_replicate()))
-
-    def whole(self, part: Tensor) -> Tensor:
-        from torch.distributed.tensor import DTensor
-
-        strides = torch.empty(self.shape, device="meta").stride()
-        dealt = DTensor.from_local(
-            part.contiguous(), self.mesh, self.placements, shape=torch.Size(self.shape), stride=strides
-        )
-        return dealt.full_tensor().to(part.device)  # under CPU offload the mesh is on GPUs, and the shards are not
-
-    def part(self, whole: Tensor) -> Tensor:
-        from torch.distributed.tensor import distribute_tensor
-
-        dealt = distribute_tensor(whole.contiguous(), self.mesh, self.placements, src_data_rank=None)
-        return dealt.to_local().to(whole.device)
-
-
-@dataclass(frozen=True)
-class _AllReduce:
-    """Sums an array over some axes of a mesh. It is equal for tensors that are sharded alike."""
-
-    mesh: DeviceMesh
-    axes: tuple[int, ...]
-
-    def __call__(self, parts: np.ndarray) -> np.ndarray:
-        whole = torch.from_numpy(parts).to(self.mesh.device_type)
-        for axis in self.axes:
-            torch.distributed.all_reduce(whole, group=self.mesh.get_group(axis))
-        return whole.numpy(force=True)
-
-
-class _HasShards(Protocol):
-    @property
-    def shards(self) -> Sequence[Shard | None]: ...
-
-
-def reshard(module: torch.nn.Module | None, groups: Sequence[_HasShards]) -> None:
-    """Make FSDP2 drop the weights that it has gathered. Call this before the weights change.
-
-    After a forward pass without a backward pass, FSDP2 would otherwise go on with the old ones.
-    """
-    if any(any(group.shards) for group in groups):
-        from torch.distributed.fsdp import FSDPModule
-
-        candidates = torch_internals.modules_with_distributed_state() if module is None else module.modules()
-        for candidate in candidates:
-            if isinstance(candidate, FSDPModule):
-                candidate.reshard()
-
-
-def shard_of(param: Tensor) -> Shard | None:
-    return Shard(param.device_mesh, param.placements, real_shape(param)) if is_distributed(param) else None

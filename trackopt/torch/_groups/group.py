@@ -23,7 +23,7 @@ from trackopt._state.tree import label
 from trackopt.backends.arrays import Array
 from trackopt.backends.arrays.torch import TORCH
 from trackopt.backends.arrays.torch_devices import has_float64
-from trackopt.torch import _views
+from trackopt.torch import _shards, _views
 from trackopt.torch._groups.template import Template
 from trackopt.torch._state import entry_state
 from trackopt.torch._state.counts import Counts, DeviceCounts, NumpyCounts
@@ -138,7 +138,7 @@ class Group:
             entry, is_trained = states.get(param) or {}, (param.requires_grad and not param.is_meta) or param in wanted
             # State that has never been stepped follows its parameter through any change.
             if entry.get("step", 1) == 0 and (
-                not is_trained or entry_state.is_outgrown(self.recipe, keys, param, entry)
+                not is_trained or entry_state.is_outgrown(self.recipe, keys, param, path, entry)
             ):
                 entry = states[param] = {key: value for key, value in entry.items() if key not in own_keys}
             if "step" in entry:
@@ -179,7 +179,7 @@ class Group:
         self.has_differences = migrations.DIFFERENCE in found
         self.needs_reblocking = self.recipe.is_compact and any(map(entry_state.slots_to_reblock, params, entries))
         self.needs_views = any(map(_views.needs_view, params))
-        self.shards = list(map(_views.shard_of, params)) if self.needs_views else []
+        self.shards = list(map(_shards.shard_of, params)) if self.needs_views else []
         for rows in self.batches(self.row_of[param] for param in new) if self.recipe.begin else ():
             engine.step([self.job_for(states, rows, "begin")], True, stage="begin")
         self._aligned_to = [] if self.needs_views else self._all_that_aligning_reads(states)

@@ -79,7 +79,7 @@ class Groups:
             raise ValueError("no group or checkpoint can change how many gradients the optimizer takes")
         for template in templates.values() if self.is_capturable else ():
             reason = "it calls its closure twice" if rule.second_gradient else why_not_capturable(template.recipe)
-            if reason:
+            if reason and not template.is_frozen:
                 raise refusal(template.name, reason)
         self.templates[choice:], self.rules[choice:] = [templates], [rule]
         return choice

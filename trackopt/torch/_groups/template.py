@@ -10,6 +10,7 @@ from trackopt._engine.lowered import schedule_of
 from trackopt._protocol.rule import Rule, given_arrays, layers, recipe_of
 from trackopt._recipe.recipe import Route
 from trackopt._recipe.source import copy_of
+from trackopt.backends.arrays import is_array
 from trackopt.rules._amendments import Amended
 from trackopt.rules.wrappers import Compact
 from trackopt.torch._groups.group_options import builder, options_of
@@ -52,7 +53,7 @@ class Template:
     def build(self, options: Mapping[str, object]) -> Rule:
         """A new rule with a group's options."""
         rule = self._build(options)
-        amendments = {key: options[key] for key in self._amendable if options.get(key)}
+        amendments = {key: options[key] for key in self._amendable if is_array(options.get(key)) or options.get(key)}
         if options.get("compact") not in (True, False, None):
             raise TypeError(f"compact must be True or False, not {options['compact']!r}")
         rule = _amended(rule, amendments) if amendments else rule

@@ -1,7 +1,7 @@
 """What keeps an average that of the model, beyond the step itself: running statistics, and restarts after a load."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -22,6 +22,7 @@ class Averages:
     def __init__(self, model: nn.Module | None) -> None:
         self.model = model
         self.is_in_eval_mode = False
+        self.after_load: Callable[[], None] | None = None  # for an optimizer that cannot wait until its next step
         self._searched_for: list[list[Tensor]] = []
         self._statistics: list[Statistic] = []
         self._watch: _model.LoadWatch | None = None
@@ -41,7 +42,7 @@ class Averages:
                 self._statistics = running_statistics.statistics_in(modules, params, self.model)
                 layers = [statistic.layer for statistic in self._statistics]
                 self._watch = _model.LoadWatch(
-                    dict.fromkeys(modules + layers), partial(_note_load, weakref.proxy(self))
+                    dict.fromkeys(modules + layers), partial(_note_load, weakref.proxy(self)), self.after_load
                 )
             self._searched_for = [group.listed for group in groups]
         return self._statistics

@@ -7,6 +7,7 @@ a step is refused.
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from trackopt._engine import capturable, engine
@@ -56,7 +57,9 @@ class CapturableStep(OptimizerStep):
                 if group.params[row].requires_grad:
                     yield f"{group.label(row)} has no gradient, and no replay would move it"
             if "initial_lr" in group.options and not is_on_a_gpu(group.options["lr"]):
-                yield "a scheduler sets lr, and replays see that only if lr is a tensor on the GPU"
+                yield "a scheduler has set lr, and replays see a new one only if lr is a tensor on the GPU"
+            if "max_momentum" in group.options:
+                yield "a scheduler cycles the momentum, which no replay would see; give it cycle_momentum=False"
 
     def _reasons_to_read_counts(self, stepping: Stepping) -> Iterator[str]:
         """A step on the device keeps true all that this reads from the counts that were last seen."""
@@ -121,12 +124,15 @@ def _counts_of(group: Group) -> DeviceCounts:
 def keep_live_tensors(current: Sequence[Options], loaded: Sequence[Options]) -> list[Write]:
     """Put the groups' tensors on the GPU into the loaded groups. It gives the writes that fill them with the values."""
     writes: list[Write] = []
+    filled: dict[int, float] = {}
 
     def kept(ours: object, saved: object) -> object:
         if isinstance(ours, tuple | list) and isinstance(saved, tuple | list) and len(ours) == len(saved):
             return tuple(map(kept, ours, saved)) if any(map(is_on_a_gpu, ours)) else saved
         if not (isinstance(ours, Tensor) and is_on_a_gpu(ours) and isinstance(value := plain(saved), int | float)):
             return saved
+        if filled.setdefault(id(ours), value) != value:  # groups that share it were saved with different values
+            return torch.full_like(ours, value)
         writes.append(partial(ours.detach().fill_, value))
         return ours
 

@@ -12,7 +12,7 @@ from trackopt._engine import engine
 from trackopt._engine.commit import Write, commit
 from trackopt._engine.run import Run
 from trackopt.backends.arrays.torch import TORCH
-from trackopt.torch import _views
+from trackopt.torch import _shards, _views
 from trackopt.torch._groups.group import Group, States
 from trackopt.torch._groups.registry import Groups
 from trackopt.torch._modes import closure_passes
@@ -94,7 +94,7 @@ def _prepared(
                     f"params[{path[1:]!r}] is lazy, and {name} needs its value: run the model once first"
                 )
         group.begin(states)
-    _views.reshard(closures.module, groups)
+    _shards.reshard(closures.module, groups)
     params = [param for group in groups for param in group.members]
     if not any(group.recipe.accumulates_rounding for group in groups):
         return closure, params, nullcontext()

@@ -132,13 +132,13 @@ class DeviceCounts(Counts):
         return [row.unbind() for row in self.on_device]
 
     @property
-    def table(self) -> np.ndarray:
+    def table(self) -> np.ndarray:  # type: ignore[override]
         TORCH.refuse_capture("it reads the step counts")
         self.last_seen = self.on_device.numpy(force=True).copy()
         return self.last_seen
 
     @property
-    def steps(self) -> np.ndarray:  # type: ignore[override]
+    def steps(self) -> np.ndarray:
         return self.table[0]
 
     def writer(self, table: np.ndarray) -> Write:

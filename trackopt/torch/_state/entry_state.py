@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from trackopt._engine.commit import commit
+from trackopt._recipe.axes import Axes
 from trackopt._recipe.recipe import Recipe
 from trackopt._state import migrations, recode
 from trackopt._state.codecs import EXPONENT, PARAMS, RESIDUAL, Values, is_channels_last
@@ -18,7 +19,7 @@ from trackopt._state.spec import ArraySpec, StateSpec, altered_codes, conform, n
 from trackopt._state.tree import label
 from trackopt.backends.arrays.layout import channels_last_axes
 from trackopt.backends.arrays.torch import TORCH
-from trackopt.torch import _views
+from trackopt.torch import _shards, _views
 from trackopt.torch._state.counts import first_values
 
 Entry = dict[str, Any]
@@ -31,11 +32,15 @@ _CODE_COUNTS = WeakTensorKeyDictionary()
 
 
 def _single_leaf(param: Tensor, path: str) -> Leaves:
-    return Leaves(TORCH, [path], {PARAMS: [_views.local(param)]}, [_views.shard_of(param)])
+    return Leaves(TORCH, [path], {PARAMS: [_views.local(param)]}, [_shards.shard_of(param)])
 
 
-def spec_for(recipe: Recipe, param: Tensor) -> StateSpec:
-    return _single_leaf(param, path="").spec(recipe, 0)
+def spec_for(recipe: Recipe, param: Tensor, path: str) -> StateSpec:
+    return _single_leaf(param, path).spec(recipe, 0)
+
+
+def axes_for(recipe: Recipe, param: Tensor, path: str) -> Axes | None:
+    return _single_leaf(param, path).axes(recipe, 0)
 
 
 def array_keys(recipe: Recipe, keys: Keys) -> list[str]:
@@ -47,13 +52,13 @@ def own_keys(recipe: Recipe, keys: Keys) -> list[str]:
     return [*first_values(recipe), *array_keys(recipe, keys)]
 
 
-def is_outgrown(recipe: Recipe, keys: Keys, param: Tensor, entry: Entry) -> bool:
+def is_outgrown(recipe: Recipe, keys: Keys, param: Tensor, path: str, entry: Entry) -> bool:
     """Whether an entry was made for a parameter of another shape, or one that was sharded otherwise."""
-    for name, wanted in spec_for(recipe, param).arrays.items():
+    for name, wanted in spec_for(recipe, param, path).arrays.items():
         value = entry.get(keys.get(name, name))
         if isinstance(value, Tensor):
             is_sharded_alike = wanted.is_like_params and not recode.holds_codes(TORCH, value)
-            shards_differ = is_sharded_alike and _views.shard_of(value) != _views.shard_of(param)
+            shards_differ = is_sharded_alike and _shards.shard_of(value) != _shards.shard_of(param)
             shape = value.shape[:1] if name.endswith(EXPONENT) else _views.local(value).shape
             if shards_differ or tuple(shape) != wanted.shape:
                 return True
@@ -73,7 +78,7 @@ def fresh(recipe: Recipe, keys: Keys, param: Tensor, path: str, given: Given) ->
 
 def fit(recipe: Recipe, keys: Keys, param: Tensor, path: str, given: Given, entry: Entry) -> None:
     """Make the entry conform and add what it lacks, in place. The engine refuses whatever else is wrong with it."""
-    spec = spec_for(recipe, param)
+    spec = spec_for(recipe, param, path)
     new = conformed(recipe, keys, param, path, entry)
     needed = [*first_values(recipe), *[keys.get(name, name) for name in spec.arrays]]
     if missing := [key for key in needed if new.get(key) is None]:
@@ -94,7 +99,7 @@ def conformed(recipe: Recipe, keys: Keys, param: Tensor, path: str, entry: Entry
 
     It shares the tensors that were already right.
     """
-    spec = spec_for(recipe, param)
+    spec = spec_for(recipe, param, path)
     key_of = {name: keys.get(name, name) for name in names_in_any_storage(recipe)}
     old = {name: entry[key] for name, key in key_of.items() if isinstance(entry.get(key), Tensor)}
 

@@ -157,7 +157,7 @@ def _what_others_lack(group: Group, param: Tensor, entry: Entry) -> Entry:
     recipe, keys = group.recipe, group.template.keys
     added: Entry = {key: first for key, first in first_values(recipe).items() if key != "step"}
     if recipe.has_shaped_slots:
-        for name, wanted in entry_state.spec_for(recipe, param).arrays.items():
+        for name, wanted in entry_state.spec_for(recipe, param, group.members[param]).arrays.items():
             if 0 in wanted.shape:
                 added[keys.get(name, name)] = torch.zeros(wanted.shape)
     for name, other in stand_ins(recipe.slots).items():
@@ -197,7 +197,9 @@ def _checked_array(group: Group, param: Tensor, name: str, value: object, *, is_
     has_own_shape = slot is not None and slot.shape is not None
     if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_meta:
         raise ValueError(f"has no dense tensor for {key!r}")
-    shape = entry_state.spec_for(group.recipe, param).arrays[name].shape if has_own_shape else _views.real_shape(param)
+    shape = _views.real_shape(param)
+    if has_own_shape:
+        shape = entry_state.spec_for(group.recipe, param, group.members[param]).arrays[name].shape
     if _views.real_shape(value) != shape:
         raise ValueError(f"has {key!r} of shape {tuple(value.shape)}, but needs {shape}")
     # torch keeps half-precision state beside half-precision weights. It is widened before the next step.
