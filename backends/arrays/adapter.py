@@ -19,6 +19,7 @@ NOT_CAPTURABLE = "replays would reuse this count and lr; only the in-place step 
 Array = Any
 Namespace = Any
 Reader = Callable[[list[Array]], list[int] | None]
+Product = Callable[..., Array]
 Allocator = Callable[[int], object]  # gives a CuPy memory pointer to that many bytes
 
 
@@ -177,6 +178,10 @@ class Adapter:
         """In the array's own dtype, though the divisors' may be wider."""
         return self.cast(self.cast(array, self.dtype_name(divisors)) / divisors, self.dtype_name(array))
 
+    def multiplier(self, like: Array) -> Product:
+        """The quickest function with the meaning of `product`, for matrices with the dtype and device of `like`."""
+        return self.product
+
     def product(
         self,
         a: Array,
@@ -184,6 +189,7 @@ class Adapter:
         plus: Array | None = None,
         beta: float = 1.0,
         alpha: float = 1.0,
+        *,
         is_symmetric: bool = False,
     ) -> Array:
         """For stacks of matrices `a@b`, or `beta*plus + alpha*a@b`. Half precision is rounded once, at the end.

@@ -23,6 +23,7 @@ from trackopt.backends.arrays.adapter import (
     Adapter,
     Allocator,
     Array,
+    Product,
     Stream,
 )
 from trackopt.backends.arrays.layout import BYTES, Layout
@@ -183,7 +184,8 @@ class TorchAdapter(Adapter):
         return array if is_usable_as_it_is else self.copy(array)
 
     def cast(self, array: Array, dtype: str) -> Array:
-        return array.to(self.dtype(dtype))
+        wanted = self.dtype(dtype)
+        return array if array.dtype == wanted else array.to(wanted)
 
     def stack(self, arrays: Sequence[Array], dtype: str) -> Array:
         return self.cast(torch.stack(list(arrays)), dtype)
@@ -202,22 +204,13 @@ class TorchAdapter(Adapter):
     def divided(self, array: Array, divisors: Array) -> Array:
         return array / divisors.to(array.dtype)
 
-    def product(
-        self,
-        a: Array,
-        b: Array,
-        plus: Array | None = None,
-        beta: float = 1.0,
-        alpha: float = 1.0,
-        is_symmetric: bool = False,
-    ) -> Array:
-        if not self.is_compiling():
-            are_numbers_floats = not (self.owns(beta) or self.owns(alpha))
-            if torch_products.has_reduced_precision(a) or torch_products.is_slow_in_half(a) or not are_numbers_floats:
-                return super().product(a, b, plus, beta, alpha)
-            if is_symmetric and torch_products.gains_from_symmetry(a) and not self.why_traced([a, b], inplace=False):
-                return torch_products.symmetric(a, b, plus, beta, alpha)
-        return torch_products.product(a, b, plus, beta, alpha)
+    def multiplier(self, like: Array) -> Product:
+        if self.is_compiling():
+            return torch_products.product
+        if torch_products.has_reduced_precision(like) or torch_products.is_slow_in_half(like):
+            return self.product
+        may_write = like.is_cpu and not self.why_traced([like], inplace=False)
+        return torch_products.product_on_cpu if may_write else torch_products.product
 
     def reinterpret(self, array: Array, dtype: str) -> Array:
         return array.detach().view(self.dtype(dtype))

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from trackopt.backends.arrays import torch_devices, torch_internals
 
-_LEAST_SYMMETRIC_SIDE = 384  # smaller blocks lose more speed than they save arithmetic
-_N_BLOCKS = 4
+_LEAST_WIDTH = 96  # of a block. Narrower ones lose more speed than they save arithmetic, and so do all in bfloat16.
+_MOST_BLOCKS = 4
 
 
 def has_reduced_precision(a: Tensor) -> bool:
@@ -46,24 +46,40 @@ def _cpu_has_bfloat16() -> bool:
     return torch_internals.onednn_has_bfloat16() and (not is_x86 or get_host_cpu_features().get("avx512bf16", False))
 
 
-def product(a: Tensor, b: Tensor, plus: Tensor | None, beta: float, alpha: float) -> Tensor:
-    return torch.bmm(a, b) if plus is None else torch.baddbmm(plus, a, b, beta=beta, alpha=alpha)
+def product(
+    a: Tensor,
+    b: Tensor,
+    plus: Tensor | None = None,
+    beta: float = 1.0,
+    alpha: float = 1.0,
+    *,
+    is_symmetric: bool = False,
+) -> Tensor:
+    if plus is None:
+        return torch.bmm(a, b)
+    if isinstance(beta, Tensor) or isinstance(alpha, Tensor):
+        return (beta * plus + alpha * torch.bmm(a, b)).to(a.dtype)
+    return torch.baddbmm(plus, a, b, beta=beta, alpha=alpha)
 
 
-def gains_from_symmetry(a: Tensor) -> bool:
-    """On a GPU the extra launches are reported to cost more than they save, up to a side of about 2,000."""
-    return a.is_cpu and a.shape[1] >= _LEAST_SYMMETRIC_SIDE
-
-
-def symmetric(a: Tensor, b: Tensor, plus: Tensor | None, beta: float, alpha: float) -> Tensor:
-    """As `product`, from the blocks on and above the diagonal."""
+def product_on_cpu(
+    a: Tensor,
+    b: Tensor,
+    plus: Tensor | None = None,
+    beta: float = 1.0,
+    alpha: float = 1.0,
+    *,
+    is_symmetric: bool = False,
+) -> Tensor:
+    """A symmetric one comes from the blocks on and above its diagonal. On a GPU that is reported to lose."""
     side = a.shape[1]
-    result, width = a.new_empty(len(a), side, side), -(-side // _N_BLOCKS)
+    n_blocks = min(_MOST_BLOCKS, side // _LEAST_WIDTH) if is_symmetric and a.itemsize > 2 else 1
+    if n_blocks < 2:
+        return product(a, b, plus, beta, alpha)
+    result, width = a.new_empty(len(a), side, side), -(-side // n_blocks)
     for start in range(0, side, width):
         end = start + width
-        strip = product(
-            a[:, start:end], b[:, :, start:], None if plus is None else plus[:, start:end, start:], beta, alpha
-        )
-        result[:, start:end, start:] = strip
+        added = None if plus is None else plus[:, start:end, start:]
+        result[:, start:end, start:] = strip = product(a[:, start:end], b[:, :, start:], added, beta, alpha)
         result[:, end:, start:end] = strip[:, :, width:].mT
     return result

@@ -155,7 +155,7 @@ def test_soap_leaves_a_row_without_a_gradient_where_it_is(dtype):
 
 
 def test_symmetric_products_from_their_upper_blocks(monkeypatch):
-    monkeypatch.setattr(torch_products, "_LEAST_SYMMETRIC_SIDE", 2)
+    monkeypatch.setattr(torch_products, "_LEAST_WIDTH", 1)
     for shape in [(10, 10), (9, 40), (40, 3)]:
         rule, g = to.Muon(), noise(*shape)
         found = rule.step(rule.init(x := torch.zeros(shape).double()), x, torch.tensor(g))[1]
@@ -164,7 +164,7 @@ def test_symmetric_products_from_their_upper_blocks(monkeypatch):
 
 def test_without_instructions_for_bfloat16_no_product_is_in_it(monkeypatch):
     monkeypatch.setattr(torch_products, "_cpu_has_bfloat16", lambda: False)
-    monkeypatch.setattr(torch_products, "product", None)
+    monkeypatch.setattr(torch, "bmm", None)
     rule, g = to.Muon(ns_dtype="bfloat16"), noise(8, 20)
     found = rule.step(rule.init(x := torch.zeros(8, 20)), x, torch.tensor(g).float())[1]
     assert_same_change(found, end_of(to.Muon(), [g]), 0, 0.05)

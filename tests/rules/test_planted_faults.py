@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import trackopt as to
-from tests.rules import test_linear_algebra
+from tests.rules import test_axes, test_linear_algebra, test_matrices
 from tests.support import oracles, problem
 from tests.support.backend import Backend
 from tests.torch_front import test_averages
@@ -46,12 +46,9 @@ HARMLESS |= {
 }  # skips have tests of their own
 # These change only a zero, or the scale of L and R, which their eigenvectors do not show.
 HARMLESS |= {"SOAP.update: x + 0 * g", "SOAP.rotate: 1 - beta"}
-HARMLESS |= {
-    "SOAP.rotate: beta * s.L + xp.matmul((1 - beta) * g, g.T)",
-    "SOAP.rotate: beta * s.R + xp.matmul(g.T, (1 - beta) * g)",
-}
+HARMLESS |= {"_is_used: -1"}  # an unused side is empty along every axis but the stack's
 # Other ranks, layouts and tiny gradients are in test_matrices.
-HARMLESS |= {"Adafactor.factor: -1", "Adafactor.factor: xp.finfo(x.dtype).eps", "Muon.orthogonalise: -1"}
+HARMLESS |= {"Adafactor.factor: -1", "Adafactor.factor: xp.finfo(x.dtype).eps"}
 # One of the two is only the scale of a term that orders the null space, and any positive scale gives that order.
 HARMLESS |= {"eigenbasis: -1"}
 # Checks of what the oracles' problem does not have: oblong and singular matrices, frozen weights, buffers and loads.
@@ -60,6 +57,11 @@ _SHARES = test_averages.test_statistics_are_averaged_with_the_weights_own_shares
 _WITH_THE_MODEL = test_averages.WAYS["model"]
 OTHER_CHECKS = {
     _linalg: _LINEAR_ALGEBRA,
+    matrices: [
+        partial(test_axes.test_each_part_of_a_fused_weight_is_stepped_by_itself, to.Muon, (8, 2, 2), 1),
+        test_matrices.test_muons_scale_follows_the_outputs,
+        partial(test_axes.test_the_scales, "spectral_unclamped", 0.5),
+    ],
     _covariance: _LINEAR_ALGEBRA,
     online: [partial(_SHARES, to.IGT(0.1))],
     wrappers: [
@@ -124,7 +126,7 @@ def is_seen(names, other_checks):
     for name in names:
         try:
             found = problem.trajectory(replace(oracles.CASES[name][0]), numpy)
-        except (ArithmeticError, IndexError, TypeError, ValueError):
+        except (ArithmeticError, IndexError, NameError, TypeError, ValueError):
             return True
         if not np.allclose(found, expected(name), rtol=0, atol=1e-10 * abs(expected(name) - problem.X0).max()):
             return True

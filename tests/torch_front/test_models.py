@@ -248,8 +248,9 @@ def peak(make, params):
     start, optimizer = status("VmRSS"), make(params)
     optimizer.step(), optimizer.step()
     return (status("VmHWM") - start) / sum(param.numel() for param in params)
-for layers in (1, 10):  # the first round compiles and imports
-    params = [torch.randn(shape, requires_grad=True) for shape in [(768, 256), (256, 256), (1024, 256), (256, 1024)] * layers]
+shapes = [(768, 256), (256, 256), (1024, 256), (256, 1024)] * 10
+for _ in range(2):  # the first round imports, and compiles both our kernels and torch's for these shapes
+    params = [torch.randn(shape, requires_grad=True) for shape in shapes]
     for param in params:
         param.grad = torch.randn_like(param)
     peaks = [peak(lambda own: front.Muon(own, compact=True), params), peak(torch.optim.Muon, params)]
@@ -261,5 +262,4 @@ print(*peaks)
 @pytest.mark.skipif(sys.platform != "linux" or not hasattr(torch.optim, "Muon"), reason="it reads /proc, for torch 2.9")
 def test_a_compact_muon_peaks_below_torchs():
     ours, theirs = map(float, in_a_new_process(PEAK, MALLOC_MMAP_THRESHOLD_="65536"))
-    print(ours, theirs)
     assert 3 < ours < theirs

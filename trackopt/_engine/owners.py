@@ -63,7 +63,7 @@ def _team(stack: Stack) -> Team:
 
 
 def _round(work: StackedPass, processes: Processes, owned: Sequence[Stack | None], outputs: dict[int, Values]) -> None:
-    """`owned` has the stack of each process. A slot with a shape of its own is whole on all, so it is only sent back."""
+    """`owned` has the stack of each process. A slot with its own shape is whole on all, so it is only sent back."""
     mine, everyone = owned[processes.rank], range(processes.size)
     sent = [name for name in work.reads if not work.has_own_shape(name)]
     like = work.leaves.columns[PARAMS][next(filter(None, owned)).rows[0]]

@@ -20,10 +20,10 @@ from trackopt._recipe.recipe import NESTED, Shape, level_of, without_level
 from trackopt._state.codecs import PARAMS, Values, arithmetic_dtype
 from trackopt._state.leaves import ANCHOR_GRADS, GRADIENTS, GRADS, Shard
 from trackopt.backends.arrays import Array
-from trackopt.backends.arrays.layout import CODES, HALF
+from trackopt.backends.arrays.layout import BYTES, CODES, HALF
 
-# A stack may hold this many values, or this share of its job's. Its pass makes several temporaries of that size.
-_LEAST_LIMIT, _SHARE = 2**16, 20
+# A stack's largest array may take this many bytes, or this share of its job's. Its pass makes a few more of that size.
+_LEAST_BYTES, _SHARE = 3 * 2**17, 20
 
 
 class Kind(NamedTuple):
@@ -90,19 +90,20 @@ class StackedPass:
         by_kind: dict[Kind, list[int]] = {}
         for row in rows:
             by_kind.setdefault(self._kind(row), []).append(row)
-        limit = max(_LEAST_LIMIT, sum([prod(kind.shape) * len(own) for kind, own in by_kind.items()]) // _SHARE)
+        sizes = {kind: self._n_bytes(kind, own[0]) for kind, own in by_kind.items()}
+        limit = max(_LEAST_BYTES, sum([sizes[kind] * len(own) for kind, own in by_kind.items()]) // _SHARE)
         stacks = []
         for kind, own in by_kind.items():
-            most = max(1, limit // max(1, self._size(kind, own[0]))) if self.operation.stacked else 1
+            most = max(1, limit // max(1, sizes[kind])) if self.operation.stacked else 1
             n_owners = len(kind.shard.team.lengths) if kind.shard is not None and kind.shard.team is not None else 1
             count = min(len(own), -(-len(own) // (most * n_owners)) * n_owners)
             stacks += [Stack(kind, own[len(own) * i // count : len(own) * (i + 1) // count]) for i in range(count)]
         return stacks
 
-    def _size(self, kind: Kind, row: int) -> int:
-        """That of the largest array that the pass gets for one tensor."""
-        shaped = [self.leaves.columns[name][row].shape for name in self.reads if self.has_own_shape(name)]
-        return max(map(prod, [kind.shape, *shaped]))
+    def _n_bytes(self, kind: Kind, row: int) -> int:
+        """Those of the largest array that the pass reads for one tensor."""
+        shapes = {name: self.shape_of(name, Stack(kind, [row])) for name in self.reads}
+        return max([0, *[prod(shape) * BYTES[self.dtype_of(name, kind)] for name, shape in shapes.items()]])
 
     def _kind(self, row: int) -> Kind:
         adapter, x, shard = self.adapter, self.leaves.columns[PARAMS][row], self.leaves.shard(row)
@@ -131,7 +132,11 @@ class StackedPass:
         arrays = [self.value(column, row) for row in stack.rows]
         if len(arrays) == 1:
             return adapter.cast(arrays[0], dtype)[None, ...]
-        return adapter.stack(arrays, dtype)
+        stacked = adapter.stack(arrays, dtype)
+        if column in self.writes and NEW + column in self.leaves.columns and not self.run.adapter.is_traced(stacked):
+            for row, view in zip(stack.rows, adapter.unstack(stacked), strict=True):
+                self.leaves.columns[NEW + column][row] = view  # which frees the step's own array for the pass's use
+        return stacked
 
     def value(self, column: str, row: int) -> Array:
         columns = self.leaves.columns

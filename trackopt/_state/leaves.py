@@ -30,7 +30,7 @@ class Processes(Protocol):
     def exchange(
         self, outgoing: Sequence[Sequence[Array]], incoming: Sequence[Sequence[tuple[Shape, str]]], like: Array, /
     ) -> list[list[Array]]:
-        """Send some arrays to each process, and get from each some of these shapes and dtypes, on the device of `like`."""
+        """Send arrays to each process, and get from each some of these shapes and dtypes, on the device of `like`."""
 
 
 class Team(NamedTuple):

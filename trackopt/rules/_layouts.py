@@ -35,10 +35,15 @@ def axes_by_name(path: str, shape: Shape) -> Axes:
         stack = Axes(1, 2) if is_flax else Axes(2, 1)
         raise ValueError(
             f"its shape {shape} could be a stack of matrices or a convolution. Give the rule "
-            f'axes=lambda path, x: trackopt.{stack} if x.ndim == 3 else None for a stack, or data_format="{data_format}" '
-            "for a convolution"
+            f"axes=lambda path, x: trackopt.{stack} if x.ndim == 3 else None for a stack, "
+            f'or data_format="{data_format}" for a convolution'
         )
     return axes_in_format(len(shape), data_format)
+
+
+def reshaped(xp: Namespace, array: Array, shape: Shape) -> Array:
+    """It makes no view where nothing changes, since a pass's result that is a view has to be copied."""
+    return array if tuple(array.shape) == tuple(shape) else xp.reshape(array, shape)
 
 
 class Matrices:
@@ -66,17 +71,17 @@ class Matrices:
         if list(self.order) != sorted(self.order):
             weights = xp.permute_dims(weights, (0, *[1 + axis for axis in self.order]))
         if self.output_side and self.n_parts > 1:
-            side_by_side = xp.reshape(weights, (count // self.n_parts, rows, self.n_parts, columns))
+            side_by_side = reshaped(xp, weights, (count // self.n_parts, rows, self.n_parts, columns))
             weights = xp.permute_dims(side_by_side, (0, 2, 1, 3))
-        return xp.reshape(weights, (count, rows, columns))
+        return reshaped(xp, weights, (count, rows, columns))
 
     def as_weights(self, xp: Namespace, matrices: Array) -> Array:
         """The reverse of `of`."""
         count = matrices.shape[0]
         if self.output_side and self.n_parts > 1:
-            by_part = xp.reshape(matrices, (count // self.n_parts, self.n_parts, *self.sides))
+            by_part = reshaped(xp, matrices, (count // self.n_parts, self.n_parts, *self.sides))
             matrices = xp.permute_dims(by_part, (0, 2, 1, 3))
-        weights = xp.reshape(matrices, (count // self.count, *[self.shape[axis] for axis in self.order]))
+        weights = reshaped(xp, matrices, (count // self.count, *[self.shape[axis] for axis in self.order]))
         if list(self.order) == sorted(self.order):
             return weights
         return xp.permute_dims(weights, (0, *[1 + self.order.index(axis) for axis in range(len(self.order))]))

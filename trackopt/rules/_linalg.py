@@ -9,13 +9,13 @@ def orthogonalised(
     """`a` with its singular values taken near `scale` by a quintic Newton-Schulz iteration, in its own dtype."""
     adapter, (first, third, fifth) = adapter_for(a), coefficients
     dtype, (short, long), is_tall = adapter.dtype_name(a), sorted(a.shape[1:]), a.shape[1] > a.shape[2]
-    a = adapter.divided(a, xp.maximum(adapter.norms(a), eps))
+    a, product = adapter.divided(a, xp.maximum(adapter.norms(a), eps)), adapter.multiplier(a)
 
     def times(left: Array, right: Array, *added: Array, is_symmetric: bool = False) -> Array:
         """A tall matrix is iterated from the right, so that its Gram matrix is the smaller one."""
-        return adapter.product(*((right, left) if is_tall else (left, right)), *added, is_symmetric=is_symmetric)
+        return product(*((right, left) if is_tall else (left, right)), *added, is_symmetric=is_symmetric)
 
-    # Polynomials of one Gram matrix commute, so their products are symmetric. In half precision they are too far from it.
+    # Polynomials of one Gram matrix commute, so their products are symmetric, but for half precision's rounding.
     commutes = not adapter.is_half(a)
     runs = _runs(steps, longest=1 if 2 * long <= 3 * short else 3 if commutes else 2)
     if max(runs, default=1) > 1:

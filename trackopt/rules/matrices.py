@@ -11,7 +11,7 @@ from trackopt._recipe.checks import is_known_nonzero, require, require_count, re
 from trackopt._recipe.passes import Factors, Numbers, Pass, Scope, Sums, Update, Whole
 from trackopt._recipe.recipe import Shape, Slot
 from trackopt.backends.arrays import Array, Namespace, adapter_for
-from trackopt.rules._layouts import DataFormat, GivenAxes, Matrices, axes_by_name, axes_in_format
+from trackopt.rules._layouts import DataFormat, GivenAxes, Matrices, axes_by_name, axes_in_format, reshaped
 from trackopt.rules._linalg import diagonals, eigenbasis, improved_basis, orthogonalised, reordered, transposed
 from trackopt.rules._parts import MOMENTS, Decayed, Moments, bias
 
@@ -78,7 +78,7 @@ class Muon(WithAxes):
             `sqrt(outputs/inputs)`.
         ns_dtype: The iteration's precision. "bfloat16" is torch's, and several times as fast on hardware that has
             it. None keeps full precision, so that backends agree. `trackopt.torch.Muon` has the first as its default.
-        axes: The `Axes` of every weight, or a function `axes(path, x)` that gives those of each, or None for the default.
+        axes: The `Axes` of every weight, or a function `axes(path, x)` that gives each one's, or None.
         data_format: Where the outputs are of a weight without `axes`: on its first axis as in torch, or its last as in
             Flax. All other axes are its inputs. By default a leaf named "kernel" has Flax's layout.
         maximize: Climb the gradient.
@@ -246,15 +246,15 @@ class SOAP(WithAxes, Moments):
     def rotate(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
         s.r = self.gradient(x, g)
         if _is_used(s.L) or _is_used(s.R):
-            matrices, product = Matrices(g.shape[1:], k.axes), adapter_for(g).product
+            matrices, product = Matrices(g.shape[1:], k.axes), adapter_for(g).multiplier(g)
             r, beta = matrices.of(xp, s.r), self.betas[1] if self.shampoo_beta is None else self.shampoo_beta
             if _is_used(s.L):
-                s.L = xp.reshape(
-                    product(r, transposed(xp, r), _each(xp, s.L), beta, 1 - beta, is_symmetric=True), s.L.shape
+                s.L = reshaped(
+                    xp, product(r, transposed(xp, r), _each(xp, s.L), beta, 1 - beta, is_symmetric=True), s.L.shape
                 )
             if _is_used(s.R):
-                s.R = xp.reshape(
-                    product(transposed(xp, r), r, _each(xp, s.R), beta, 1 - beta, is_symmetric=True), s.R.shape
+                s.R = reshaped(
+                    xp, product(transposed(xp, r), r, _each(xp, s.R), beta, 1 - beta, is_symmetric=True), s.R.shape
                 )
             s.r = matrices.as_weights(xp, _rotated(xp, r, s))
         return x
@@ -278,9 +278,9 @@ class SOAP(WithAxes, Moments):
 
     def find_bases(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
         if _is_used(s.L):
-            s.QL = xp.reshape(eigenbasis(xp, _each(xp, s.L)), s.L.shape)
+            s.QL = reshaped(xp, eigenbasis(xp, _each(xp, s.L)), s.L.shape)
         if _is_used(s.R):
-            s.QR = xp.reshape(eigenbasis(xp, _each(xp, s.R)), s.R.shape)
+            s.QR = reshaped(xp, eigenbasis(xp, _each(xp, s.R)), s.R.shape)
         return x
 
     def turn_bases(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
@@ -289,10 +289,10 @@ class SOAP(WithAxes, Moments):
             m, v = _rotated(xp, matrices.of(xp, s.m), s, back=True), matrices.of(xp, s.v)
             if _is_used(s.L):
                 basis, order = improved_basis(xp, _each(xp, s.L), _each(xp, s.QL))
-                s.QL, v = xp.reshape(basis, s.QL.shape), reordered(xp, v, order, axis=1)
+                s.QL, v = reshaped(xp, basis, s.QL.shape), reordered(xp, v, order, axis=1)
             if _is_used(s.R):
                 basis, order = improved_basis(xp, _each(xp, s.R), _each(xp, s.QR))
-                s.QR, v = xp.reshape(basis, s.QR.shape), reordered(xp, v, order, axis=2)
+                s.QR, v = reshaped(xp, basis, s.QR.shape), reordered(xp, v, order, axis=2)
             s.m, s.v = matrices.as_weights(xp, _rotated(xp, m, s)), matrices.as_weights(xp, v)
         return x
 
@@ -307,15 +307,16 @@ def _is_used(side: Array) -> bool:
 
 def _each(xp: Namespace, side: Array) -> Array:
     """A stack of one of SOAP's square slots, with a matrix for each of the weights' matrices."""
-    return xp.reshape(side, (-1, *side.shape[-2:]))
+    return reshaped(xp, side, (prod(side.shape[:-2]), *side.shape[-2:]))
 
 
 def _rotated(xp: Namespace, a: Array, s: Scope, back: bool = False) -> Array:
     """`QL' @ a @ QR`, or `QL @ a @ QR'` to go back."""
+    product = adapter_for(a).multiplier(a)
     if _is_used(s.QL):
-        a = xp.matmul(_each(xp, s.QL) if back else transposed(xp, _each(xp, s.QL)), a)
+        a = product(_each(xp, s.QL) if back else transposed(xp, _each(xp, s.QL)), a)
     if _is_used(s.QR):
-        a = xp.matmul(a, transposed(xp, _each(xp, s.QR)) if back else _each(xp, s.QR))
+        a = product(a, transposed(xp, _each(xp, s.QR)) if back else _each(xp, s.QR))
     return a
 
 
@@ -354,7 +355,8 @@ class Adafactor(OnMatrices):
 
     @property
     def passes(self) -> tuple[Pass, ...]:
-        factors = Numbers(self.scalars), Whole(self.factor, copy=False)
+        factor = Whole(self.factor, copy=False, reads=("g", "row", "col"), stacked=True)
+        factors = Numbers(self.scalars), factor
         return *factors, Sums(self.sums, "tensor"), Numbers(self.settle), Update(self.update)
 
     def check(self) -> None:
@@ -372,7 +374,7 @@ class Adafactor(OnMatrices):
     def factor(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
         s.floor = float(xp.finfo(x.dtype).eps) if self.eps[0] is None else self.eps[0]
         s.row_root = s.col_root = 1.0
-        if x.ndim > 1 and prod(x.shape):
+        if x.ndim > 2 and prod(x.shape):  # the first axis is the stack's
             of_rows, of_columns = adapter_for(g).mean_squares(g)
             s.row, s.col = s.row + k.fresh * (of_rows - s.row), s.col + k.fresh * (of_columns - s.col)
             s.row_root = xp.sqrt(s.row / xp.maximum(xp.mean(s.row, axis=-2, keepdims=True), s.floor))

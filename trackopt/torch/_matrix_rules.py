@@ -71,7 +71,7 @@ def fitted(rule: Rule, model: nn.Module | None, rest: Rule | None) -> Rule:
         return _with_axes(rule, weights)
     if not any(weight.is_hidden for weight in weights.known.values()):
         raise ValueError(
-            f"Muon finds no hidden matrix in this {type(model).__name__}, only its input, its head and other parameters. "
+            f"Muon finds no hidden matrix in this {type(model).__name__}, only its input, its head and the like. "
             "To choose them yourself, give it parameters, or use trackopt.Routed"
         )
     hidden = _changed(_with_axes(innermost, weights), adjust_lr_fn=innermost.adjust_lr_fn or "match_rms_adamw")

@@ -36,9 +36,9 @@ def weights_of(model: nn.Module) -> dict[str, Weight]:
             raise ValueError(f"{name!r} is lazy, and the model's matrices are found by their shapes: run it once first")
     axes: dict[Tensor, Axes] = {}
     for path, module in model.named_modules():
-        for name, param in direct_parameters(module).items():
-            if param is not None and (own := _axes_in(module, path, name, param)) is not None:
-                axes.setdefault(param, own)
+        for name, direct in direct_parameters(module).items():
+            if direct is not None and (own := _axes_in(module, path, name, direct)) is not None:
+                axes.setdefault(direct, own)
     outer = {param for module in _outer_modules(model) for param in parameters_in(module)}
     outer_memory = {_memory_of(param) for param in outer} - {None}
 
