@@ -4,6 +4,7 @@ import copy
 import pickle
 import re
 import sys
+from itertools import pairwise
 
 import peft
 import pytest
@@ -53,6 +54,23 @@ def tied():
     return model
 
 
+def mlp(*widths):
+    return nn.Sequential(*[nn.Linear(*pair) for pair in pairwise(widths)])
+
+
+class OwnClassifier(hf.BertPreTrainedModel):
+    """Its backbone is not under the name that its class gives."""
+
+    def __init__(self):
+        super().__init__(hf.BertConfig(**SMALL))
+        self.top, self.body = nn.Linear(16, 5), hf.BertModel(self.config)
+
+
+def masked_autoencoder():
+    decoder = {f"decoder_{name}": n for name, n in SMALL.items() if name != "vocab_size"}
+    return hf.ViTMAEForPreTraining(hf.ViTMAEConfig(**SMALL, **decoder, image_size=8, patch_size=4))
+
+
 # Each model, and the axes of its hidden matrices by a pattern of their names. All else must go to AdamW.
 MODELS = {
     "BERT": (lambda: hf.BertForMaskedLM(hf.BertConfig(**SMALL)), {r"encoder.*(query|key|value|dense)\.weight": LINEAR}),
@@ -90,7 +108,7 @@ MODELS = {
     ),
     "Llama 4": (
         lambda: hf.Llama4ForCausalLM(hf.Llama4TextConfig(**EXPERTS, intermediate_size_mlp=20)),
-        {r"(_proj|router)\.weight": LINEAR, r"experts\.\w+_proj": to.Axes(1, 2)},
+        {r"_proj\.weight": LINEAR, r"experts\.\w+_proj": to.Axes(1, 2)},
     ),
     "LoRA": (lora, {r"lora_[AB]\.default\.weight": LINEAR}),
     "a head on a backbone": (
@@ -99,6 +117,13 @@ MODELS = {
     ),
     "torch's layers": (torchs_layers, {r"weight_[ih]h_l0|in_proj_weight|(out_proj|linear\d)\.weight": LINEAR}),
     "an autoencoder": (autoencoder, {r"2\.weight": CONV2D, r"3\.weight": to.Axes((0, 2, 3), 1)}),
+    "an actor before its critic": (
+        lambda: nn.ModuleDict({"actor": mlp(8, 32, 6), "critic": mlp(8, 32, 1)}),
+        {r"0\.weight": LINEAR},
+    ),
+    "equal heads": (lambda: nn.Sequential(mlp(8, 32), mlp(32, 16, 5), mlp(32, 16, 5)), {r"0\.weight": LINEAR}),
+    "a class of the user's": (OwnClassifier, {r"(query|key|value|dense)\.weight": LINEAR}),
+    "a decoder beside the backbone": (masked_autoencoder, {r"(_proj|fc\d|query|key|value|dense)\.weight": LINEAR}),
     "tied by memory": (tied, {r"c\.weight": LINEAR}),
 }
 
@@ -225,6 +250,13 @@ def test_a_layer_that_is_added_later_is_found():
     model[1] = nn.Linear(6, 6)
     optimizer.add_param_group({"params": model[1].parameters()})
     assert [assignment(optimizer)[name][0] for name in ("1.weight", "1.bias")] == ["Muon", "AdamW"]
+
+
+def test_it_warns_when_all_its_matrices_are_frozen():
+    model = perceptron()
+    model[:3].requires_grad_(False)
+    with pytest.warns(UserWarning, match="is frozen"):
+        front.Muon(model)
 
 
 def test_refusals():

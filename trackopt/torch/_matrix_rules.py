@@ -1,6 +1,7 @@
 """Fits Muon and SOAP to a model: tells them its axes, and gives what is no hidden matrix to another rule."""
 
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -71,9 +72,11 @@ def fitted(rule: Rule, model: nn.Module | None, rest: Rule | None) -> Rule:
         return _with_axes(rule, weights)
     if not any(weight.is_hidden for weight in weights.known.values()):
         raise ValueError(
-            f"Muon finds no hidden matrix in this {type(model).__name__}, only its input, its head and the like. "
-            "To choose them yourself, give it parameters, or use trackopt.Routed"
+            f"Muon finds no hidden matrix in this {type(model).__name__}, only its input, its head, and weights that are "
+            "parametrized or in layers of unknown types. To choose them yourself, give it parameters, or use trackopt.Routed"
         )
+    if not any(weights[name].is_hidden for name, param in model.named_parameters() if param.requires_grad):
+        warnings.warn("every hidden matrix that Muon finds is frozen, so only the rest's rule steps", stacklevel=4)
     hidden = _changed(_with_axes(innermost, weights), adjust_lr_fn=innermost.adjust_lr_fn or "match_rms_adamw")
     routed = Routed({HIDDEN: hidden, REST: rest or _default_rest(innermost)}, weights.label)
     for wrapper in reversed(list(_chain(rule))[:-1]):

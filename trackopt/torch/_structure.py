@@ -7,6 +7,7 @@ the modules, by tied weights, and by what a Hugging Face model says of itself.
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -19,7 +20,8 @@ from trackopt.torch._model import parameters_in
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _BLOCKS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
-_MOST_COLOURS = 4  # a first convolution with no more input channels reads the data itself
+_MOST_COLOURS = 4  # a convolution with no more channels on one side reads or gives the data itself
+_MOST_FUSED = 12  # outputs as wide as the input that one hidden layer gives
 
 
 class Weight(NamedTuple):
@@ -39,7 +41,8 @@ def weights_of(model: nn.Module) -> dict[str, Weight]:
         for name, direct in direct_parameters(module).items():
             if direct is not None and (own := _axes_in(module, path, name, direct)) is not None:
                 axes.setdefault(direct, own)
-    outer = {param for module in _outer_modules(model) for param in parameters_in(module)}
+    read_widths = {param.shape[own.inputs[0]] for param, own in axes.items()}
+    outer = {param for module in _outer_modules(model, read_widths) for param in parameters_in(module)}
     outer_memory = {_memory_of(param) for param in outer} - {None}
 
     def is_hidden(param: Tensor) -> bool:
@@ -78,7 +81,7 @@ def _axes_in(module: nn.Module, path: str, name: str, param: Tensor) -> Axes | N
     if name == "weight" and (isinstance(module, _TRANSPOSED) or _is_inputs_first(module)):
         return Axes((0, *others), 1)
     is_packed = isinstance(module, nn.MultiheadAttention | nn.RNNBase | nn.RNNCellBase) and "weight" in name
-    if is_packed or (name == "weight" and _is_layer(module)):
+    if is_packed or (name == "weight" and _is_layer(module)) or path.endswith((".lora_A", ".lora_B")):
         return Axes((1, *others), 0)
     if param.ndim == 3 and "bias" not in name and _is_of_experts(module, path, param):
         return _axes_of_experts(module, name, param)
@@ -101,41 +104,88 @@ def _axes_of_experts(module: nn.Module, name: str, param: Tensor) -> Axes:
     return Axes(1, 2) if has_inputs_first else Axes(2, 1)
 
 
-def _outer_modules(model: nn.Module) -> Iterator[nn.Module]:
-    """Those that read the model's input or give its output."""
+def _outer_modules(model: nn.Module, read_widths: set[int]) -> Iterator[nn.Module]:
+    """Those that read the model's input, give its output, or choose among experts."""
     modules = list(model.modules())
     tables = [module for module in modules if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
     yield from tables
-    described = [module for module in modules if hasattr(type(module), "base_model_prefix")]
-    for module in described:
-        yield from _outer_modules_of_transformers(module)
-    layers = [module for module in modules if _is_layer(module)]
-    convolutions = [layer for layer in layers if isinstance(layer, _CONVOLUTIONS)]
-    yield from [first for first in convolutions[:1] if first.in_channels <= _MOST_COLOURS]
-    inner = {part for module in (*described, *_blocks_among(modules)) for part in module.modules()}
+    yield from [module for module in modules if isinstance(module, nn.AdaptiveLogSoftmaxWithLoss)]
+    yield from _routers_among(modules)
     # With peft, a layer and its adapters count as one.
     adapted = {part: module for module in modules if hasattr(module, "base_layer") for part in module.modules()}
-    loose = [adapted.get(layer, layer) for layer in layers if layer not in inner]
-    yield from loose[-1:]
-    vocabularies = {table.num_embeddings for table in tables} - {table.embedding_dim for table in tables}
-    yield from [layer for layer in loose if getattr(layer, "out_features", None) in vocabularies]
+    adapters = set(adapted) - {module.base_layer for module in adapted.values()}
+    layers = [layer for layer in modules if _is_layer(layer) and layer not in adapters]
+    convolutions = [layer for layer in layers if isinstance(layer, _CONVOLUTIONS)]
+    yield from [first for first in convolutions[:1] if first.in_channels <= _MOST_COLOURS]
+    described = [module for module in modules if hasattr(type(module), "base_model_prefix")]
+    in_described = {part for module in described for part in module.modules()}
+    repeated = list(_repeated_blocks(modules))
+    blocks = repeated + [
+        block for part in in_described if isinstance(part, nn.ModuleList) for block in _blocks_in(part)
+    ]
+    # A head lies outside the blocks, or ends one, as in an ensemble.
+    in_blocks = {part for block in blocks for part in block.modules()}
+    by_block = ([part for part in block.modules() if _is_layer(part) and part not in adapters] for block in blocks)
+    ends = {layer for own in by_block for layer in own[-1:]}
+    vocabularies = {table.num_embeddings for table in tables} - read_widths
+    heads = {
+        layer
+        for layer in layers
+        if (layer not in in_blocks or layer in ends) and _gives_an_output(layer, read_widths, vocabularies)
+    }
+    heads.update(
+        [layer for layer in layers if layer in heads or not (layer in in_blocks or layer in in_described)][-1:]
+    )
+    yield from [adapted.get(head, head) for head in heads]
+    in_repeated = {part for block in repeated for part in block.modules()}
+    for module in described:
+        yield from _outer_modules_of_transformers(module, in_repeated)
 
 
-def _outer_modules_of_transformers(model: Any) -> Iterator[nn.Module]:
+def _gives_an_output(layer: Any, read_widths: set[int], vocabularies: set[int]) -> bool:
+    """No other layer has inputs that fit its outputs, whole or in the parts of a fused weight."""
+    if isinstance(layer, nn.Linear):
+        n_in, n_out = layer.in_features, layer.out_features
+    elif _is_inputs_first(layer):
+        n_in, n_out = layer.nx, layer.nf
+    else:
+        n_in, n_out = layer.in_channels, layer.out_channels
+        if max(layer.kernel_size) > 1:  # its outputs may be flattened for the next layer
+            return n_out <= _MOST_COLOURS < n_in
+    is_fused = n_out > n_in and (n_out / 2 in read_widths or (n_out % n_in == 0 and n_out <= _MOST_FUSED * n_in))
+    return n_out in vocabularies or n_out <= _MOST_COLOURS < n_in or not (n_out in read_widths or is_fused)
+
+
+def _routers_among(modules: list[nn.Module]) -> Iterator[nn.Module]:
+    for module in modules:
+        children = dict(module.named_children())
+        names = ("router", "gate") if "experts" in children else ("router",)
+        yield from [children[name] for name in names if name in children]
+
+
+def _outer_modules_of_transformers(model: Any, in_repeated: set[nn.Module]) -> Iterator[nn.Module]:
     for getter in (model.get_input_embeddings, model.get_output_embeddings):
         with suppress(NotImplementedError, AttributeError):  # models of images and sound may have neither
             if isinstance(found := getter(), nn.Module):
                 yield found
-    if model.base_model is not model:  # what lies beside the backbone is the head for a task
+    if (
+        model.base_model is not model
+    ):  # what lies beside the backbone is the head for a task, but for a decoder's blocks
         for child in model.children():
-            if not any(
-                part is model.base_model or hasattr(type(part), "base_model_prefix") for part in child.modules()
-            ):
-                yield child
+            parts = list(child.modules())
+            if not any(part is model.base_model or hasattr(type(part), "base_model_prefix") for part in parts):
+                yield from [part for part in parts if in_repeated.isdisjoint(part.modules())]
 
 
-def _blocks_among(modules: list[nn.Module]) -> Iterator[nn.Module]:
-    """torch's own, and any of which a container has several alike. A head is never inside one."""
+def _blocks_in(container: nn.Module) -> list[nn.Module]:
+    def is_own_layer(name: str, module: nn.Module) -> bool:
+        return _is_layer(module) and "lora_" not in name
+
+    return [child for child in container.children() if sum(starmap(is_own_layer, child.named_modules())) > 1]
+
+
+def _repeated_blocks(modules: list[nn.Module]) -> Iterator[nn.Module]:
+    """torch's own, and any of which a container has several alike."""
 
     def form(block: nn.Module) -> object:
         return type(block), *[(name, param.shape) for name, param in block.named_parameters()]
@@ -144,6 +194,6 @@ def _blocks_among(modules: list[nn.Module]) -> Iterator[nn.Module]:
         if isinstance(module, _BLOCKS):
             yield module
         elif isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict):
-            blocks = [child for child in module.children() if sum(map(_is_layer, child.modules())) > 1]
+            blocks = _blocks_in(module)
             counts = Counter(map(form, blocks))
             yield from [block for block in blocks if counts[form(block)] > 1]
