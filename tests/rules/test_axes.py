@@ -168,3 +168,22 @@ def test_without_instructions_for_bfloat16_no_product_is_in_it(monkeypatch):
     rule, g = to.Muon(ns_dtype="bfloat16"), noise(8, 20)
     found = rule.step(rule.init(x := torch.zeros(8, 20)), x, torch.tensor(g).float())[1]
     assert_same_change(found, end_of(to.Muon(), [g]), 0, 0.05)
+
+
+def test_flaxs_scanned_attention_is_refused_and_its_lora_has_its_layout():
+    with pytest.raises(ValueError, match="attention of scanned layers"):
+        to.Muon().init({"query": {"kernel": np.ones((3, 8, 2, 4))}})
+    assert to.Muon().axes_of("/layer/lora_a/value", np.ones((16, 2))) == to.Axes(0, 1)
+
+
+@pytest.mark.slow
+def test_soaps_derivative_where_its_gradients_do_not_span_a_side():
+    def end(gradients):
+        rule, x = to.SOAP(0.02, precondition_frequency=1), torch.ones(6, 3, dtype=torch.float64)
+        state = rule.init(x)
+        for g in gradients:
+            state, x = rule.step(state, x, g)
+        return x
+
+    gradients = torch.randn(3, 6, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    assert torch.autograd.gradcheck(end, gradients.requires_grad_(), fast_mode=True)

@@ -187,7 +187,8 @@ class StackedPass:
                 results[column] = self._fitted(column, value, stack, numbers)
             elif not is_as_lent:
                 changed = "x" if column == PARAMS else without_level(column)
-                raise AttributeError(f"{name} changes {changed!r}, which is no slot, or is not among its writes")
+                other_cause = "" if column == PARAMS else "is no slot, or "
+                raise AttributeError(f"{name} changes {changed!r}, which {other_cause}is not among its writes")
         return results
 
     def _k(self, stack: Stack, numbers: Numbers) -> Scope:

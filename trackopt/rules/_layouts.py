@@ -12,6 +12,7 @@ from trackopt.backends.arrays import Array, Namespace
 DataFormat = Literal["channels_first", "channels_last"]
 GivenAxes = Axes | Callable[[str, Array], Axes | None] | None
 # The three-axis kernels of Flax's attention
+_OF_FLAX = ("kernel", "lora_a", "lora_b")
 _IN_ATTENTION = {**dict.fromkeys(("query", "key", "value"), Axes(0, (1, 2))), "out": Axes((0, 1), 2)}
 
 
@@ -25,9 +26,14 @@ def axes_in_format(rank: int, data_format: DataFormat) -> Axes:
 def axes_by_name(path: str, shape: Shape) -> Axes:
     """Flax's layout for a leaf named "kernel", and otherwise torch's."""
     names = ["", "", *[name for name in re.split(r"[/.]", path) if name]]
-    if names[-2:] in (["kernel", "value"], ["kernel", "raw_value"]):  # the array in a variable of Flax NNX
+    if names[-2] in _OF_FLAX and names[-1] in ("value", "raw_value"):  # the array in a variable of Flax NNX
         names.pop()
-    is_flax = names[-1] == "kernel"
+    is_flax = names[-1] in _OF_FLAX
+    if len(shape) == 4 and is_flax and names[-2] in ("query", "key", "value") and min(shape) > 1:
+        raise ValueError(
+            f"its shape {shape} could be the attention of scanned layers or a convolution. Give the rule axes, "
+            'such as trackopt.Axes(inputs=1, outputs=(2, 3)), or data_format="channels_last" for a convolution'
+        )
     if len(shape) == 3 and is_flax and names[-2] in _IN_ATTENTION:
         return _IN_ATTENTION[names[-2]]
     data_format: DataFormat = "channels_last" if is_flax else "channels_first"

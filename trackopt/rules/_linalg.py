@@ -53,9 +53,13 @@ def transposed(xp: Namespace, a: Array) -> Array:
 def eigenbasis(xp: Namespace, gram: Array) -> Array:
     """Eigenvectors as columns, the largest first."""
     gram, size = _scaled(xp, gram), gram.shape[-1]
-    values, vectors = xp.linalg.eigh(gram)
+    fixed = adapter_for(gram).detached(gram)
+    values, vectors = xp.linalg.eigh(fixed)
     largest = values[:, None, -1:]
-    null = xp.where(values[:, None, :] <= _noise(xp, gram) * largest, vectors, 0.0)
+    is_null = values[:, None, :] <= _noise(xp, gram) * largest
+    null, inverted = xp.where(is_null, vectors, 0.0), vectors / xp.where(is_null, xp.inf, values[:, None, :])
+    # This subtracts 0. It gives the null space its derivative, which eigh's own does not where eigenvalues tie.
+    null = null - xp.matmul(inverted, xp.matmul(transposed(xp, vectors), xp.matmul(gram - fixed, null)))
     rank = (xp.astype(adapter_for(gram).count_up(size, gram), gram.dtype) + 1) / size
     within_null = xp.matmul(transposed(xp, null), (1 + rank[:, None]) * null)
     ordering = xp.matmul(null, xp.matmul(within_null, transposed(xp, null)))
@@ -89,7 +93,8 @@ def diagonals(xp: Namespace, a: Array) -> Array:
 
 def _scaled(xp: Namespace, gram: Array) -> Array:
     """To a size that LAPACK can work at. It would raise on NaN, which the parameters show anyway."""
-    gram = gram / xp.max(diagonals(xp, gram), axis=2, keepdims=True)
+    largest = xp.max(diagonals(xp, gram), axis=2, keepdims=True)
+    gram = gram / xp.where(largest == 0, 1.0, largest)
     return xp.where(xp.isfinite(gram), gram, 0.0)
 
 
