@@ -9,9 +9,11 @@ import numpy as np
 from scipy.special import expit, log_expit, log_softmax, softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model._base import SparseCoefMixin
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.class_weight import compute_class_weight
+from sklearn.utils.extmath import safe_sparse_dot
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -23,26 +25,29 @@ from trackopt._minimize.minimize import minimize
 __all__ = ["LogisticRegression"]
 
 
-class LogisticRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
+class LogisticRegression(ClassifierMixin, SparseCoefMixin, BaseEstimator):  # type: ignore[misc]
     """scikit-learn's `LogisticRegression`, with its objective and attributes, fitted by `trackopt.minimize`.
 
     Args:
         C: The inverse strength of the penalty. `np.inf` is none.
         l1_ratio: The penalty's share of L1: 0 is L2, 1 is L1, and between them is the elastic net.
-        tol: The gradient's norm at which to stop, in standardised units.
+        tol: How far above its least value the objective may be, relatively.
         fit_intercept: Whether to fit one.
         class_weight: A weight for each class, or "balanced".
         random_state: For the sampling. None is a fixed seed, so that fits repeat.
-        max_iter: The most epochs. None is `minimize`'s own cap.
+        max_iter: The most iterations, or epochs of SAGA. None is `minimize`'s own cap.
         verbose: Show a progress bar.
         warm_start: Start from the last fit.
         solver: Accepted, so that no other line need change. It changes nothing.
         n_jobs: Also accepted and ignored.
         penalty: The older spelling: "l2", "l1" or None override `l1_ratio`, and "elasticnet" uses it.
+        alpha: The penalty's strength beside the mean loss, as in scikit-learn 1.10, in place of `C`.
+        dual: Accepted and ignored, as the optimum is the same.
+        intercept_scaling: Likewise. The intercept never has a penalty.
     """
 
     _parameter_constraints: ClassVar[dict[str, list[object]]] = {
-        "C": [Interval(Real, 0, None, closed="right")],
+        "C": [Interval(Real, 0, None, closed="right"), StrOptions({"deprecated"})],
         "l1_ratio": [Interval(Real, 0, 1, closed="both"), None],
         "tol": [Interval(Real, 0, None, closed="left")],
         "fit_intercept": ["boolean"],
@@ -53,7 +58,10 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         "verbose": ["verbose"],
         "solver": [str],
         "n_jobs": [Integral, None],
-        "penalty": [StrOptions({"l1", "l2", "elasticnet"}), None],
+        "penalty": [StrOptions({"l1", "l2", "elasticnet", "deprecated"}), None],
+        "alpha": [Interval(Real, 0, None, closed="left"), StrOptions({"1/n_samples"})],
+        "dual": ["boolean"],
+        "intercept_scaling": [Interval(Real, 0, None, closed="neither")],
     }
 
     def __init__(
@@ -71,6 +79,9 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         solver: str = "saga",
         n_jobs: int | None = None,
         penalty: str | None = "elasticnet",
+        alpha: float | str = "1/n_samples",
+        dual: bool = False,
+        intercept_scaling: float = 1,
     ) -> None:
         self.C = C
         self.l1_ratio = l1_ratio
@@ -84,11 +95,16 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.solver = solver
         self.n_jobs = n_jobs
         self.penalty = penalty
+        self.alpha = alpha
+        self.dual = dual
+        self.intercept_scaling = intercept_scaling
 
     def fit(self, X: object, y: object, sample_weight: object = None) -> Self:
         """Two classes get the logistic loss, and more get softmax."""
         self._validate_params()
-        features, targets = validate_data(self, _checked_if_sparse(X), y, accept_sparse="csr", dtype=np.float64)
+        features, targets = validate_data(
+            self, _checked_if_sparse(X), y, accept_sparse=True, dtype=[np.float64, np.float32], ensure_all_finite=False
+        )
         check_classification_targets(targets)
         classes, labels = np.unique(targets, return_inverse=True)
         if isinstance(sample_weight, Real):
@@ -99,25 +115,37 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             weights = weights * by_class[labels]
         if len(classes) < 2:
             raise ValueError(f"y needs at least 2 classes, but has only one class: {classes[0]}")
-        absent = np.setdiff1d(classes, targets[weights > 0])
-        if weights.any() and len(absent):  # the model itself refuses weights that are all zero
-            raise ValueError(f"every sample of the class {absent[0]} has a weight of zero")
+        if not weights.any():
+            raise ValueError("every sample has a weight of zero")
         l2, l1 = self._penalties(weights.sum())
         loss: Literal["logistic", "softmax"] = "logistic" if len(classes) == 2 else "softmax"
-        model = LinearModel(features, labels, loss, l2=l2, l1=l1, sample_weight=weights, intercept=self.fit_intercept)
+        model = LinearModel(
+            features,
+            labels,
+            loss,
+            l2=l2,
+            l1=l1,
+            sample_weight=weights,
+            intercept=self.fit_intercept,
+            n_classes=len(classes),
+        )
         x0 = self._last_fit(len(classes), model.n_features) if self.warm_start else None
         seed = 0 if self.random_state is None else check_random_state(self.random_state).randint(2**31)
         result = minimize(model, x0, epochs=self.max_iter, tol=self.tol, seed=seed, progress=bool(self.verbose))
         if not result.success:
             warnings.warn(f"{result.message} Raise max_iter or tol, or lower C.", ConvergenceWarning, stacklevel=2)
         self.classes_, self.n_iter_ = classes, np.array([result.epochs], np.int32)
-        self.coef_: np.ndarray = np.atleast_2d(result.x["coef"])
+        self.coef_: Any = np.atleast_2d(result.x["coef"])
         self.intercept_: np.ndarray = np.atleast_1d(result.x["intercept"])
         return self
 
     def _penalties(self, total_weight: float) -> tuple[float, float]:
         """`LinearModel`'s `l2` and `l1`. Its loss is a mean over the samples, where scikit-learn's is a sum."""
-        strength = 0.0 if self.penalty is None else 1 / (self.C * total_weight or 1)
+        C = 1.0 if isinstance(self.C, str) else self.C
+        if not isinstance(self.alpha, str) and C != 1:
+            raise ValueError(f"give C or alpha, not both: C={C!r}, alpha={self.alpha!r}")
+        strength = 1 / (C * total_weight) if isinstance(self.alpha, str) else self.alpha
+        strength *= self.penalty is not None
         l1_share = {"l1": 1.0, "l2": 0.0}.get(self.penalty or "", self.l1_ratio or 0.0)
         return strength * (1 - l1_share), strength * l1_share
 
@@ -126,16 +154,17 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         rows = 1 if n_classes == 2 else n_classes
         if not hasattr(self, "coef_") or self.coef_.shape != (rows, n_features):
             return None
+        coef = self.coef_.toarray() if data.is_sparse(self.coef_) else self.coef_
         if rows == 1:
-            return {"coef": self.coef_[0], "intercept": self.intercept_[0]}
-        return {"coef": self.coef_, "intercept": self.intercept_}
+            return {"coef": coef[0], "intercept": self.intercept_[0]}
+        return {"coef": coef, "intercept": self.intercept_}
 
     def decision_function(self, X: object) -> np.ndarray:
         """The margins: one for each class, or with two classes the second's."""
         check_is_fitted(self, "coef_")
         features = validate_data(self, _checked_if_sparse(X), accept_sparse="csr", reset=False)
-        margins = features @ self.coef_.T + self.intercept_
-        return margins[:, 0] if len(self.coef_) == 1 else margins
+        margins = safe_sparse_dot(features, self.coef_.T, dense_output=True) + self.intercept_
+        return margins[:, 0] if self.coef_.shape[0] == 1 else margins
 
     def predict(self, X: object) -> np.ndarray:
         """The likeliest class."""
@@ -160,4 +189,4 @@ class LogisticRegression(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
 def _checked_if_sparse(X: object) -> object:
     """A sparse matrix has its indices checked before scikit-learn converts it, since SciPy's loops trust them."""
-    return data.canonical(X) if data.is_sparse(X) else X
+    return data.checked_sparse(X) if data.is_sparse(X) else X

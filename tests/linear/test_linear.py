@@ -28,6 +28,7 @@ X[:, 3] = X[7] = 0
 _scores = X[:, :3] + _random.normal(size=(N, 3)) / 2
 Y = {"squared": _scores[:, 0] + 3, "logistic": _scores[:, 0] > 0.3, "softmax": _scores.argmax(axis=1)}
 UNEVEN = 10 ** _random.uniform(0, 3, N)
+TIGHTEST = 1e-16  # the weights' error is about the root of the objective's
 FORMS = {"dense": np.asarray, "sparse": sp.csr_array}
 
 
@@ -40,14 +41,14 @@ def joined(x):
 
 
 @cache
-def scikit_learns(loss, l2, l1, intercept):
+def scikit_learns(loss, l2, l1, intercept, rows=N):
     options = {"l1_ratio": l1 / (l1 + l2), "fit_intercept": intercept, "tol": 1e-12, "max_iter": 10**5}
     if loss == "squared":
         fitted = linear_model.ElasticNet(l1 + l2, **options)
     else:
-        fitted = linear_model.LogisticRegression(C=1 / (N * (l1 + l2)), solver="saga", random_state=0, **options)
+        fitted = linear_model.LogisticRegression(C=1 / (rows * (l1 + l2)), solver="saga", random_state=0, **options)
         fitted.set_params(**{"penalty": "elasticnet"} if fitted.get_params().get("penalty") == "l2" else {})
-    fitted.fit(X, Y[loss])
+    fitted.fit(X[:rows], Y[loss][:rows])
     return joined({"coef": fitted.coef_, "intercept": np.resize(fitted.intercept_, 3 if loss == "softmax" else 1)})
 
 
@@ -56,10 +57,13 @@ def scikit_learns(loss, l2, l1, intercept):
 @pytest.mark.parametrize(("l2", "l1"), [(0.02, 0), (0, 0.02), (0.01, 0.02)])
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("intercept", [True, False])
-def test_the_optimum_and_its_zeros_are_scikit_learns(loss, l2, l1, form, intercept):
-    result = to.minimize(problem := model(loss, l2, l1, form, intercept=intercept), tol=1e-10)
+@pytest.mark.parametrize("batch_size", [None, 1], ids=["direct", "saga"])
+def test_the_optimum_and_its_zeros_are_scikit_learns(loss, l2, l1, form, intercept, batch_size):
+    problem = model(loss, l2, l1, form, intercept=intercept)
+    result = to.minimize(problem, batch_size=batch_size, tol=TIGHTEST)
     expected = scikit_learns(loss, l2, l1, intercept)
-    assert result.success and result.backend == "llvm" and result.fun == pytest.approx(problem.objective(result.x))
+    assert result.success and result.fun == pytest.approx(problem.objective(result.x))
+    assert result.method == ("saga" if batch_size else "working sets" if l1 else "newton")
     np.testing.assert_allclose(joined(result.x), expected, atol=1e-7)
     assert ((joined(result.x) == 0) == (expected == 0)).all()
 
@@ -68,7 +72,7 @@ def test_the_optimum_and_its_zeros_are_scikit_learns(loss, l2, l1, form, interce
 @pytest.mark.parametrize("loss", ["logistic", "softmax"])
 def test_weights_from_1_to_1000(loss, form):
     fitted = linear_model.LogisticRegression(C=100 / UNEVEN.sum(), solver="newton-cg", tol=1e-13)
-    result = to.minimize(model(loss, form=form, sample_weight=UNEVEN), tol=1e-10)
+    result = to.minimize(model(loss, form=form, sample_weight=UNEVEN), tol=TIGHTEST)
     np.testing.assert_allclose(result.x["coef"], fitted.fit(X, Y[loss], UNEVEN).coef_.squeeze(), atol=1e-7)
 
 
@@ -161,7 +165,8 @@ def test_the_native_loop_takes_the_steps_of_step(rule, loss, batch_size, form, m
 def test_a_model_runs_as_its_grad_does(rule):
     problem = model("softmax", sample_weight=UNEVEN)
     found = to.minimize(problem, optimizer=rule, epochs=3)
-    expected = to.minimize(problem.grad, to.minimize(problem, epochs=0).x, n_samples=N, optimizer=rule, epochs=3)
+    zeros = {"coef": np.zeros((3, D)), "intercept": np.zeros(3)}
+    expected = to.minimize(problem.grad, zeros, n_samples=N, optimizer=rule, epochs=3)
     assert_same_change(joined(found.x), joined(expected.x), 0, 1e-9)
     assert found.backend.startswith("step: it ") == isinstance(rule, to.MARS | to.Guarded)
 
@@ -170,7 +175,7 @@ def test_a_model_runs_as_its_grad_does(rule):
 @pytest.mark.parametrize(("form", "batch_size"), [("sparse", 1), ("sparse", 4), ("dense", 4)])
 def test_l1_under_each_estimator(rule, form, batch_size):
     x0 = {"coef": np.ones((3, D)), "intercept": np.zeros(3)}
-    result = to.minimize(model("softmax", 0.01, 0.02, form), x0, optimizer=rule, batch_size=batch_size, tol=1e-9)
+    result = to.minimize(model("softmax", 0.01, 0.02, form), x0, optimizer=rule, batch_size=batch_size, tol=1e-14)
     expected = scikit_learns("softmax", 0.01, 0.02, True)
     np.testing.assert_allclose(joined(result.x), expected, atol=1e-6)
     assert result.success and ((joined(result.x) == 0) == (expected == 0)).all()
@@ -178,7 +183,8 @@ def test_l1_under_each_estimator(rule, form, batch_size):
 
 @pytest.mark.parametrize("kind", [to.SAGA, to.SVRG])
 def test_a_sparse_step_visits_only_its_own_features(kind):
-    run = fit.WithRule(model(l1=0.001, form="sparse"), np.ones((1, D + 1)), kind(0.1), 1, 0, 0)
+    problem = model(l1=0.001, form="sparse")
+    run = fit.WithRule(fit.Report(problem, problem._problem(), 0), np.ones((1, D + 1)), None, kind(0.1), 1, 0)
     draw = run.batches.epoch().part(0, 1)
     _, x = run.walk.run(run.state, run.x, draw)
     assert ((x["coef"] != 1) == (X[draw.samples[0]] != 0))[X.any(axis=0)].all()
@@ -193,19 +199,32 @@ def test_a_sparse_step_visits_only_its_own_features(kind):
     ],
     ids=lambda library: library.name,
 )
-def test_every_library_finds_the_optimum(library):
+@pytest.mark.parametrize(
+    ("rows", "l1", "method"), [(N, 0.02, "working sets"), (N, 0.02, "saga"), (N, 0, "newton"), (12, 0, "row span")]
+)
+def test_every_library_finds_the_optimum(library, rows, l1, method):
     with library.precision("float64"):
-        result = to.minimize(to.LinearModel(library.array(X), Y["softmax"], "softmax", 0.01, 0.02), batch_size=50)
-    assert result.success and library.adapter.owns(result.x["coef"])
-    np.testing.assert_allclose(joined(result.x), scikit_learns("softmax", 0.01, 0.02, True), atol=1e-4)
+        problem = to.LinearModel(library.array(X[:rows]), Y["softmax"][:rows], "softmax", 0.01, l1)
+        result = to.minimize(problem, batch_size=50 if method == "saga" else None, tol=1e-12)
+    assert result.success and result.method == method and library.adapter.owns(result.x["coef"])
+    np.testing.assert_allclose(joined(result.x), scikit_learns("softmax", 0.01, l1, True, rows), atol=1e-4)
 
 
 def test_a_callback_sees_every_epoch_and_changes_nothing():
-    seen = []
-    watched = to.minimize(model(), epochs=200, tol=0, callback=lambda result: seen.append(result.epochs))
+    seen, settings = [], {"epochs": 200, "tol": 0, "batch_size": 1}
+    watched = to.minimize(model(), **settings, callback=lambda result: seen.append(result.epochs))
     assert seen == list(range(1, 201)) and not watched.success and "after 200 epochs" in watched.message
-    np.testing.assert_allclose(joined(watched.x), joined(to.minimize(model(), epochs=200, tol=0).x), atol=1e-12)
+    np.testing.assert_allclose(joined(watched.x), joined(to.minimize(model(), **settings).x), atol=1e-12)
     assert to.minimize(model(), watched.x).epochs == 0
+
+
+@pytest.mark.parametrize("l1", [0, 0.01])
+def test_a_callback_sees_every_iteration_and_changes_nothing(l1):
+    seen = []
+    watched = to.minimize(model(l1=l1), callback=seen.append)
+    assert [own.epochs for own in seen] == list(range(1, watched.epochs + 1)) and watched.success
+    assert all(own.fun - own.gap <= watched.fun <= own.fun for own in seen)
+    assert (joined(watched.x) == joined(to.minimize(model(l1=l1)).x)).all()
 
 
 def test_a_frozen_intercept_under_l1():
@@ -268,29 +287,24 @@ def test_ordinary_data_in_any_form():
         return joined(to.minimize(to.LinearModel(features, y, l2=0.01, l1=0.01)).x).tolist()
 
     frame = pd.DataFrame(X).astype({0: "Float64", 3: int})
-    for features in (
-        frame,
-        X.tolist(),
-        X.astype(np.float32),
-        np.asfortranarray(X),
-        X.astype(">f8"),
-        np.repeat(X, 2, 1)[:, ::2],
-    ):
+    for features in (frame, X.tolist(), np.asfortranarray(X), X.astype(">f8"), np.repeat(X, 2, 1)[:, ::2]):
         assert solved(features) == solved(X)
+    assert solved(X.astype(np.float32)) == pytest.approx(solved(X), abs=1e-7)
     assert solved((4 * X).astype(np.int8)) == solved(4 * X)
     for y in (pd.Series(Y["logistic"]), 2 * Y["logistic"] - 1, Y["logistic"][:, None], Y["logistic"].tolist()):
         assert solved(X, y) == solved(X)
     messy = untidy()
     kinds = (sp.csc_matrix, sp.coo_array, sp.lil_array, sp.dok_array, sp.bsr_array, sp.dia_array)
-    for features in (messy, messy.tocoo(), *[kind(X.astype(np.float32)) for kind in kinds]):
+    for features in (messy, messy.tocoo(), *[kind(X) for kind in kinds]):
         assert solved(features) == solved(sp.csr_array(X))
+        assert solved(features.astype(np.float32)) == solved(sp.csr_array(X, dtype=np.float32))
     assert (messy.indices == untidy().indices).all()
 
 
 def test_a_weight_counts_as_repeats():
     counts = np.arange(N) % 3
     repeated = to.LinearModel(X.repeat(counts, 0), Y["logistic"].repeat(counts), l2=0.01)
-    ends = [joined(to.minimize(problem, tol=1e-11).x) for problem in (model(sample_weight=counts), repeated)]
+    ends = [joined(to.minimize(problem, tol=TIGHTEST).x) for problem in (model(sample_weight=counts), repeated)]
     np.testing.assert_allclose(*ends, atol=1e-9)
 
 
@@ -309,6 +323,12 @@ def edited(array, place, value):
     return array
 
 
+def without_values(indptr):
+    matrix = sp.csr_array((len(indptr) - 1, 3))
+    matrix.indptr[:] = indptr
+    return matrix
+
+
 def out_of_range(kind, name):
     matrix = kind(X)
     getattr(matrix, name)[5] = 10**6
@@ -323,6 +343,9 @@ def out_of_range(kind, name):
         ({"X": out_of_range(sp.csr_array, "indices")}, "indices out of range"),
         ({"X": out_of_range(sp.csc_array, "indptr")}, "indices out of range"),
         ({"X": out_of_range(sp.coo_array, "row")}, "indices out of range"),
+        ({"X": without_values([0, 10**8, 0, 0, 0])}, "indptr must not fall"),
+        ({"y": Y["softmax"], "loss": "softmax", "n_classes": 2}, "but n_classes is 2"),
+        ({"n_classes": 3}, "cannot have n_classes=3"),
         ({"X": X[0]}, "a row for each sample"),
         ({"X": X[:0]}, "a row for each sample"),
         ({"X": X + 0j}, "X must hold real numbers"),

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn import linear_model
-from sklearn.datasets import load_iris
+from sklearn.datasets import load_breast_cancer, load_iris
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -29,7 +29,7 @@ def test_scikit_learns_own_checks():
 )
 def test_it_predicts_as_scikit_learns(labels, options):
     frame, weights = pd.DataFrame(X, columns=list("abcd")), 1 + np.arange(len(X)) % 5
-    ours = LogisticRegression(**options, tol=1e-10).fit(frame, labels, weights)
+    ours = LogisticRegression(**options, tol=1e-15).fit(frame, labels, weights)
     theirs = linear_model.LogisticRegression(**options, solver="newton-cg", tol=1e-13).fit(frame, labels, weights)
     for name in ("coef_", "intercept_"):
         np.testing.assert_allclose(getattr(ours, name), getattr(theirs, name), atol=1e-6, strict=True)
@@ -54,6 +54,36 @@ def test_in_a_search_over_a_pipeline():
 
 def test_a_cap_warns_and_a_warm_start_goes_on():
     estimator = LogisticRegression(max_iter=2, warm_start=True)
-    with pytest.warns(ConvergenceWarning, match="after 2 epochs"):
+    with pytest.warns(ConvergenceWarning, match="after 2 iterations"):
         estimator.fit(X, Y)
     assert estimator.set_params(max_iter=None).fit(X, Y).fit(X, Y).n_iter_ == 0
+
+
+def test_scikit_learns_default_parameters_and_alpha():
+    ours = LogisticRegression(**linear_model.LogisticRegression().get_params()).fit(X, Y)
+    assert (ours.coef_ == LogisticRegression(tol=1e-4, alpha=1 / len(Y)).fit(X, Y).coef_).all()
+    with pytest.raises(ValueError, match="C or alpha"):
+        LogisticRegression(C=2, alpha=0.1).fit(X, Y)
+
+
+@pytest.mark.parametrize("labels", [Y, Y == 2], ids=["three", "two"])
+@pytest.mark.filterwarnings("error")
+def test_a_class_without_weight_has_no_chance(labels):
+    weights = 1.0 * (Y != 2)
+    ours = LogisticRegression(tol=1e-12).fit(X, labels, weights)
+    theirs = linear_model.LogisticRegression(tol=1e-12, max_iter=1000).fit(X, labels, weights)
+    np.testing.assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-4)
+
+
+def test_float32_and_sparse_coefficients():
+    fitted = LogisticRegression(l1_ratio=1, warm_start=True).fit(single := X.astype(np.float32), Y)
+    expected = fitted.predict_proba(single)
+    assert fitted.coef_.dtype == expected.dtype == np.float32
+    np.testing.assert_allclose(fitted.sparsify().predict_proba(single), expected, atol=1e-5)
+    np.testing.assert_allclose(fitted.fit(single, Y).predict_proba(single), expected, atol=1e-3)
+
+
+def test_a_warm_start_in_other_units_gives_the_cold_fit():
+    features, labels = load_breast_cancer(return_X_y=True)
+    warm = LogisticRegression(warm_start=True).fit(StandardScaler().fit_transform(features), labels)
+    assert (warm.fit(features, labels).coef_ == LogisticRegression().fit(features, labels).coef_).all()

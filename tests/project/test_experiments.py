@@ -48,7 +48,7 @@ def test_experiment(name, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("module", "options"),
     [
-        (linear, "--rows=300 --limit=0.01"),
+        (linear, "--only Wine Diabetes --limit=0.01"),
         (references, "--shrink=256 --rules Lion SOAP"),
         (overhead, "--rounds=1 --counts 2"),
         pytest.param(interfaces, "--rounds=1 --shrink=64", marks=pytest.mark.slow),

@@ -1,4 +1,4 @@
-"""Fits a linear model with no settings from the user.
+"""SAGA with no settings from the user, for large sparse or multiclass problems.
 
 It works in rounds of a few epochs. Each starts from the full gradient, which also tells each sample's curvature,
 and so how often to draw it and how long a step may be. Momentum from round to round serves ill-conditioned data.
@@ -11,19 +11,18 @@ import numpy as np
 from trackopt._linear.data import is_sparse
 from trackopt._linear.design import Design, with_values
 from trackopt._linear.fit import Fit
-from trackopt._linear.losses import LOSSES, Softmax
-from trackopt._linear.model import LinearModel
-from trackopt._linear.native import NativeWalk, walk_for
+from trackopt._linear.losses import Softmax
+from trackopt._linear.native import NativeWalk
 from trackopt._linear.objective import Objective, Point, Units
+from trackopt._linear.problem import EPS
+from trackopt._linear.reports import Report
 from trackopt._runs.draws import Seed, by_importance
 from trackopt._runs.result import Result
-from trackopt.backends.arrays import NUMPY, to_float64
 from trackopt.rules._amendments import Penalised
-from trackopt.rules.two_gradients import SAGA, SVRG
+from trackopt.rules.two_gradients import SAGA
 
 EPOCHS_A_ROUND = 2
 VISITS_A_ROUND = 200_000  # of a weight, at least: a native round then takes as long as the Python round it
-BATCHES_A_ROUND = 32  # at least, in other libraries
 EVEN_SHARE = 0.5  # of the draws, which do not follow the curvature
 SAMPLES_A_FEATURE = 10
 ROUNDS_A_SCALE = 24  # after which the scales are compared with the curvature that has been met
@@ -48,26 +47,23 @@ def _standardised(design: Design, units: Units, scales: np.ndarray) -> Design:
     if is_sparse(X):
         X = with_values(X, X.data * factors[X.indices])
     else:
-        X *= design.array(factors)
+        X *= factors
     return design._replace(features=X, constant=design.constant * float(scales[-1]))
 
 
 class Automatic(Fit):
-    def __init__(
-        self, model: LinearModel, x0: np.ndarray | None, batch_size: int | None, tol: float, seed: Seed
-    ) -> None:
-        super().__init__(model, tol)
-        design, n, self.random = model._design, model.n_samples, np.random.default_rng(seed)
-        X, is_native = design.features, design.adapter is NUMPY
-        self.batch_size = min(n, batch_size or (1 if is_native else min(ceil(n / 16), 512)))
-        self.has_table, self.steps_an_epoch = is_native and self.batch_size == 1, ceil(n / self.batch_size)
-        visits = design.shape[0] * (X.nnz + n if is_sparse(X) else n * design.shape[1])
-        least = VISITS_A_ROUND / visits if is_native else BATCHES_A_ROUND / self.steps_an_epoch
-        self.round, self.left, self.original = max(EPOCHS_A_ROUND, ceil(least)), 0, self.objective
-        if x0 is None:
-            x0 = np.zeros(design.shape)
-            x0[:, -1] = self.target_centre
-        self.standardise(self.units, x0)
+    """It steps on single samples in the native loop. `start` is in the coordinates of a `Problem`."""
+
+    method = "saga"
+    walk: NativeWalk
+
+    def __init__(self, report: Report, start: np.ndarray | None, seed: Seed) -> None:
+        design, problem = report.model._given.for_the_native_loop(), report.problem
+        super().__init__(report, design)
+        self.random, self.steps_an_epoch = np.random.default_rng(seed), len(design.weights)
+        visits = design.shape[0] * (problem.features.n_values + self.steps_an_epoch)
+        self.round, self.left, self.original = max(EPOCHS_A_ROUND, ceil(VISITS_A_ROUND / visits)), 0, self.objective
+        self.standardise(self.units, problem.for_users(problem.null[0] if start is None else problem.start(start).x))
         self.gradients = self.steps_an_epoch
         self.result = self.judged(self.start)
 
@@ -79,16 +75,15 @@ class Automatic(Fit):
         self.objective = Objective(design, original.l1 * self.scales, original.l2 * self.scales**2)
         self.units = self.levelled = units._replace(centre=np.zeros(1), curvature=units.curvature * self.scales**2)
         X = design.features
-        squares = with_values(X, X.data**2).sum(axis=1) if is_sparse(X) else design.adapter.xp.vecdot(X, X)
-        self.lengths = to_float64(squares) + design.constant**2
+        squares = with_values(X, X.data**2).sum(axis=1) if is_sparse(X) else np.vecdot(X, X)
+        self.lengths = squares + design.constant**2
         # The step size is folded into the gradients and the penalties, so that one rule serves every round.
-        rule, self.x = Penalised((SAGA if self.has_table else SVRG)(1.0)), design.tree(np.zeros(()))
-        self.state = rule.init(self.x, n_batches=len(self.lengths)) if self.has_table else rule.init(self.x, self.x)
-        self.walk, start = walk_for(design, rule), x.copy()
+        rule, self.x = Penalised(SAGA(1.0)), design.tree(np.zeros(()))
+        self.state = rule.init(self.x, n_batches=len(self.lengths))
+        self.walk, start = NativeWalk(design, rule), x.copy()
         start[:, -1] += x @ units.centre
         self.start = self.objective.at(start * ~units.is_constant / self.scales)
         self.previous, self.streak, self.caution, self.lr = self.start.x, 0, 1.0, inf
-        self.direction: np.ndarray | None = None
 
     def follow_curvature(self) -> None:
         """Standardise anew if the curvature that has been met asks for scales that are ten times off."""
@@ -117,7 +112,7 @@ class Automatic(Fit):
         draws = self.draws.part(first, first + epochs * self.steps_an_epoch)
         self.state, self.x = self.walk.run(self.state, self.x, draws)
         self.left, self.epochs, self.steps = self.left - epochs, self.epochs + epochs, self.steps + draws.steps
-        self.gradients += draws.steps * (1 if self.has_table else 2) + self.steps_an_epoch
+        self.gradients += draws.steps + self.steps_an_epoch
         end = self.objective.design.matrix(self.x)
         point = self.objective.at(end) if self.left else self.end_round(end)
         return self.judged(point if point.value <= self.start.value else self.start)
@@ -130,42 +125,23 @@ class Automatic(Fit):
         even = design.weights * np.minimum(self.lengths, 10 * smoothness.sum() / curvatures.sum())
         chances = EVEN_SHARE * even / even.sum() + (1 - EVEN_SHARE) * smoothness / smoothness.sum()
         bound = smoothness.mean() / (1 - EVEN_SHARE)  # on any draw's smoothness, with its weight
-        if self.batch_size > 1:
-            bound = bound / self.batch_size + self.top_eigenvalue(curvatures)
         self.lr = min(2 * self.lr, 1 / (bound * self.caution))
-        draws = by_importance(self.random, chances, self.round * self.steps_an_epoch, self.batch_size)
+        draws = by_importance(self.random, chances, self.round * self.steps_an_epoch)
         self.draws, self.left, self.x = (
             draws._replace(weights=self.lr * draws.weights),
             self.round,
             design.tree(start.x),
         )
-        self.walk.expect(chances, self.batch_size)
-        slots = {"l1": self.lr * objective.l1, "l2": self.lr * objective.l2}
-        if isinstance(self.walk, NativeWalk) and self.has_table:
-            self.walk.table = start.residuals.copy()
-            self.state = self.filled(self.state, {**slots, "rule.mean": self.lr * start.gradient})
-        else:
-            self.state = self.filled(
-                self.state, {**slots, "rule.full": self.lr * start.gradient, "rule.anchor": start.x}
-            )
-
-    def top_eigenvalue(self, curvatures: np.ndarray) -> float:
-        """Of a bound on the Hessian, by power iteration that goes on from round to round."""
-        design = self.objective.design
-        design = design._replace(targets=design.targets[:, :1], loss=LOSSES["squared"])
-        direction = self.random.normal(size=design.shape) if self.direction is None else self.direction
-        with design.adapter.context(design.like, inplace=True):
-            for _ in range(10 if self.direction is None else 2):
-                margins = design.margins(design.tree(direction / (np.linalg.norm(direction) or 1)))
-                direction = design.matrix(design.gradient(margins, curvatures / len(curvatures)))
-        self.direction = direction
-        return float(np.linalg.norm(direction))
+        self.walk.expect(chances, batch_size=1)
+        self.walk.table = start.residuals.copy()
+        slots = {"l1": objective.l1, "l2": objective.l2, "rule.mean": start.gradient}
+        self.state = self.filled(self.state, {name: self.lr * matrix for name, matrix in slots.items()})
 
     def end_round(self, end: np.ndarray) -> Point:
         """Choose where the next round starts. It is never a worse point than this one's start."""
         start, move = self.start, end - self.previous
         self.streak = self.streak + 1 if np.vdot(end - start.x, move) > 0 else 0
-        ceiling = start.value + 100 * np.finfo(self.objective.design.adapter.widest()).eps * abs(start.value)
+        ceiling = start.value + 100 * EPS * abs(start.value)
         if self.streak > 1:
             ahead = end + (self.streak - 1) / (self.streak + 2) * move
             if self.model.l1:  # it stops at a kink

@@ -36,6 +36,18 @@ class Design(NamedTuple):
     def like(self) -> Array:
         return self.features.data if is_sparse(self.features) else self.features
 
+    def widened(self) -> "Design":
+        """With the features in the dtype of the arithmetic."""
+        if is_sparse(self.features):
+            return self
+        return self._replace(features=self.adapter.cast(self.features, self.adapter.widest(self.features)))
+
+    def for_the_native_loop(self) -> "Design":
+        if self.adapter is NUMPY:
+            return self.widened()
+        features, targets = (np.ascontiguousarray(to_float64(array)) for array in (self.features, self.targets))
+        return self._replace(adapter=NUMPY, features=features, targets=targets)
+
     def array(self, values: ArrayLike) -> Array:
         """These values in the data's library. A NumPy array in float64 is not copied."""
         if self.adapter is NUMPY:
@@ -84,14 +96,7 @@ class Design(NamedTuple):
         return parts if isinstance(self.loss, Softmax) else {name: part[0, ...] for name, part in parts.items()}
 
     def centred(self, centre: np.ndarray) -> Any:
-        """The features less `centre`. A sparse matrix is filled in only where `centre` is not 0."""
-        X, moved = self.features, np.flatnonzero(centre)
-        if not is_sparse(X):
-            return X - self.array(centre)
-        if not len(moved):
-            return X
-        n = X.shape[0]
-        return X - type(X)((np.tile(centre[moved], n), np.tile(moved, n), np.arange(n + 1) * len(moved)), shape=X.shape)
+        return less(self.features, centre) if is_sparse(self.features) else self.features - self.array(centre)
 
     def curvatures(self, residuals: Array) -> np.ndarray:
         """The curvature of each sample's loss, times the sample's weight."""
@@ -104,17 +109,29 @@ class Design(NamedTuple):
             # A feature with many zeros is not centred either. Its mean is within three deviations of 0.
             is_full = np.bincount(X.indices, minlength=X.shape[1]) > 0.9 * X.shape[0]
             centre = shares @ X * is_full if self.constant and is_full.any() else np.zeros(X.shape[1])
+            centre += shares @ self.centred(centre) * (centre != 0)  # less the first sum's rounding
             X = self.centred(centre)
             return centre, shares @ with_values(X, X.data**2)
         shares, size = self.array(shares), max(1, _BLOCK // X.shape[1])
-        centre = self.times(shares, X) * float(bool(self.constant))
-        blocks = [slice(first, min(first + size, X.shape[0])) for first in range(0, X.shape[0], size)]
-        squares = sum(self.times(shares[rows], (X[rows, :] - centre) ** 2) for rows in blocks)
-        return to_float64(centre), to_float64(squares)
+        centre, errors, squares = self.times(shares, X) * float(bool(self.constant)), 0.0, 0.0
+        for first in range(0, X.shape[0], size):
+            rows = slice(first, min(first + size, X.shape[0]))
+            block = X[rows, :] - centre
+            errors, squares = errors + self.times(shares[rows], block), squares + self.times(shares[rows], block**2)
+        error = to_float64(errors) * bool(self.constant)  # a long sum's rounding would give a constant column a spread
+        return to_float64(centre) + error, np.maximum(to_float64(squares) - error**2 * (1 + 1e-9), 0.0)
 
 
 def on_host(array: Array) -> np.ndarray:
     return array if type(array) is np.ndarray else to_float64(array)
+
+
+def less(X: Any, shift: np.ndarray) -> Any:
+    """A sparse matrix less a row. It is filled in only where that is not 0."""
+    moved, n = np.flatnonzero(shift), X.shape[0]
+    if not len(moved):
+        return X
+    return X - type(X)((np.tile(shift[moved], n), np.tile(moved, n), np.arange(n + 1) * len(moved)), shape=X.shape)
 
 
 def with_values(X: Any, values: np.ndarray) -> Any:

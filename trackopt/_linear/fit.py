@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from math import nan
+from math import inf, nan
 
 import numpy as np
 
-from trackopt._linear.model import LinearModel
+from trackopt._linear import certificates
+from trackopt._linear.design import Design
 from trackopt._linear.native import walk_for
-from trackopt._linear.objective import Objective, Point, Units, target_units
+from trackopt._linear.objective import Objective, Point, Units, target_spread
+from trackopt._linear.reports import Report
 from trackopt._linear.walk import Walk
 from trackopt._protocol.rule import Rule, routes_of
 from trackopt._runs.draws import Batches, Seed
@@ -18,17 +20,19 @@ from trackopt.rules._amendments import Penalised
 
 
 class Fit(ABC):
-    """What all runs on a linear model share: the objective, the counts and the test of convergence."""
+    """What the runs that step on samples share: the objective, the counts and the test of convergence."""
 
     walk: Walk
+    method: str
 
-    def __init__(self, model: LinearModel, tol: float) -> None:
-        self.model, self.tol = model, tol
-        self.objective = Objective.of(model._design, model.l1, model.l2)
+    def __init__(self, report: Report, design: Design) -> None:
+        self.report, self.model, self.problem, self.tol = report, report.model, report.problem, report.tol
+        self.objective = Objective.of(design, self.model.l1, self.model.l2)
         self.units = Units.of(self.objective)
-        self.target_centre, self.target_spread = target_units(model._design)
+        self.target_spread = target_spread(design)
         self.steps = self.epochs = self.gradients = 0
         self.first_norm = nan
+        self.last_try = inf, 0  # the norm and the epochs at which a certificate last failed
 
     @abstractmethod
     def advance(self, most_epochs: int) -> Result:
@@ -41,24 +45,30 @@ class Fit(ABC):
     def renew_units(self, point: Point) -> None:
         self.units = Units.of(self.objective, self.objective.design.curvatures(point.residuals), self.units)
 
+    def is_worth_certifying(self, point: Point, norm: float) -> bool:
+        """The gap is about half the squared norm, or more. A certificate costs some passes, so tries are spaced out."""
+        last_norm, last_epochs = self.last_try
+        is_near = (norm * self.target_spread) ** 2 <= 2 * self.tol * point.value
+        is_due = norm < last_norm / 2 or self.epochs > 1.5 * last_epochs
+        return bool(self.tol) and is_due and (is_near or point.value <= 1e-13 * self.problem.null[1])
+
     def judged(self, point: Point) -> Result:
+        problem, x = self.problem, self.coefficients(point.x)
         norm = self.units.norm(self.objective, point) / self.target_spread
-        if norm < self.tol and self.model.loss != "squared":  # an outlier whose loss is flat may have set the units
-            self.renew_units(point)
-            norm = self.units.norm(self.objective, point)
         if not self.epochs:
             self.first_norm = norm
-        return Result(
-            x=self.model._tree(self.coefficients(point.x)),
-            success=norm < self.tol,
-            message=verdict(norm, self.first_norm, self.tol),
-            nit=self.steps,
-            njev=self.gradients,
-            epochs=self.epochs,
-            grad_norm=norm,
-            fun=point.value,
-            backend=self.walk.backend,
-        )
+        message = verdict(norm, self.first_norm, tol=0.0)
+        counts = self.steps, self.gradients, self.epochs
+        result = Result(self.model._tree(x), False, message, *counts, norm, point.value, self.walk.backend, self.method)
+        if not self.is_worth_certifying(point, norm):
+            return replace(result, gap=point.value)
+        self.last_try, at = (norm, self.epochs), problem.at(problem.from_users(x))
+        gap = certificates.gap_at(problem, at, certificates.allowed_gap(problem, at, self.tol))
+        has_ended = norm < self.tol and not certificates.can_be_certified(problem)
+        result = self.report.concluded(result, x, at, gap, has_ended)
+        if not result.message and gap >= at.value and self.model.loss != "squared":
+            self.renew_units(point)  # an outlier whose loss is flat may have set them
+        return result
 
     def filled(self, state: State, slots: dict[str, np.ndarray]) -> State:
         """The state with these slots set, each from a matrix like the weights."""
@@ -71,9 +81,10 @@ class WithRule(Fit):
     """Runs a user's rule on the unscaled data, with the batches that `minimize` draws for any `grad`."""
 
     def __init__(
-        self, model: LinearModel, x0: np.ndarray | None, rule: Rule, batch_size: int, tol: float, seed: Seed
+        self, report: Report, x0: np.ndarray | None, state: State | None, rule: Rule, batch_size: int, seed: Seed
     ) -> None:
-        super().__init__(model, tol)
+        model, self.method = report.model, rule._name()
+        super().__init__(report, model._design)
         design, recipes = model._design, [route.recipe for route in routes_of(rule).by_label.values()]
         is_descent, has_table = rule.is_descent, rule.second_gradient == "table"
         if any(recipe.l1 for recipe in recipes):
@@ -91,11 +102,22 @@ class WithRule(Fit):
         self.walk.expect(np.full(model.n_samples, 1 / model.n_samples), model.n_samples / self.batches.count)
         self.x = design.tree(np.zeros(()) if x0 is None else x0)
         point = self.objective.at(design.matrix(self.x))
-        self.state = self.rule.init(self.x, self.full(point), n_batches=self.batches.count if has_table else None)
+        full, n_batches = self.full(point), self.batches.count if has_table else None
+        self.state = self.rule.init(self.x, full, n_batches=n_batches)
+        self.users_state = rule.init(self.x, full, n_batches=n_batches) if self.is_penalised else self.state
+        # The key in the state of the user's rule for each one here, where the penalties may be a wrapper round it.
+        keys = {key: key.replace("rule.", "", int(self.is_penalised)) for key in self.state}
+        self.users_keys = {key: own for key, own in keys.items() if own in self.users_state}
+        if state is not None:
+            self.state = self.state | {key: state[own] for key, own in self.users_keys.items()}
         if self.is_penalised:
             self.state = self.filled(self.state, {"l1": self.objective.l1, "l2": self.objective.l2})
         self.gradients = self.batches.count
         self.result = self.judged(point)
+
+    def judged(self, point: Point) -> Result:
+        state = self.users_state | {own: self.state[key] for key, own in self.users_keys.items()}
+        return replace(super().judged(point), state=state, params=self.x)
 
     def full(self, point: Point) -> dict[str, np.ndarray] | None:
         """The full gradient, for a rule that is refreshed from it."""

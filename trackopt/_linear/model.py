@@ -1,16 +1,18 @@
 """The public linear model."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
 from trackopt._linear import data
-from trackopt._linear.design import Design, Weights
+from trackopt._linear.design import Design, Weights, on_host
+from trackopt._linear.features import Features
 from trackopt._linear.losses import LOSSES
-from trackopt._linear.objective import Objective
-from trackopt._recipe.checks import plain, require, require_one_of
-from trackopt.backends.arrays import NUMPY, Array, to_float64
+from trackopt._linear.problem import Problem
+from trackopt._recipe.checks import plain, require, require_count, require_one_of
+from trackopt.backends.arrays import Array, to_float64
 
 
 class LinearModel:
@@ -28,6 +30,7 @@ class LinearModel:
         l1: The strength of the lasso penalty.
         sample_weight: `w`, which is 1 by default.
         intercept: Whether to fit one. It has no penalty.
+        n_classes: The number of classes, if some may have no sample here, as in a chunk of a stream.
     """
 
     def __init__(
@@ -39,6 +42,8 @@ class LinearModel:
         l1: float = 0.0,
         sample_weight: object = None,
         intercept: bool = True,
+        *,
+        n_classes: int | None = None,
     ) -> None:
         require_one_of("loss", loss, list(LOSSES))
         self.loss, self.l2, self.l1, self.intercept = loss, plain(l2), plain(l1), plain(intercept)
@@ -46,10 +51,14 @@ class LinearModel:
         require("l1", self.l1)
         if self.intercept not in (True, False):
             raise TypeError(f"intercept must be True or False, not {intercept!r}")
+        if n_classes is not None:
+            n_classes = require_count("n_classes", n_classes, least=2)
+            if loss == "squared" or (loss == "logistic" and n_classes > 2):
+                raise ValueError(f"the {loss} loss cannot have n_classes={n_classes}")
         adapter, features = data.features(X)
         self.n_samples, self.n_features = features.shape
         weights = data.weights(sample_weight, self.n_samples)
-        targets = data.targets(y, loss, weights, self.intercept)
+        targets = data.targets(y, loss, weights, self.intercept, n_classes)
         design = Design(
             adapter,
             features,
@@ -58,13 +67,30 @@ class LinearModel:
             weights=weights / weights.mean(),
             loss=LOSSES[loss],
         )
-        self._design = design._replace(targets=design.array(targets))
-        is_single = adapter is not NUMPY and adapter.dtype_name(X) == "float32"
-        self._dtype = "float32" if is_single else adapter.widest()
+        self._given = design._replace(targets=design.array(targets))
+        is_single = X.dtype == np.float32 if data.is_sparse(X) else adapter.dtype_name(features) == "float32"  # type: ignore[attr-defined]
+        self._dtype = "float32" if is_single else adapter.widest(design.like)
+        self._checksum = data.checksum(features) if isinstance(features, np.ndarray) else None
+
+    @cached_property
+    def _design(self) -> Design:
+        """For steps on batches, which need a float32 `X` widened."""
+        return self._given.widened()
+
+    def _problem(self) -> Problem:
+        """The objective for one run."""
+        given = self._given
+        if self._checksum is not None and data.checksum(given.features) != self._checksum:
+            raise ValueError("X has changed since the LinearModel was made from it: make a new one, or give it a copy")
+        features = Features.of(given.adapter, given.features, given.constant)
+        return Problem(features, on_host(given.targets), given.weights, given.loss, self.l1, self.l2)
 
     def objective(self, x: Weights) -> float:
         """The formula above, at `{"coef": ..., "intercept": ...}`."""
-        return Objective.of(self._design, self.l1, self.l2).at(self._matrix(x)).value
+        problem = self._problem()
+        with np.errstate(all="ignore"):
+            matrix = problem.from_users(self._matrix(x))
+            return problem.value(matrix, problem.margins(matrix))
 
     def grad(self, x: Weights, indices: Array | Sequence[int] | slice | None = None) -> Weights:
         """The gradient of all but the `l1` term, on these samples or on all. `minimize` takes it as a `grad`."""
@@ -77,14 +103,14 @@ class LinearModel:
 
     def _matrix(self, x: Weights, name: str = "x") -> np.ndarray:
         """A user's weights as a matrix, once their keys and shapes are checked."""
-        shapes = {key: tuple(array.shape) for key, array in self._design.tree(np.zeros(())).items()}
+        shapes = {key: tuple(array.shape) for key, array in self._given.tree(np.zeros(())).items()}
         for key, shape in shapes.items():
             if not isinstance(x, Mapping) or key not in x or to_float64(x[key]).shape != shape:
                 raise ValueError(f"{name} must be a dict whose {key!r} has the shape {shape}")
-        return self._design.matrix(x)
+        return self._given.matrix(x)
 
     def _tree(self, matrix: np.ndarray) -> Weights:
         """The weights as users get them, which is always with an intercept."""
-        design = self._design._replace(constant=1.0)
+        design = self._given._replace(constant=1.0)
         tree = design.tree(matrix if self.intercept else np.pad(matrix, ((0, 0), (0, 1))))
         return {name: design.adapter.copy(design.adapter.cast(array, self._dtype)) for name, array in tree.items()}

@@ -106,9 +106,13 @@ class NativeWalk(Walk):
     def cuts(self, draws: Draws) -> list[int]:
         """The steps at which the calls start, and the end."""
         X, (classes, columns) = self.design.features, self.design.shape
-        each_draw, each_step = X.nnz / X.shape[0] if is_sparse(X) else columns, 0 if self.is_lazy else columns
-        visits = classes * ((each_draw + 10) * len(draws.samples) / draws.steps + each_step) + 300 * self.has_schedule
-        return [*range(0, draws.steps, max(1, int(_VISITS_A_CALL / visits))), draws.steps]
+        each_step = (0 if self.is_lazy else classes * columns) + 300 * self.has_schedule
+        if is_sparse(X):  # a long row may be drawn far more often than the others
+            by_draws = np.append(0, np.cumsum(np.diff(X.indptr)[draws.samples] + 10))[draws.starts]
+        else:
+            by_draws = draws.starts * (columns + 10)
+        visits = classes * by_draws + each_step * np.arange(draws.steps + 1)
+        return np.unique([*visits.searchsorted(np.arange(0, visits[-1], _VISITS_A_CALL)), draws.steps]).tolist()
 
     def signature(self, cells: "_Cells", is_direct: bool) -> Epoch:
         design, recipe = self.design, self.recipe

@@ -80,10 +80,10 @@ class Units(NamedTuple):
             return float(np.vdot(g / self.curvature, g) ** 0.5)
 
 
-def target_units(design: Design) -> tuple[float, float]:
-    """The centre and the spread of the squared loss's targets."""
+def target_spread(design: Design) -> float:
+    """Of the squared loss's targets."""
     if not isinstance(design.loss, Squared):
-        return 0.0, 1.0
+        return 1.0
     y = to_float64(design.targets)[:, 0]
     mean = np.average(y, weights=design.weights) * bool(design.constant)
-    return mean, max(np.average((y - mean) ** 2, weights=design.weights) ** 0.5, 1e-6 * abs(mean)) or 1.0
+    return float(max(np.average((y - mean) ** 2, weights=design.weights) ** 0.5, 1e-6 * abs(mean))) or 1.0

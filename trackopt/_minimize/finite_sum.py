@@ -173,14 +173,14 @@ def _kinds(arrays: list[Array]) -> list[object]:
 class WithGrad:
     """A run of a rule on a `FiniteSum`, an epoch at a time."""
 
-    def __init__(self, rule: Rule, data: FiniteSum, x0: Tree, box: Box | None, tol: float) -> None:
+    def __init__(self, rule: Rule, data: FiniteSum, x0: Tree, state: State | None, box: Box | None, tol: float) -> None:
         self.rule, self.data, self.box, self.tol = rule, data, box, tol
         self.adapter, self.has_query_point, self.refreshes = data.leaves.adapter, rule.has_query_point, rule.refreshes
         with data.without_graph():
             self.x = self.feasible(tree_of(x0, data.leaves, list(map(self.adapter.copy, data.leaves.columns[PARAMS]))))
         if not self.is_finite(self.x):
             raise ValueError("x0 is not finite")
-        self.state: State = {}
+        self.state: State = state or {}
         self.steps = self.epochs = 0
         self.first_norm = nan
         routes = routes_of(rule).by_label
@@ -229,10 +229,12 @@ class WithGrad:
         if self.refreshes and point is not self.x:
             full = self.data.full(self.x)
         full_tree = self.data.trees.of(full) if self.refreshes else None
+        if not self.epochs:
+            self.first_norm = norm
         if not self.state:
             n_batches = self.data.n_batches if rule.second_gradient == "table" else None
             with self.data.without_graph():
-                self.state, self.first_norm = rule.init(self.x, full_tree, n_batches=n_batches), norm
+                self.state = rule.init(self.x, full_tree, n_batches=n_batches)
         elif self.refreshes:
             with self.data.without_graph():
                 self.state = rule.refresh(self.state, self.x, full_tree)
@@ -254,10 +256,13 @@ class WithGrad:
     def report(self, point: Tree, message: str, norm: float) -> Result:
         return Result(
             x=point,
-            success=norm < self.tol,
+            success=bool(norm < self.tol),
             message=message,
             nit=self.steps,
             njev=self.data.calls,
             epochs=self.epochs,
             grad_norm=norm,
+            method=self.rule._name(),
+            state=self.state,
+            params=self.x,
         )

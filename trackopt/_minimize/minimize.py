@@ -1,25 +1,30 @@
 """Runs any single-agent rule on a finite sum."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
 from tqdm.auto import tqdm
 
 from trackopt._linear.automatic import Automatic
+from trackopt._linear.direct import Direct, chosen_run
 from trackopt._linear.fit import WithRule
 from trackopt._linear.model import LinearModel
+from trackopt._linear.reports import Report
 from trackopt._minimize.bounds import Box
 from trackopt._minimize.finite_sum import FiniteSum, WithGrad
 from trackopt._protocol.rule import Rule, layers, require_rule
 from trackopt._recipe.checks import plain, require, require_count
 from trackopt._runs.result import Result
+from trackopt._state.keys import State
 from trackopt._state.leaves import checked, leaves_of
 from trackopt._state.tree import Tree
 from trackopt.rules.decentralised import Decentralised
 from trackopt.rules.online import Bayes
 
-EPOCHS, BATCH_SIZE = 50, 32
+Run = WithGrad | WithRule | Automatic | Direct
+EPOCHS, BATCH_SIZE, TOL = 50, 32, 1e-6
 MODEL_EPOCHS, MODEL_ROUNDS = 2000, 1000
 
 
@@ -36,6 +41,7 @@ def minimize(
     bounds: object = None,
     callback: Callable[[Result], object] | None = None,
     progress: bool = False,
+    resume: Result | None = None,
     max_table_bytes: int = 2**30,
 ) -> Result:
     """Minimise a mean over samples, in any array library: a `LinearModel`, or a function of your own.
@@ -47,58 +53,62 @@ def minimize(
         grad: A `LinearModel`, or `grad(x, indices)`: the mean gradient of the samples in a NumPy array of integers.
         x0: The start: an array, or a tree of them. It is left as it is.
         n_samples: The number of samples.
-        optimizer: Any rule but a decentralised one. Without it, the rule, its step size and the sampling are chosen
-            for the model.
+        optimizer: Any rule but a decentralised one. Without it, a method is chosen for the model.
         batch_size: The most samples in a step; with an `optimizer`, 32 by default. If it does not divide
-            `n_samples`, all batches shrink alike.
+            `n_samples`, all batches shrink alike. Without an `optimizer`, any value chooses SAGA on single samples.
         epochs: The most epochs to run, each of which draws `n_samples`. By default 50 for your own `grad`, and
-            2,000 for a model. A small model without an `optimizer` gets more: as many as make 1,000 rounds.
-        tol: Stop once `Result.grad_norm` is under this. By default 1e-6, or 1e-4 for a model without float64.
+            2,000 for a model. A method that takes all samples at once counts its iterations.
+        tol: For a model, how far above its least value the objective may be, relatively. For your own `grad`, the
+            gradient's norm at which to stop. By default 1e-6.
         seed: For the batches.
         bounds: For your own `grad`: `(lower, upper)`, each a number, None or a tree like `x0`; or SciPy's `Bounds`.
         callback: Gets the `Result` so far after each epoch, and may raise `StopIteration` to end the run.
         progress: Show a progress bar.
+        resume: An earlier run with the same `optimizer`, to go on from in place of `x0`, on the same or on new data.
         max_table_bytes: The most memory that SAG's or SAGA's table of your own gradients may take.
     """
     if optimizer is not None or not isinstance(grad, LinearModel):
         _check_optimizer(optimizer, bounds)
     batch_size = None if batch_size is None else require_count("batch_size", batch_size)
     epochs = None if epochs is None else require_count("epochs", epochs, least=0)
-    if tol is None:
-        tol = 1e-4 if isinstance(grad, LinearModel) and grad._design.adapter.widest() != "float64" else 1e-6
-    tol = plain(tol)
+    tol = TOL if tol is None else plain(tol)
     require("tol", tol)
-    run: WithGrad | WithRule | Automatic
+    x0, state = (x0, None) if resume is None else _resumed(resume, optimizer, x0)
+    run: Run
     if isinstance(grad, LinearModel):
-        start, default_epochs = _start_of(grad, x0, n_samples, bounds), MODEL_EPOCHS
-        if optimizer is None:
-            run = Automatic(grad, start, batch_size, tol, seed)
-            default_epochs = max(default_epochs, MODEL_ROUNDS * run.round)
-        else:
-            run = WithRule(grad, start, optimizer, batch_size or BATCH_SIZE, tol, seed)
-    else:
-        assert optimizer is not None
-        leaves, default_epochs = checked(leaves_of(x0, "x0" if x0 is None else "params")), EPOCHS
-        n_samples = require_count("n_samples", n_samples)
-        data = FiniteSum(grad, x0, leaves, optimizer, n_samples, batch_size or BATCH_SIZE, seed, callback is not None)
-        if data.table_bytes() > max_table_bytes:
-            raise ValueError(
-                f"{type(optimizer).__name__} would keep {data.table_bytes():,} bytes for {data.n_batches:,} batches, "
-                f"over max_table_bytes={max_table_bytes:,}; use larger batches, or SVRG, which keeps no table"
-            )
-        run = WithGrad(optimizer, data, x0, None if bounds is None else Box(bounds, leaves), tol)
-    return _run_to_end(run, default_epochs if epochs is None else epochs, callback, progress)
+        start, default_epochs = (
+            _start_of(grad, x0, n_samples, bounds, "x0" if resume is None else "resume.params"),
+            MODEL_EPOCHS,
+        )
+        with np.errstate(all="ignore"):  # chances overflow to their limits, and a divergence is reported
+            report = Report(grad, grad._problem(), tol)
+            if optimizer is not None:
+                run = WithRule(report, start, state, optimizer, batch_size or BATCH_SIZE, seed)
+            else:
+                run = chosen_run(report, start, batch_size is not None, seed)
+            if isinstance(run, Automatic):
+                default_epochs = max(default_epochs, MODEL_ROUNDS * run.round)
+            return _run_to_end(run, default_epochs if epochs is None else epochs, callback, progress)
+    assert optimizer is not None
+    leaves = checked(leaves_of(x0, "x0" if x0 is None else "params"))
+    n_samples = require_count("n_samples", n_samples)
+    data = FiniteSum(grad, x0, leaves, optimizer, n_samples, batch_size or BATCH_SIZE, seed, callback is not None)
+    if data.table_bytes() > max_table_bytes:
+        raise ValueError(
+            f"{type(optimizer).__name__} would keep {data.table_bytes():,} bytes for {data.n_batches:,} batches, "
+            f"over max_table_bytes={max_table_bytes:,}; use larger batches, or SVRG, which keeps no table"
+        )
+    run = WithGrad(optimizer, data, x0, state, None if bounds is None else Box(bounds, leaves), tol)
+    return _run_to_end(run, EPOCHS if epochs is None else epochs, callback, progress)
 
 
-def _run_to_end(
-    run: WithGrad | WithRule | Automatic, epochs: int, callback: Callable[[Result], object] | None, progress: bool
-) -> Result:
+def _run_to_end(run: Run, epochs: int, callback: Callable[[Result], object] | None, progress: bool) -> Result:
     """Advance until the result has a message, which says why the run has ended, or until the epochs are used up."""
     result = run.result
-    with tqdm(total=epochs, unit="epoch", disable=not progress) as bar:
+    with tqdm(total=epochs, unit="epoch") if progress else nullcontext() as bar:
         while not result.message and result.epochs < epochs:
-            result = run.advance(1 if callback else epochs - result.epochs)
-            if progress:
+            result = run.advance(1 if callback or progress else epochs - result.epochs)
+            if bar is not None:
                 bar.set_postfix(grad_norm=f"{result.grad_norm:.3g}", refresh=False)
                 bar.update(result.epochs - bar.n)
             try:
@@ -106,18 +116,38 @@ def _run_to_end(
                     callback(result)
             except StopIteration:
                 result = replace(result, message=result.message or "The callback stopped the run.")
-    ran_out = f"The gradient's norm is still {result.grad_norm:.3g} after {epochs} epochs."
-    return replace(result, message=result.message or ran_out)
+    if result.message:
+        return result
+    spent = f"{epochs} {'iterations' if result.backend == 'arrays' else 'epochs'}"
+    uncertified = "" if result.fun is None else ", and the objective is not certified within tol"
+    return replace(result, message=f"The gradient's norm is still {result.grad_norm:.3g} after {spent}{uncertified}.")
 
 
-def _start_of(model: LinearModel, x0: Tree, n_samples: int | None, bounds: object) -> np.ndarray | None:
+def _resumed(earlier: Result, rule: Rule | None, x0: Tree) -> tuple[Tree, State]:
+    if not isinstance(earlier, Result):
+        raise TypeError(f"resume must be a Result of minimize, not {type(earlier).__name__}")
+    if rule is None or earlier.state is None:
+        raise ValueError("resume needs an optimizer, in both runs. Without one, start from the earlier x as x0")
+    if x0 is not None:
+        raise ValueError("give x0 or resume, not both")
+    if rule.refreshes or rule.second_gradient == "table":
+        kept = "full gradient" if rule.refreshes else "table of gradients"
+        raise ValueError(
+            f"{rule._name()} cannot resume: its {kept} belongs to the earlier data. Give the earlier x as x0"
+        )
+    return earlier.params, rule.adopt(earlier.state, earlier.params)
+
+
+def _start_of(model: LinearModel, x0: Tree, n_samples: int | None, bounds: object, name: str) -> np.ndarray | None:
     if n_samples not in (None, model.n_samples):
         raise ValueError(f"n_samples is {n_samples}, but the model has {model.n_samples}")
     if bounds is not None:
         raise ValueError("a LinearModel takes no bounds: give minimize its grad, with an x0 and an optimizer")
-    start = None if x0 is None else model._matrix(x0, "x0")
+    if name != "x0" and ("intercept" in x0) != model.intercept:
+        raise ValueError("one of the two runs' models has an intercept, and the other has none")
+    start = None if x0 is None else model._matrix(x0, name)
     if start is not None and not np.isfinite(start).all():
-        raise ValueError("x0 is not finite")
+        raise ValueError(f"{name} is not finite")
     return start
 
 

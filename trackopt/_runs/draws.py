@@ -48,14 +48,10 @@ class Batches:
         return Draws(samples, weights, starts, n_batches=np.full(self.count, float(self.count)))
 
 
-def by_importance(random: np.random.Generator, chances: np.ndarray, steps: int, batch_size: int) -> Draws:
-    """Draw each sample as often as its chance asks, to within one draw, in a random order."""
-    size = steps * batch_size
-    ends = np.minimum(np.floor(np.cumsum(chances) * size + random.random()), size).astype(np.int64)
-    ends[np.flatnonzero(chances)[-1] :] = size
+def by_importance(random: np.random.Generator, chances: np.ndarray, steps: int) -> Draws:
+    """Draw each sample as often as its chance asks, to within one draw, in a random order and one for each step."""
+    ends = np.minimum(np.floor(np.cumsum(chances) * steps + random.random()), steps).astype(np.int64)
+    ends[np.flatnonzero(chances)[-1] :] = steps
     samples = random.permutation(np.repeat(np.arange(len(chances)), np.diff(ends, prepend=0)))
     rarity = 1 / chances[samples]
-    weights = rarity / (len(chances) * batch_size)
-    return Draws(
-        samples, weights, starts=np.arange(0, size + 1, batch_size), n_batches=rarity[::batch_size] / batch_size
-    )
+    return Draws(samples, weights=rarity / len(chances), starts=np.arange(steps + 1), n_batches=rarity)

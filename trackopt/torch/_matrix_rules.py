@@ -72,8 +72,9 @@ def fitted(rule: Rule, model: nn.Module | None, rest: Rule | None) -> Rule:
         return _with_axes(rule, weights)
     if not any(weight.is_hidden for weight in weights.known.values()):
         raise ValueError(
-            f"Muon finds no hidden matrix in this {type(model).__name__}, only its input, its head, and weights that are "
-            "parametrized or in layers of unknown types. To choose them yourself, give it parameters, or use trackopt.Routed"
+            f"Muon finds no hidden matrix in this {type(model).__name__}, only its input, its head, and weights that "
+            "are parametrized or in layers of unknown types. To choose them yourself, give it parameters, or use "
+            "trackopt.Routed"
         )
     if not any(weights[name].is_hidden for name, param in model.named_parameters() if param.requires_grad):
         warnings.warn("every hidden matrix that Muon finds is frozen, so only the rest's rule steps", stacklevel=4)

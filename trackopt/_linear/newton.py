@@ -1,0 +1,125 @@
+"""Newton's method, for a problem without L1.
+
+A Hessian is taken whenever the iterations since the last have cost as much as it would. In between, L-BFGS corrects
+the last one, or a diagonal before the first. So small problems get Newton's method itself, and no large one pays
+much more than it would for either method alone.
+"""
+
+from collections import deque
+from collections.abc import Callable
+
+import numpy as np
+
+from trackopt._linear import certificates
+from trackopt._linear.hessians import Inverse, hessian_cost, inverse_at, pass_cost
+from trackopt._linear.losses import Squared
+from trackopt._linear.problem import EPS, Problem
+from trackopt._linear.solver import Solver
+
+_PAIRS = 12  # that L-BFGS remembers
+_ROWS_A_WEIGHT = 40  # in the sample that a tall problem starts from
+_MOST_IDLE = 25  # iterations whose gain is under the objective's rounding
+
+
+class Newton(Solver):
+    def __init__(self, problem: Problem, start: np.ndarray | None, tol: float) -> None:
+        self.inverse: Inverse | None = None
+        self.is_quadratic = isinstance(problem.loss, Squared)
+        self.hessian_cost, self.pass_cost = hessian_cost(problem), pass_cost(problem)
+        self.credit = (12 if self.is_quadratic else 3) * self.pass_cost
+        self.pairs: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=_PAIRS)
+        self.detour: np.ndarray | None = None
+        self.n_idle, self.has_hessian = 0, False
+        super().__init__(problem, self._from_a_sample(problem) if start is None else start, tol)
+        if self.at.x is problem.null[0]:
+            self.inverse = None
+
+    @property
+    def method(self) -> str:
+        return "newton" if self.has_hessian or not self.iterations else "l-bfgs"
+
+    def _from_a_sample(self, problem: Problem) -> np.ndarray | None:
+        """The fit of some rows is a good start, and its Hessian nearly that of all."""
+        stride = problem.features.n_rows // (_ROWS_A_WEIGHT * problem.shape[0] * problem.shape[1] + 1000)
+        if stride < 4 or self.is_quadratic or not problem.shares[::stride].any():
+            return None
+        sample = Newton(problem.on(problem.features.every(stride), slice(None, None, stride)), None, tol=1e-2)
+        while not sample.has_ended and sample.iterations < 10:
+            sample.iterate()
+        curvatures = problem.loss.hessian_weights(np, sample.at.residuals, sample.problem.targets)
+        if sample.hessian_cost < np.inf:
+            self.inverse = inverse_at(sample.problem, curvatures)._replace(curvatures=None)
+            self.credit, self.has_hessian = -2 * self.hessian_cost, True
+        return sample.at.x
+
+    def _iterate(self) -> None:
+        problem, at = self.problem, self.at
+        is_exact = self.inverse is not None and self.inverse.curvatures is not None and self.is_quadratic
+        is_fresh = is_exact or self.credit >= self.hessian_cost
+        if is_fresh and not is_exact:
+            self._renew()
+        self.credit += self.pass_cost
+        gradient = at.gradient + problem.ridge * at.x
+        step = -self._inverse_times(gradient) if self.detour is None else self.detour
+        slope, self.detour = float(np.vdot(step, gradient)), None
+        new = problem.searched(at, step, problem.features.times(step), min(slope, 0.0))
+        self.n_idle += new is None or new.value >= at.value * (1 - 4 * EPS)
+        if new is None:
+            self.pairs.clear()
+        else:
+            self.at, moved = new, new.x - at.x
+            change = new.gradient + problem.ridge * new.x - gradient
+            if (curvature := float(np.vdot(moved, change))) > 0 and not (is_fresh and self.is_quadratic):
+                self.pairs.append((moved, change, curvature))
+        allowed = self.allowed_gap()
+        self.gap = self.at.value
+        if self.gap > allowed and (-slope <= max(allowed, 4 * EPS * at.value) or (is_fresh and self.is_quadratic)):
+            self._certify(allowed)
+        self.is_stuck = self.n_idle > _MOST_IDLE or (self.n_idle > 2 and not certificates.can_be_certified(problem))
+
+    def _renew(self) -> None:
+        curvatures = self.problem.loss.hessian_weights(np, self.at.residuals, self.problem.targets)
+        self.inverse, self.has_hessian = inverse_at(self.problem, curvatures), True
+        self.credit = 2 * self.pass_cost  # a Hessian that costs no more than three passes is taken every time
+        self.pairs.clear()
+
+    def _certify(self, allowed: float) -> None:
+        problem = self.problem
+        has_own = self.inverse is not None and self.inverse.curvatures is not None
+        if not (has_own and self.is_quadratic):
+            self.gap = certificates.penalty_gap(problem, self.at, allowed)
+        if self.gap <= allowed or self.hessian_cost == np.inf:
+            return
+        if not problem.l2 or self.hessian_cost < 4 * self.pass_cost:
+            self.credit = self.hessian_cost  # nothing else will certify it, or nothing sooner
+            if not has_own:
+                self._renew()
+        if self.inverse is not None and self.inverse.curvatures is not None:
+            gap, self.detour = certificates.newton_gap(problem, self.at, self.inverse, allowed)
+            self.gap = min(self.gap, gap)
+
+    def _inverse_times(self, gradient: np.ndarray) -> np.ndarray:
+        """L-BFGS's two loops, round the last Hessian."""
+        rest, shares = gradient.copy(), []
+        for moved, change, curvature in reversed(self.pairs):
+            shares.append(float(np.vdot(moved, rest)) / curvature)
+            rest -= shares[-1] * change
+        first_guess = self._diagonal_guess() if self.inverse is None else self.inverse.times
+        step = first_guess(rest)
+        if self.pairs:
+            _, change, curvature = self.pairs[-1]
+            step *= curvature / (float(np.vdot(change, first_guess(change))) or curvature)
+        for (moved, change, curvature), share in zip(self.pairs, reversed(shares), strict=True):
+            step += (share - float(np.vdot(change, step)) / curvature) * moved
+        return step
+
+    def _diagonal_guess(self) -> Callable[[np.ndarray], np.ndarray]:
+        problem = self.problem
+        diagonal = problem.diagonal(problem.curvature_scale(self.at))
+
+        def times(gradient: np.ndarray) -> np.ndarray:
+            step = problem.centred(gradient) / diagonal
+            step[:, -1] -= step[:, :-1] @ problem.features.moments[0]
+            return step
+
+        return times

@@ -1,0 +1,47 @@
+"""What the direct methods have in common."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from trackopt._linear import certificates
+from trackopt._linear.problem import Position, Problem
+
+
+class Solver(ABC):
+    """A method under way.
+
+    Attributes:
+        gap: A bound on how far the objective is above its least value.
+        is_stuck: Whether it can get no further.
+    """
+
+    def __init__(self, problem: Problem, start: np.ndarray | None, tol: float) -> None:
+        self.problem, self.tol, self.iterations, self.is_stuck = problem, tol, 0, False
+        self.at = problem.start(start)
+        self.gap = self.at.value
+        if self.at.x is not problem.null[0] and problem.gradient_norm(self.at) ** 2 < tol:
+            self.gap = certificates.gap_at(problem, self.at, self.allowed_gap())
+
+    @property
+    @abstractmethod
+    def method(self) -> str: ...
+
+    @abstractmethod
+    def _iterate(self) -> None:
+        """Move `at`, and set `gap`."""
+
+    def iterate(self) -> None:
+        self._iterate()
+        self.iterations += 1
+
+    def allowed_gap(self) -> float:
+        return certificates.allowed_gap(self.problem, self.at, self.tol)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.is_stuck or self.gap <= self.allowed_gap()
+
+    def position(self) -> tuple[Position, float]:
+        """Where it is in the problem that it was given, and the gap there."""
+        return self.at, self.gap
