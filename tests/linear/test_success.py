@@ -72,6 +72,9 @@ def least_by_scipy(given, start):
         _, values, right = np.linalg.svd((X - centre) @ all_axes[0], full_matrices=False)
         is_real = values > 1e-12 * values[0]
         all_axes.append(all_axes[0] @ right[is_real].T / values[is_real] * len(X) ** 0.5)
+    # With L1 each weight keeps a sign: its own, or the one that lowers the loss.
+    pull = -(shares * losses_and_residuals(given["loss"], z, y)[1].T) @ (X - centre)
+    signs = np.where(first != 0, np.sign(first), np.where(pull > 0, 1, -1))
     least, unit = np.inf, size**0.5 if given["loss"] == "squared" else 1.0
     for axes in all_axes:
         Z, shape = (X - centre) @ axes, (len(first), axes.shape[1] + 1)
@@ -86,9 +89,7 @@ def least_by_scipy(given, start):
             value = shares @ losses + l2 / 2 * (coef**2).sum() + l1 * (signs * coef).sum()
             return value / size, gradient.ravel() * unit / size
 
-        # With L1 each weight keeps a sign: its own, or the one that lowers the loss.
-        pull = -(shares * losses_and_residuals(given["loss"], z, y)[1].T) @ (X - centre)
-        signs, bounds = np.where(first != 0, np.sign(first), np.where(pull > 0, 1, -1)), None
+        bounds = None
         if l1:
             edge, free = -first / axes.diagonal() / unit, np.full((len(first), 1), np.inf)
             lower, upper = (

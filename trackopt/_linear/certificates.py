@@ -1,12 +1,21 @@
 """Bounds on how far an objective is above its least value. A small gradient gives none.
 
 Each is a duality gap. Any residuals that a loss can have, and whose gradient the penalties can balance, give a lower
-bound on the objective. A gap is how far they are from the true residuals, plus how far the penalties are from that balance.
+bound on the objective. A gap is how far they are from the true residuals, plus how far the penalties are from that
+balance.
 """
 
 import numpy as np
 
-from trackopt._linear.hessians import MOST_WEIGHTS, Inverse, hessian_cost, inverse_at, pass_cost
+from trackopt._linear.hessians import (
+    MOST_WEIGHTS,
+    Inverse,
+    free_weights,
+    hessian_cost,
+    hessian_of,
+    inverse_at,
+    pass_cost,
+)
 from trackopt._linear.losses import Squared
 from trackopt._linear.problem import EPS, Position, Problem
 
@@ -59,7 +68,11 @@ def support_gap(problem: Problem, at: Position, most_cost: float) -> float:
     x, is_intercept = at.x[:, columns], columns < 0
     curvatures = problem.loss.hessian_weights(np, at.residuals, problem.targets)
     gradient = at.gradient[:, columns] + inner.ridge * x + problem.l1 * np.sign(x) * ~is_intercept
-    step = -inverse_at(inner, curvatures, among=(x != 0) | is_intercept).times(gradient)
+    hessian, step = hessian_of(inner, curvatures), np.zeros(x.shape)
+    free = np.intersect1d(free_weights(inner, hessian), np.flatnonzero((x != 0) | is_intercept))
+    # Any step gives a bound, so equal columns need only some damping.
+    damped = hessian[free[:, None], free] + np.diag(1e-14 * hessian.diagonal()[free])
+    step.reshape(-1)[free] = -np.linalg.solve(damped, gradient.reshape(-1)[free])
     return _gap_after(problem, at, curvatures, problem.loss.hessian_times(np, curvatures, inner.features.times(step)))
 
 
@@ -131,6 +144,23 @@ def newton_gap(problem: Problem, at: Position, inverse: Inverse, allowed: float)
             return at.value, None
         inverse = inverse_at(problem, loss.hessian_weights(np, flat.residuals, problem.targets))
     return at.value, None if flat is at else step
+
+
+def sample_gap(problem: Problem, at: Position, sample: Problem, rows: slice) -> float:
+    """As `newton_gap`, but only these rows' residuals change. That takes no pass over the others."""
+    loss, share, residuals = problem.loss, float(problem.shares[rows].sum()), at.residuals[rows]
+    curvatures = loss.hessian_weights(np, residuals, sample.targets)
+    inverse, (n_classes, n_columns) = inverse_at(sample, curvatures), problem.shape
+    n_inputs = n_columns - 1 + problem.features.constant
+    n_redundant = 0 if n_classes == 1 else problem.features.constant if problem.l2 else n_inputs
+    if len(inverse.root) < n_classes * n_inputs - n_redundant:
+        return at.value  # these rows cannot balance every direction
+    step = -inverse.times(at.gradient + problem.ridge * at.x) / share
+    change = loss.hessian_times(np, curvatures, sample.features.times(step))
+    if loss.out_of_reach(np, residuals, sample.targets, change).any():
+        return at.value
+    gap = sample.shares[:, 0] @ loss.divergence(np, curvatures, change) + (step * step @ problem.ridge).sum() / 2
+    return min(share * float(gap), at.value)
 
 
 def can_be_certified(problem: Problem) -> bool:

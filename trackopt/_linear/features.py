@@ -33,7 +33,7 @@ class Features:
 
     @staticmethod
     def of(adapter: Adapter, X: Any, constant: float) -> "Features":
-        """With an intercept, a column that lies far from 0 is shifted by one of its own values, which rounds nothing."""
+        """With an intercept, a column far from 0 is shifted by one of its own values, which rounds nothing."""
         if not is_sparse(X) and adapter.widest(X) != "float64":
             adapter, X = NUMPY, adapter.to_numpy(X)
         plain, shift = Features(adapter, X, constant), np.zeros(X.shape[1])
@@ -77,12 +77,14 @@ class Features:
             yield rows, np.column_stack([on_host(block), np.full(block.shape[0], self.constant)])
 
     def times(self, weights: np.ndarray) -> np.ndarray:
-        """The margins, with a column for each row of the weights."""
-        coefficients = self._in_library(weights[:, :-1].T)
-        if self._needs_blocks:
-            margins = np.vstack([on_host(self._matmul(b, coefficients)) for _, b in self._blocks(self.n_columns)])
+        """The margins, with a column for each row of the weights. Columns are contiguous, for sums over classes."""
+        coefficients = self._in_library(weights[:, :-1])
+        if self.is_sparse:
+            margins = np.asfortranarray(self.X @ coefficients.T)
+        elif self._needs_blocks:
+            margins = np.hstack([on_host(self._matmul(coefficients, b.T)) for _, b in self._blocks(self.n_columns)]).T
         else:
-            margins = on_host(self._matmul(self.X, coefficients))
+            margins = on_host(self._matmul(coefficients, self.X.T)).T
         margins += self.constant * weights[:, -1]
         return margins
 
@@ -93,7 +95,7 @@ class Features:
             parts = (self._matmul(given[rows, :].T, block) for rows, block in self._blocks(self.n_columns))
             total[:, :-1] = on_host(sum(parts))
         else:
-            total[:, :-1] = (self.X.T @ given).T if self.is_sparse else on_host(self._matmul(given.T, self.X))
+            total[:, :-1] = (self._transposed @ given).T if self.is_sparse else on_host(self._matmul(given.T, self.X))
         total[:, -1] = self.constant * residuals.sum(axis=0)
         return total
 
@@ -151,6 +153,10 @@ class Features:
         return Features(self.adapter, self.adapter.xp.take(self.X, index, axis=1), self.constant, self.shift[chosen])
 
     @cached_property
+    def _transposed(self) -> Any:
+        return self.X.T
+
+    @cached_property
     def _by_column(self) -> Any:
         return self.X.tocsc()
 
@@ -175,7 +181,8 @@ class Features:
             X, n_rows = self.X, self.n_rows
             sums, squares = (np.bincount(X.indices, own, X.shape[1]) for own in (X.data, X.data**2))
         else:
-            sample, sums, squares = Features(self.adapter, self.X[::stride, :], 0.0, self.shift), 0.0, 0.0
+            sample = Features(self.adapter, self.X[::stride, :], 0.0, self.shift)
+            sums, squares = np.zeros((2, self.n_columns - 1))
             for _, block in sample._blocks(self.n_columns):
                 rows, n_rows = on_host(block), sample.n_rows
                 sums, squares = sums + np.ones(len(rows)) @ rows, squares + np.einsum("ij,ij->j", rows, rows)

@@ -91,16 +91,17 @@ class Inverse(NamedTuple):
     curvatures: np.ndarray | None
 
     def times(self, gradient: np.ndarray) -> np.ndarray:
-        step = np.zeros(gradient.size)
-        step[self.free] = (self.root @ gradient.reshape(-1)[self.free]) @ self.root
-        return step.reshape(gradient.shape)
+        return self.times_each(gradient.reshape(1, -1)).reshape(gradient.shape)
+
+    def times_each(self, rows: np.ndarray) -> np.ndarray:
+        steps = np.zeros(rows.shape)
+        steps[:, self.free] = rows[:, self.free] @ self.root.T @ self.root
+        return steps
 
 
-def inverse_at(problem: Problem, curvatures: np.ndarray, among: np.ndarray | None = None) -> Inverse:
-    """`among` is true for the weights that may change, which by default all may."""
+def inverse_at(problem: Problem, curvatures: np.ndarray) -> Inverse:
     hessian = hessian_of(problem, curvatures)
     free = free_weights(problem, hessian)
-    free = free if among is None else free[among.reshape(-1)[free]]
     # How far rounding alone would move each column. A shifted one was rounded before its shift.
     diagonal = hessian.diagonal().reshape(problem.shape)
     offsets = diagonal[:, -1:] * np.append(problem.features.shift, 0.0) ** 2

@@ -113,8 +113,8 @@ class Softmax(Loss):
 
     def value(self, xp: Namespace, z: Array, y: Array) -> Array:
         z = z - xp.max(z, axis=-1, keepdims=True)
-        others, own = xp.vecdot(xp.exp(z), 1 - y), xp.vecdot(y, z)  # so that a small loss keeps its digits
-        return xp.log1p(others + xp.expm1(own)) - own
+        others, own = xp.sum(xp.exp(z) * (1 - y), axis=-1), xp.sum(y * z, axis=-1)
+        return xp.log1p(others + xp.expm1(own)) - own  # so that a small loss keeps its digits
 
     def residual(self, xp: Namespace, z: Array, y: Array) -> Array:
         odds = xp.exp(z - xp.max(z, axis=-1, keepdims=True))

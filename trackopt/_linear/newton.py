@@ -1,7 +1,7 @@
 """Newton's method, for a problem without L1.
 
 A Hessian is taken whenever the iterations since the last have cost as much as it would. In between, L-BFGS corrects
-the last one, or a diagonal before the first. So small problems get Newton's method itself, and no large one pays
+the last one, or a cheap guess before the first. So small problems get Newton's method itself, and no large one pays
 much more than it would for either method alone.
 """
 
@@ -18,6 +18,7 @@ from trackopt._linear.solver import Solver
 
 _PAIRS = 12  # that L-BFGS remembers
 _ROWS_A_WEIGHT = 40  # in the sample that a tall problem starts from
+_MOST_SAMPLE_TRIES = 4
 _MOST_IDLE = 25  # iterations whose gain is under the objective's rounding
 
 
@@ -29,7 +30,10 @@ class Newton(Solver):
         self.credit = (12 if self.is_quadratic else 3) * self.pass_cost
         self.pairs: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=_PAIRS)
         self.detour: np.ndarray | None = None
-        self.n_idle, self.has_hessian = 0, False
+        self.n_idle, self.has_hessian, self.n_tries = 0, False, 0
+        self.sample: tuple[Problem, slice] | None = None
+        self.first_guess: Callable[[np.ndarray], np.ndarray] | None = None
+        self.guess_is_due = 0  # the iteration at which it is renewed
         super().__init__(problem, self._from_a_sample(problem) if start is None else start, tol)
         if self.at.x is problem.null[0]:
             self.inverse = None
@@ -50,6 +54,7 @@ class Newton(Solver):
         if sample.hessian_cost < np.inf:
             self.inverse = inverse_at(sample.problem, curvatures)._replace(curvatures=None)
             self.credit, self.has_hessian = -2 * self.hessian_cost, True
+            self.sample = sample.problem, slice(None, None, stride)
         return sample.at.x
 
     def _iterate(self) -> None:
@@ -86,6 +91,10 @@ class Newton(Solver):
     def _certify(self, allowed: float) -> None:
         problem = self.problem
         has_own = self.inverse is not None and self.inverse.curvatures is not None
+        if self.sample is not None and self.n_tries < _MOST_SAMPLE_TRIES:
+            self.gap, self.n_tries = certificates.sample_gap(problem, self.at, *self.sample), self.n_tries + 1
+            if self.gap < min(self.at.value, 1000 * allowed):
+                return
         if not (has_own and self.is_quadratic):
             self.gap = certificates.penalty_gap(problem, self.at, allowed)
         if self.gap <= allowed or self.hessian_cost == np.inf:
@@ -104,7 +113,7 @@ class Newton(Solver):
         for moved, change, curvature in reversed(self.pairs):
             shares.append(float(np.vdot(moved, rest)) / curvature)
             rest -= shares[-1] * change
-        first_guess = self._diagonal_guess() if self.inverse is None else self.inverse.times
+        first_guess = self._cheap_guess() if self.inverse is None else self.inverse.times
         step = first_guess(rest)
         if self.pairs:
             _, change, curvature = self.pairs[-1]
@@ -112,6 +121,20 @@ class Newton(Solver):
         for (moved, change, curvature), share in zip(self.pairs, reversed(shares), strict=True):
             step += (share - float(np.vdot(change, step)) / curvature) * moved
         return step
+
+    def _cheap_guess(self) -> Callable[[np.ndarray], np.ndarray]:
+        """For many classes, one Hessian for them all if that costs few passes. Otherwise the diagonal."""
+        if self.first_guess is None or self.iterations >= self.guess_is_due:
+            problem, shared = self.problem, self.problem.with_one_margin()
+            n_passes = hessian_cost(shared) / self.pass_cost
+            self.guess_is_due = 2 * self.iterations + 4
+            if problem.shape[0] > 1 and n_passes < 20:
+                curvatures = problem.loss.curvature(np, self.at.residuals, problem.targets)[:, None] / problem.shape[0]
+                self.first_guess = inverse_at(shared, curvatures).times_each
+                self.guess_is_due += int(n_passes)
+            else:
+                self.first_guess = self._diagonal_guess()
+        return self.first_guess
 
     def _diagonal_guess(self) -> Callable[[np.ndarray], np.ndarray]:
         problem = self.problem

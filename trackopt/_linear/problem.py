@@ -37,13 +37,18 @@ class Problem:
     def __init__(
         self, features: Features, targets: np.ndarray, weights: np.ndarray, loss: Loss, l1: float, l2: float
     ) -> None:
-        self.features, self.targets, self.loss, self.l1, self.l2 = features, targets, loss, float(l1), float(l2)
+        self.features, self.targets, self.loss = features, np.asfortranarray(targets), loss
+        self.l1, self.l2 = float(l1), float(l2)
         self.shares, self.shape = weights.reshape(-1, 1) / weights.sum(), (targets.shape[1], features.n_columns)
         self.ridge = np.append(np.full(features.n_columns - 1, self.l2), 0.0)
         self.n_gradients = 0
 
     def on(self, features: Features, rows: slice = slice(None)) -> "Problem":
         return Problem(features, self.targets[rows], self.shares[rows], self.loss, self.l1, self.l2)
+
+    def with_one_margin(self) -> "Problem":
+        """Least squares on the same features, for a Hessian that all classes share."""
+        return Problem(self.features, self.targets[:, :1], self.shares, Squared(), self.l1, self.l2)
 
     def value(self, x: np.ndarray, margins: np.ndarray) -> float:
         value, coefficients = float(self.shares[:, 0] @ self.loss.value(np, margins, self.targets)), x[:, :-1]
@@ -59,7 +64,7 @@ class Problem:
     def margins(self, x: np.ndarray) -> np.ndarray:
         if x[:, :-1].any():
             return self.features.times(x)
-        return np.tile(self.features.constant * x[:, -1], (self.features.n_rows, 1))
+        return np.repeat(self.features.constant * x[:, -1:], self.features.n_rows, axis=1).T
 
     @cached_property
     def null(self) -> tuple[np.ndarray, float]:
@@ -96,7 +101,7 @@ class Problem:
             if length < 1e-40:
                 return None
         # Where classes are nearly separable the loss flattens, and a quadratic model stops short.
-        is_short = length == 1 and not self.l1 and found[2] - at.value < 0.6 * slope < -1e-12 * at.value
+        is_short = length == 1 and not self.l1 and found[2] - at.value < 0.6 * slope < -1e-2 * at.value
         while is_short and length < 64 and (longer := tried(2 * length))[2] < found[2]:
             found, length = longer, 2 * length
         return self.at(*found)

@@ -9,10 +9,11 @@ from functools import cache
 
 import numpy as np
 
+from trackopt._linear.objective import least_subgradient
 from trackopt.backends.cpu import jit
 from trackopt.backends.cpu.builder import DOUBLE, I64, POINTER, VOID, Memory, Module
 
-_LANES = 8
+_LANES, _SWEEPS = 8, 20
 _MOST_ROUNDS = 20
 _DAMPING = 1e-9  # of the diagonal. It leaves a singular Hessian's inverse the digits to drop rows from.
 
@@ -42,23 +43,29 @@ def _sweeps() -> Callable[..., None]:
     return jit.compile_function(module.source(), "sweeps", prototype)
 
 
-def least_of_quadratic(hessian: np.ndarray, first_gradient: np.ndarray, start: np.ndarray, l1: float) -> np.ndarray:
-    """The quadratic has this gradient at `start`. Its Hessian must be positive definite and in C order."""
+def least_of_quadratic(
+    hessian: np.ndarray, first_gradient: np.ndarray, start: np.ndarray, l1: float, rest: float
+) -> np.ndarray:
+    """The quadratic has this gradient at `start`. Its Hessian must be positive definite and in C order.
+
+    It may stop when the share `rest` of the least subgradient is left.
+    """
     x, gradient, size = start.copy(), first_gradient.copy(), len(start)
-    n_sweeps = max(20, size // 6)  # they cost about as much as a solve
+
+    def violation() -> float:
+        return float(np.abs(least_subgradient(np, x, gradient, l1)).max(initial=0))
+
+    enough = max(1e-10 * l1, rest * violation())
     for _ in range(_MOST_ROUNDS):
-        _sweeps()(n_sweeps, size, l1, hessian.ctypes.data, x.ctypes.data, gradient.ctypes.data)
-        is_used = x != 0
-        if (
-            np.abs(np.where(is_used, gradient + l1 * np.sign(x), np.maximum(np.abs(gradient) - l1, 0))).max(initial=0)
-            <= 1e-10 * l1
-        ):
-            break
+        for _ in range(1 + size // (6 * _SWEEPS)):  # together they cost about as much as a solve
+            _sweeps()(_SWEEPS, size, l1, hessian.ctypes.data, x.ctypes.data, gradient.ctypes.data)
+            if violation() <= enough:
+                return x + 0.0  # without a negative zero
         is_settled = _solve_on_support(hessian, x, gradient, l1)
         gradient = first_gradient + hessian @ (x - start)
         if is_settled and np.abs(gradient[x == 0]).max(initial=0) <= l1 * (1 + 1e-10):
             break
-    return x + 0.0  # without a negative zero
+    return x + 0.0
 
 
 def _solve_on_support(hessian: np.ndarray, x: np.ndarray, gradient: np.ndarray, l1: float) -> bool:

@@ -1,6 +1,6 @@
 """Newton's method in the span of the rows, for a problem without L1 that has more features than samples.
 
-The optimum lies in that span. In an orthonormal basis of it the ridge is the same, and there is a weight for each sample.
+The optimum lies in that span. In an orthonormal basis of it the ridge is the same, and each sample has one weight.
 """
 
 import numpy as np
@@ -29,6 +29,7 @@ class RowSpan(Newton):
         if start is not None:
             start = np.column_stack([self._in_basis(start), start[:, -1]])
         super().__init__(whole.on(Features(NUMPY, coordinates, features.constant)), start, tol)
+        self.credit = self.hessian_cost  # the rows' Gram matrix has cost more
 
     @property
     def method(self) -> str:

@@ -1,9 +1,11 @@
 """Proximal Newton's method on a growing set of features, for a problem with L1."""
 
+from math import prod
+
 import numpy as np
 
 from trackopt._linear import certificates
-from trackopt._linear.hessians import MOST_WEIGHTS, free_weights, hessian_of
+from trackopt._linear.hessians import MOST_WEIGHTS, free_weights, hessian_cost, hessian_of, pass_cost
 from trackopt._linear.losses import Squared
 from trackopt._linear.problem import EPS, Problem
 from trackopt._linear.quadratic import least_of_quadratic
@@ -40,7 +42,10 @@ class WorkingSets(Solver):
         size = min(n_wanted, MOST_WEIGHTS // problem.shape[0] - 1)
         self.has_outgrown = size <= n_used and size < len(excess)
         ranks = np.where(is_used, -np.inf, -excess / np.sqrt(np.maximum(problem.features.moments[1], 1e-300)))
-        is_all = size >= 0.8 * len(excess)
+        is_all = size >= 0.8 * len(excess) or (
+            is_wanted.sum() > len(excess) / 2 and hessian_cost(problem) < 8 * pass_cost(problem)
+        )
+        is_all = is_all and prod(problem.shape) <= MOST_WEIGHTS
         self.chosen = np.arange(len(excess)) if is_all else np.sort(np.argpartition(ranks, size)[:size])
         self.inner, self.hessian = problem.on(problem.features.columns(self.chosen)), None
 
@@ -82,6 +87,9 @@ def _least_of_model(problem: Problem, hessian: np.ndarray, x: np.ndarray, gradie
     reduced.reshape(-1)[:: len(weights) + 1] += 1e-13 * hessian.diagonal()[weights]
     before = target[weights]
     target.reshape(x.shape)[:, :-1] = 0  # a weight that is not free only adds to the penalty
-    target[weights] = least_of_quadratic(reduced, gradient[weights] - coupling.T @ solved[:, -1], before, problem.l1)
+    rest = 0.0 if isinstance(problem.loss, Squared) else 1e-3  # the model of another loss is rough anyway
+    target[weights] = least_of_quadratic(
+        reduced, gradient[weights] - coupling.T @ solved[:, -1], before, problem.l1, rest
+    )
     target[intercepts] -= solved[:, -1] + solved[:, :-1] @ (target[weights] - before)
     return target.reshape(x.shape)

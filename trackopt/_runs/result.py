@@ -27,7 +27,7 @@ class Result:
         backend: "llvm" if whole epochs ran natively, "arrays" for iterations on all samples, and otherwise "step",
             with any reason.
         method: The rule's name, or what was chosen: "newton", "l-bfgs", "row span", "working sets" or "saga".
-        gap: For a `LinearModel`, a bound on how far `fun` is above its least value. It is `fun` until there is a better.
+        gap: For a `LinearModel`, a bound on how far `fun` is above its least value. At worst it is `fun`.
         state: The state of the rule that was given as `optimizer`.
         params: The training point that belongs to `state`.
     """
