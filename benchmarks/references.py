@@ -54,11 +54,14 @@ def pairs(shrink: int) -> dict[str, Pair]:
         # The mean counts the one step in ten that refreshes the preconditioner.
         "SOAP": Pair(ours.SOAP, "pytorch_optimizer", pytorch_optimizer.SOAP, block, steps=10, average=mean),
     }
+    transformer = [(192, 64), (64, 64), (256, 64), (64, 256)] * 4
+    found["SOAP, small"] = found["SOAP"]._replace(shapes=transformer)
     if hasattr(torch.optim, "Muon"):  # from torch 2.9
         muon = Pair(ours.Muon, "torch", torch.optim.Muon, block, steps=10)
         found["Muon"] = muon
         found["Muon, square"] = muon._replace(shapes=[(max(1, 1024 // shrink),) * 2] * 4)
         found["Muon, small"] = muon._replace(shapes=[(64, 64)] * 24)
+        found["Muon, LoRA"] = muon._replace(shapes=[(16, 1024 // shrink), (1024 // shrink, 16)] * 48)
         found["Muon, float32"] = muon._replace(ours=partial(ours.Muon, ns_dtype=None))
     embedding = [(10**6 // shrink, 64)]
     found["Adam, sparse"] = Pair(
