@@ -67,7 +67,7 @@ def fused(request):
 
 
 # JAX, and CuPy on the host, compile for each rule. In these sweeps their cases are slow, but for a few rules'.
-_QUICK_RULES = {"AdaTrack", "AutoBayes", "SARAH", "Lion", "SOAP", "Compact"}
+_QUICK_RULES = {"AdaTrack", "AutoBayes", "SARAH", "Lion", "Muon", "Compact"}
 _ON_HOST = ("cupy-",) * host.is_needed()
 _SLOW_BACKENDS = {
     "test_whole_trajectory": ("jax-step-", *_ON_HOST),

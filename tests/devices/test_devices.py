@@ -12,6 +12,7 @@ import trackopt as to
 from tests.support.backend import values
 
 
+@pytest.mark.slow
 def test_on_a_stand_in_for_a_gpu():
     command = [sys.executable, "-m", "pytest", "--quiet", "--tb=short", "-p", "no:cacheprovider"]
     done = subprocess.run([*command, Path(__file__).with_name("on_stand_in.py")], capture_output=True, text=True)

@@ -68,7 +68,10 @@ def test_forward_mode_autograd():
 
 @pytest.mark.parametrize(
     ("rule", "dtype", "backend"),
-    [(to.RAT(1e-4), torch.bfloat16, "inductor"), (to.AutoBayes(0.1), torch.float32, "aot_eager")],
+    [
+        (to.RAT(1e-4), torch.bfloat16, "inductor"),
+        pytest.param(to.AutoBayes(0.1), torch.float32, "aot_eager", marks=pytest.mark.slow),
+    ],
 )
 @pytest.mark.parametrize("path", ["step", "step_inplace"])
 def test_torch_compile(rule, dtype, backend, path):

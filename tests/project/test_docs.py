@@ -56,11 +56,13 @@ def test_fine_tuning_lowers_the_loss(tmp_path, options):
     assert after < before
 
 
+@pytest.mark.slow
 def test_fine_tuning_needs_a_token_to_predict(tmp_path):
     with pytest.raises(AssertionError, match="--block must be at least 2"):
         output(EXAMPLES / "finetune_gpt2.py", __file__, "--block=1", cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_torchrun(tmp_path):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     printed = output(*launcher, EXAMPLES / "distributed.py", cwd=tmp_path)

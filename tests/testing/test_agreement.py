@@ -41,8 +41,11 @@ CASES = {
 }
 
 
+QUICK = ("AdaTrack", "AutoBayes", "SARAH", "Muon", "Lion", "EveryOperation")  # the oracles hold all in every library
+
+
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=pytest.mark.slow) if name in ("SOAP", "DSGT") else name for name in CASES]
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
 )
 def test_backends_agree(name):
     # On the host CuPy compiles for long, so it has only the runs of tests/cuda.

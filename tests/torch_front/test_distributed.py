@@ -157,6 +157,7 @@ def test_real_agents_equal_simulated_ones(ran, size, name):
     assert all("differ in their weights, shapes or dtypes" in results["mismatch"] for results in ranks)
 
 
+@pytest.mark.slow
 def test_when_an_agent_is_killed_the_others_raise_and_keep_their_state(tmp_path):
     for results in launch("death", 3, tmp_path, survivors=2):
         assert results["unchanged"]
