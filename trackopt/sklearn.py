@@ -111,12 +111,11 @@ class LogisticRegression(ClassifierMixin, SparseCoefMixin, BaseEstimator):  # ty
             sample_weight = np.full(len(labels), sample_weight)
         weights = data.weights(sample_weight, len(labels))
         if self.class_weight is not None:
-            by_class = compute_class_weight(self.class_weight, classes=classes, y=targets, sample_weight=weights)
-            weights = weights * by_class[labels]
+            with np.errstate(divide="ignore"):  # to balance a class without weight
+                by_class = compute_class_weight(self.class_weight, classes=classes, y=targets, sample_weight=weights)
+            weights = data.weights(weights * np.where(weights > 0, by_class[labels], 0), len(labels))
         if len(classes) < 2:
             raise ValueError(f"y needs at least 2 classes, but has only one class: {classes[0]}")
-        if not weights.any():
-            raise ValueError("every sample has a weight of zero")
         l2, l1 = self._penalties(weights.sum())
         loss: Literal["logistic", "softmax"] = "logistic" if len(classes) == 2 else "softmax"
         model = LinearModel(
@@ -133,7 +132,8 @@ class LogisticRegression(ClassifierMixin, SparseCoefMixin, BaseEstimator):  # ty
         seed = 0 if self.random_state is None else check_random_state(self.random_state).randint(2**31)
         result = minimize(model, x0, epochs=self.max_iter, tol=self.tol, seed=seed, progress=bool(self.verbose))
         if not result.success:
-            warnings.warn(f"{result.message} Raise max_iter or tol, or lower C.", ConvergenceWarning, stacklevel=2)
+            advice = " Raise max_iter." if result.epochs == self.max_iter else ""
+            warnings.warn(f"The fit did not converge. {result.message}{advice}", ConvergenceWarning, stacklevel=2)
         self.classes_, self.n_iter_ = classes, np.array([result.epochs], np.int32)
         self.coef_: Any = np.atleast_2d(result.x["coef"])
         self.intercept_: np.ndarray = np.atleast_1d(result.x["intercept"])

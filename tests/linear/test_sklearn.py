@@ -75,6 +75,10 @@ def test_a_class_without_weight_has_no_chance(labels):
     np.testing.assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-4)
 
 
+def test_balanced_classes_of_which_one_has_no_weight():
+    assert LogisticRegression(class_weight="balanced").fit(X, Y, Y > 0).score(X[50:], Y[50:]) > 0.9
+
+
 def test_float32_and_sparse_coefficients():
     fitted = LogisticRegression(l1_ratio=1, warm_start=True).fit(single := X.astype(np.float32), Y)
     expected = fitted.predict_proba(single)

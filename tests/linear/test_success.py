@@ -8,6 +8,7 @@ import pytest
 import scipy.optimize
 import scipy.sparse as sp
 from scipy.special import softmax
+from sklearn.datasets import load_digits
 
 import trackopt as to
 from trackopt._linear import working_sets
@@ -206,3 +207,19 @@ def test_an_optimum_that_float32_cannot_hold_is_no_success():
     X = (1e7 + np.random.default_rng(0).integers(0, 9, (100, 3))).astype(np.float32)
     result = to.minimize(to.LinearModel(X, (X - 1e7) @ [0.3, 0.7, 0.1] + np.arange(100) % 2 / 100, "squared"))
     assert not result.success and "float32 cannot hold" in result.message
+
+
+@pytest.mark.parametrize("rows", [600, 1500])
+def test_separable_digits_with_rare_pixels(rows):
+    X, y = load_digits(return_X_y=True)
+    result = to.minimize(to.LinearModel(X[:rows], y[:rows], "softmax"))
+    assert result.success and result.fun < 1e-12 and abs(result.x["coef"]).max() < 1e6
+
+
+@pytest.mark.parametrize("loss", ["logistic", "softmax"])
+def test_a_code_for_missing_values(loss):
+    for seed in range(10):
+        random = np.random.default_rng(seed)
+        X, y = random.integers(0, 100, (1000, 2)), random.integers(2 + (loss == "softmax"), size=1000)
+        X[:5, 0], y[:5] = 999_999_999, 0
+        assert to.minimize(to.LinearModel(X, y, loss, l2=1e-3)).success, seed

@@ -83,7 +83,7 @@ class Inverse(NamedTuple):
     """A Hessian's pseudo-inverse, which is `root' @ root` on the `free` weights.
 
     Attributes:
-        curvatures: Those that the Hessian was taken with, or None if it is that of other samples.
+        curvatures: Those that the Hessian was taken with, or None if it is damped or that of other samples.
     """
 
     root: np.ndarray

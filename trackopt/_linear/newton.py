@@ -19,6 +19,7 @@ from trackopt._linear.solver import Solver
 _PAIRS = 12  # that L-BFGS remembers
 _ROWS_A_WEIGHT = 40  # in the sample that a tall problem starts from
 _MOST_SAMPLE_TRIES = 4
+_DAMPING = 1e-4  # of the objective, added to each curvature while the objective falls quickly
 _MOST_IDLE = 25  # iterations whose gain is under the objective's rounding
 
 
@@ -29,7 +30,10 @@ class Newton(Solver):
         self.hessian_cost, self.pass_cost = hessian_cost(problem), pass_cost(problem)
         self.credit = (12 if self.is_quadratic else 3) * self.pass_cost
         self.pairs: deque[tuple[np.ndarray, np.ndarray, float]] = deque(maxlen=_PAIRS)
-        self.detour: np.ndarray | None = None
+        self.detour: np.ndarray | None = None  # a step that a certificate has found, past terms that are flat
+        self.took_detour = False
+        # Without a penalty, a direction in which all samples are flat would get huge steps.
+        self.is_damped = not self.is_quadratic and problem.l2 < 1e-12
         self.n_idle, self.has_hessian, self.n_tries = 0, False, 0
         self.sample: tuple[Problem, slice] | None = None
         self.first_guess: Callable[[np.ndarray], np.ndarray] | None = None
@@ -65,7 +69,8 @@ class Newton(Solver):
             self._renew()
         self.credit += self.pass_cost
         gradient = at.gradient + problem.ridge * at.x
-        step = -self._inverse_times(gradient) if self.detour is None else self.detour
+        self.took_detour = self.detour is not None and not self.took_detour  # it may be blocked, so the two alternate
+        step = self.detour if self.detour is not None and self.took_detour else -self._inverse_times(gradient)
         slope, self.detour = float(np.vdot(step, gradient)), None
         new = problem.searched(at, step, problem.features.times(step), min(slope, 0.0))
         self.n_idle += new is None or new.value >= at.value * (1 - 4 * EPS)
@@ -76,6 +81,7 @@ class Newton(Solver):
             change = new.gradient + problem.ridge * new.x - gradient
             if (curvature := float(np.vdot(moved, change))) > 0 and not (is_fresh and self.is_quadratic):
                 self.pairs.append((moved, change, curvature))
+        self.is_damped &= not is_fresh or self.at.value < 0.99 * at.value
         allowed = self.allowed_gap()
         self.gap = self.at.value
         if self.gap > allowed and (-slope <= max(allowed, 4 * EPS * at.value) or (is_fresh and self.is_quadratic)):
@@ -84,12 +90,16 @@ class Newton(Solver):
 
     def _renew(self) -> None:
         curvatures = self.problem.loss.hessian_weights(np, self.at.residuals, self.problem.targets)
-        self.inverse, self.has_hessian = inverse_at(self.problem, curvatures), True
+        if self.is_damped:
+            self.inverse = inverse_at(self.problem, curvatures + _DAMPING * self.at.value)._replace(curvatures=None)
+        else:
+            self.inverse = inverse_at(self.problem, curvatures)
+        self.has_hessian = True
         self.credit = 2 * self.pass_cost  # a Hessian that costs no more than three passes is taken every time
         self.pairs.clear()
 
     def _certify(self, allowed: float) -> None:
-        problem = self.problem
+        problem, self.is_damped = self.problem, False
         has_own = self.inverse is not None and self.inverse.curvatures is not None
         if self.sample is not None and self.n_tries < _MOST_SAMPLE_TRIES:
             self.gap, self.n_tries = certificates.sample_gap(problem, self.at, *self.sample), self.n_tries + 1
@@ -130,7 +140,8 @@ class Newton(Solver):
             self.guess_is_due = 2 * self.iterations + 4
             if problem.shape[0] > 1 and n_passes < 20:
                 curvatures = problem.loss.curvature(np, self.at.residuals, problem.targets)[:, None] / problem.shape[0]
-                self.first_guess = inverse_at(shared, curvatures).times_each
+                # The floor keeps a rare feature, whose few samples are all flat, from taking huge steps.
+                self.first_guess = inverse_at(shared, curvatures + 0.1 * curvatures.mean()).times_each
                 self.guess_is_due += int(n_passes)
             else:
                 self.first_guess = self._diagonal_guess()

@@ -30,7 +30,7 @@ class Report(NamedTuple):
         if gap <= allowed:
             message = "The objective is certified to be within tol of its least value."
         elif was_near:
-            message = f"Weights in {dtype} cannot hold the optimum within tol. Centre the features, or raise tol."
+            message = f"Weights in {dtype} cannot hold the optimum within tol. Centre X, or cast it to float64."
         elif not has_ended:
             message = result.message
         elif certificates.can_be_certified(problem):
