@@ -11,7 +11,7 @@ from scipy.special import softmax
 from sklearn.datasets import load_digits
 
 import trackopt as to
-from trackopt._linear import working_sets
+from trackopt._linear import automatic, working_sets
 
 KINDS = ("plain", "scaled", "collinear", "repeated", "offset", "separable", "outlier", "one-hot")
 
@@ -223,3 +223,13 @@ def test_a_code_for_missing_values(loss):
         X, y = random.integers(0, 100, (1000, 2)), random.integers(2 + (loss == "softmax"), size=1000)
         X[:5, 0], y[:5] = 999_999_999, 0
         assert to.minimize(to.LinearModel(X, y, loss, l2=1e-3)).success, seed
+
+
+@pytest.mark.parametrize("near_entering", [0.7, 0.999])
+def test_sparse_features_that_saga_sets_aside_can_come_back(near_entering, monkeypatch):
+    monkeypatch.setattr(automatic, "NEAR_ENTERING", near_entering)
+    monkeypatch.setattr(automatic, "VISITS_A_ROUND", 1)
+    X = sp.csr_array(sp.random(300, 2000, density=0.02, random_state=0))
+    model = to.LinearModel(X, X[:, :50].sum(axis=1) > 0.4, l1=3e-4)
+    result = to.minimize(model, batch_size=1)
+    assert result.success and result.fun == pytest.approx(to.minimize(model).fun, rel=1e-6)

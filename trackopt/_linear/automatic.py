@@ -25,6 +25,8 @@ EPOCHS_A_ROUND = 2
 VISITS_A_ROUND = 200_000  # of a weight, at least: a native round then takes as long as the Python round it
 EVEN_SHARE = 0.5  # of the draws, which do not follow the curvature
 SAMPLES_A_FEATURE = 10
+NEAR_ENTERING = 0.7  # of l1. A sparse feature whose gradient is under that is set aside for now.
+FIRST_SCREENING = 8  # epochs
 ROUNDS_A_SCALE = 24  # after which the scales are compared with the curvature that has been met
 
 
@@ -63,6 +65,7 @@ class Automatic(Fit):
         self.random, self.steps_an_epoch = np.random.default_rng(seed), len(design.weights)
         visits = design.shape[0] * (problem.features.n_values + self.steps_an_epoch)
         self.round, self.left, self.original = max(EPOCHS_A_ROUND, ceil(VISITS_A_ROUND / visits)), 0, self.objective
+        self.whole, self.kept, self.screened_at = design, np.arange(design.shape[1]), FIRST_SCREENING // 2
         self.standardise(self.units, problem.for_users(problem.null[0] if start is None else problem.start(start).x))
         self.gradients = self.steps_an_epoch
         self.result = self.judged(self.start)
@@ -94,9 +97,28 @@ class Automatic(Fit):
             wanted = _scales(units._replace(curvature=units.curvature / self.scales**2), self.original.design.weights)
             if np.ptp(np.log10(wanted / self.scales)[~units.is_constant]) > 1:
                 units = Units.of(self.original, self.objective.design.curvatures(self.start.residuals), units)
-                self.standardise(units, self.coefficients(self.start.x))
+                self.standardise(units, self.kept_coefficients(self.start.x))
+
+    def screen(self) -> None:
+        """Under L1, go on with the sparse features that are in use or nearly so. Certificates still see them all."""
+        is_due = self.epochs >= 2 * self.screened_at or self.last_try[1] > self.screened_at
+        if not (is_due and self.model.l1 and is_sparse(self.whole.features)):
+            return
+        self.screened_at, x, n_features = self.epochs, self.coefficients(self.start.x), self.model.n_features
+        pulls = np.abs(self.problem.at(self.problem.from_users(x)).gradient[:, :n_features]).max(axis=0) / self.model.l1
+        wanted = np.flatnonzero((pulls > NEAR_ENTERING) | x[:, :n_features].any(axis=0))
+        if 0 < len(wanted) < len(self.kept) / 2 or not np.isin(np.flatnonzero(pulls > 1), self.kept).all():
+            design = self.whole._replace(features=self.whole.features[:, wanted])
+            self.kept = np.append(wanted, np.arange(n_features, x.shape[1]))
+            self.original = Objective.of(design, self.model.l1, self.model.l2)
+            self.standardise(Units.of(self.original), x[:, self.kept])
 
     def coefficients(self, x: np.ndarray) -> np.ndarray:
+        whole = np.zeros(self.whole.shape)
+        whole[:, self.kept] = self.kept_coefficients(x)
+        return whole
+
+    def kept_coefficients(self, x: np.ndarray) -> np.ndarray:
         x = x * self.scales
         if self.model.intercept:
             x[:, -1] -= x @ self.centre
@@ -105,6 +127,7 @@ class Automatic(Fit):
 
     def advance(self, most_epochs: int) -> Result:
         if not self.left:
+            self.screen()
             self.follow_curvature()
             self.begin_round()
         epochs = min(self.left, most_epochs)
