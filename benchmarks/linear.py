@@ -147,7 +147,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--images", type=Path, help="the folder of Fashion-MNIST")
     parser.add_argument("--text", type=Path, help="the folder of the fortunes")
     parser.add_argument("--only", nargs="+", default=[""], help="the beginnings of the problems' names")
-    parser.add_argument("--limit", type=float, default=30, help="the seconds at which a peer's fit is given up")
+    parser.add_argument("--limit", type=float, default=5, help="give up on a peer after so many seconds, or twice ours")
     args = parser.parse_args(argv)
     rows, ratios = [], []
 
@@ -159,10 +159,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             if name.startswith(tuple(args.only)):
                 problem = make()
                 seconds, result = ours(problem)
-                bests = [
-                    best_of(peers(problem), problem, result, args.limit) for peers in (scikit_learns, skglms, glums)
-                ]
-                ratios.append(seconds / min(bests[0][0], args.limit))
+                limit = max(args.limit, 2 * seconds)
+                bests = [best_of(peers(problem), problem, result, limit) for peers in (scikit_learns, skglms, glums)]
+                ratios.append(seconds / min(bests[0][0], limit))
                 ratio = f"{'< ' * (bests[0][0] == inf)}{ratios[-1]:.2f}"
                 shape = "{:,} by {:,}".format(*problem.X.shape)
                 rows.append([name, shape, result.method, cell((seconds, "")), bests[0][1], *map(cell, bests), ratio])
