@@ -1,4 +1,5 @@
 import gc
+import signal
 from contextlib import suppress
 
 import pytest
@@ -7,6 +8,8 @@ from tests.cuda import host
 from tests.cuda.host import runtime
 from tests.support.backend import Backend
 from trackopt.testing._libraries import KNOWN, PATHS, probe
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with it ignored
 
 if host.is_needed():
     runtime.install()

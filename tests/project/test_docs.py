@@ -46,9 +46,8 @@ def test_the_demo(tmp_path):
     assert float(re.search(r"([\d.]+)% of 450 held-out", printed)[1]) >= 96
 
 
-@pytest.mark.parametrize(
-    "options", [pytest.param([], marks=pytest.mark.slow), ["--compact"]], ids=["float32", "compact"]
-)
+@pytest.mark.slow  # it downloads a model
+@pytest.mark.parametrize("options", [[], ["--compact"]], ids=["float32", "compact"])
 def test_fine_tuning_lowers_the_loss(tmp_path, options):
     (tmp_path / "my.txt").write_text("Gradient tracking follows the café's owl.\r\n" * 20, encoding="utf-8-sig")
     printed = output(EXAMPLES / "finetune_gpt2.py", "my.txt", "--steps=2", "--block=8", *options, cwd=tmp_path)
