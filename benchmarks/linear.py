@@ -73,7 +73,7 @@ def skglms(problem: Problem) -> Iterator[tuple[str, Peer]]:
 
         kind = skglm.ElasticNet if problem.loss == "squared" else skglm.SparseLogisticRegression
         make = partial(kind, alpha=problem.strength, l1_ratio=problem.l1_ratio, max_iter=1000)
-        make(tol=1.0).fit(problem.X, problem.y)  # it compiles
+        make(tol=1e-9, max_iter=2).fit(problem.X, problem.y)  # it compiles
         yield "skglm", make
 
 
