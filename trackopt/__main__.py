@@ -5,16 +5,18 @@ import os
 import pkgutil
 import sys
 from importlib.util import find_spec
+from math import prod
 from pathlib import Path
 
 import trackopt
 from trackopt.testing import Report, benchmark
 from trackopt.testing._agreement.check import check
+from trackopt.testing._agreement.problem import drawn
 from trackopt.testing._catalogue import Case, catalogue
-from trackopt.testing._libraries import KNOWN, chosen_libraries
+from trackopt.testing._libraries import KNOWN, Library, chosen_libraries
 from trackopt.testing._speed.benchmark import title
 from trackopt.testing._speed.loads import LOADS, load_of
-from trackopt.testing._speed.report import LEGEND
+from trackopt.testing._speed.report import LEGEND, heading
 
 
 def rule_case(name: str) -> tuple[str, Case]:
@@ -51,14 +53,16 @@ def parser() -> argparse.ArgumentParser:
     commands = top.add_subparsers(dest="command", required=True)
     checking = commands.add_parser("check", help="run rules on every installed backend, against the reference")
     timing = commands.add_parser("bench", help="time a rule on every installed backend, beside its peers")
+    libraries = f"any array API module, or of {', '.join(KNOWN)}; by default those of these that are installed"
     for command, default in ((checking, "all of ours"), (timing, "AdaTrack")):
         command.add_argument("--rule", type=rule_case, help=f"a name of ours, or module:Name; by default {default}")
-        command.add_argument("--library", nargs="+", choices=KNOWN, help="by default all that are installed")
+        command.add_argument("--library", nargs="+", metavar="MODULE", help=libraries)
+        command.add_argument("--json", type=new_file, help="also write the rows to this file")
+    checking.add_argument("--shapes", nargs="+", type=shape, help="your own, such as 768x3072 768")
     loads = timing.add_mutually_exclusive_group()
     loads.add_argument("--load", nargs="+", default=["flat"], help=f"any of {', '.join(map(repr, LOADS))}")
     loads.add_argument("--shapes", nargs="+", type=shape, help="your own, such as 768x3072 768")
     timing.add_argument("--dtype", default="float32", choices=trackopt.testing.TOLERANCES)
-    timing.add_argument("--json", type=new_file, help="also write the rows to this file")
     timing.add_argument("--plot", type=new_file, help="also draw them, in a file such as speed.png")
     return top
 
@@ -70,7 +74,7 @@ def main() -> bool:
     try:
         libraries = chosen_libraries(arguments.library)
         if arguments.command == "check":
-            return check(dict([arguments.rule]) if arguments.rule else None, libraries)
+            return check(cases_of(arguments), libraries, arguments.json)
         if not arguments.shapes:
             for name in arguments.load:  # so that a wrong name is refused before anything is timed
                 load_of(name, arguments.dtype)
@@ -80,10 +84,20 @@ def main() -> bool:
         top.error("--plot needs matplotlib, which the plot extra installs")
     if arguments.plot and arguments.plot.suffix.lower() not in (".png", ".jpg", ".svg", ".pdf"):
         top.error("--plot needs a file that ends in .png, .jpg, .svg or .pdf")
-    return bench(arguments)
+    return bench(arguments, libraries)
 
 
-def bench(arguments: argparse.Namespace) -> bool:
+def cases_of(arguments: argparse.Namespace) -> dict[str, Case] | None:
+    """Without `--rule`, those of ours that need certain shapes keep them."""
+    if not arguments.shapes:
+        return dict([arguments.rule]) if arguments.rule else None
+    params = {str(number): drawn(own, number) for number, own in enumerate(arguments.shapes)}
+    if arguments.rule:
+        return {arguments.rule[0]: Case(arguments.rule[1].rule, params)}
+    return {name: Case(case.rule, case.params or params) for name, case in catalogue().items()}
+
+
+def bench(arguments: argparse.Namespace, libraries: list[Library]) -> bool:
     """Print a table for each load, and say whether every row ran."""
     _, case = arguments.rule or rule_case("AdaTrack")
     if arguments.shapes:
@@ -93,11 +107,14 @@ def bench(arguments: argparse.Namespace) -> bool:
     else:
         loads = arguments.load
     report = Report()
+    print(heading(libraries), end="\n\n")
     for load in loads:
+        shapes = load_of(load, arguments.dtype).shapes.values()
+        print(f"The load has {sum(map(prod, shapes)):,} values in {len(shapes):,} tensors.\n", flush=True)
         rows = benchmark(case.rule, load, dtype=arguments.dtype, libraries=arguments.library)
         print(rows, end="\n\n", flush=True)
         report += rows
-    print(LEGEND)
+    print(LEGEND, report.verdict(), sep="\n\n")
     if arguments.json:
         report.save_json(arguments.json)
     if arguments.plot:

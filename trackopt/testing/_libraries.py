@@ -1,21 +1,27 @@
 """The array libraries and devices of this machine."""
 
+import os
+import platform
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import import_module
+from importlib.metadata import version
 from importlib.util import find_spec
 from typing import NamedTuple
 
+import llvmlite.binding
 import numpy as np
 from numpy.typing import ArrayLike
 
+import trackopt
 from trackopt._engine.backends import why_no_kernel
 from trackopt._protocol.rule import Rule
 from trackopt._state.keys import State
 from trackopt._state.tree import Tree
-from trackopt.backends.arrays import Adapter, Array, adapter_for
+from trackopt.backends.arrays import Adapter, Array, Namespace, adapter_for, is_array
 
 PATHS = ("step", "step_inplace", "step_reference")
 Step = Callable[[State, Tree, Tree], tuple[State, Tree]]
@@ -60,6 +66,12 @@ class Library:
         return import_module("jax").enable_x64(dtype == "float64") if "jit" in self.paths else nullcontext()
 
 
+def versions() -> str:
+    """The first line of a report."""
+    software = f"trackopt {trackopt.__version__}, Python {platform.python_version()}, llvmlite {version('llvmlite')}"
+    return f"{software}, on {platform.machine()} ({llvmlite.binding.get_host_cpu_name()}) with {os.cpu_count()} cores"
+
+
 def _numpy() -> Library:
     return Library("numpy", np.__version__, "cpu", np.zeros(1))
 
@@ -84,11 +96,11 @@ def _cupy() -> Library:
     return Library("cupy", cupy.__version__, device, like)
 
 
-def _jax(platform: str) -> Library:
+def _jax(kind_of_device: str) -> Library:
     import jax
 
-    device = jax.devices(platform)[0]
-    name, kind = ("jax", "cpu") if platform == "cpu" else ("jax-cuda", device.device_kind)
+    device = jax.devices(kind_of_device)[0]
+    name, kind = ("jax", "cpu") if kind_of_device == "cpu" else ("jax-cuda", device.device_kind)
     like = jax.device_put(np.zeros(1, np.float32), device)
     return Library(name, jax.__version__, kind, like, paths=("step", "jit"), has_kernels=False)
 
@@ -136,6 +148,27 @@ def _load(name: str) -> Library | Missing:
         return Missing(f"{cause}; it needs {known.needs}")
 
 
+def library_of(namespace: Namespace) -> Library:
+    """Any array API library, on its default device."""
+    name = namespace.__name__
+    like = namespace.zeros(1, dtype=namespace.float32) if hasattr(namespace, "zeros") else None
+    if not is_array(like):
+        raise AssertionError(f"nothing can be run, since {name}.zeros does not make arrays with __array_namespace__")
+    adapter, package = adapter_for(like), sys.modules.get(name.partition(".")[0])
+    if adapter.name in KNOWN:
+        return require_library(adapter.name)
+    release = getattr(namespace, "__version__", None) or getattr(package, "__version__", "")
+    paths = PATHS[:2] if adapter.has_addresses([like]) and not adapter.why_read_only(like) else PATHS[:1]
+    return Library(
+        name,
+        release,
+        "cpu" if adapter.device(like) is None else str(adapter.device(like)),
+        like,
+        paths,
+        has_kernels=False,
+    )
+
+
 def probe(name: str) -> Library | str:
     """The library, or the reason for a test to skip it."""
     found = _load(name)
@@ -143,9 +176,15 @@ def probe(name: str) -> Library | str:
 
 
 def require_library(name: str) -> Library:
-    """The library of this name. If it is absent that is a failure, so that no check passes without having run."""
+    """A known library, or a module, by name. Its absence is a failure, so that no check passes without having run."""
     if name not in KNOWN:
-        raise AssertionError(f"nothing can be run, since {name!r} is none of {', '.join(KNOWN)}")
+        try:
+            return library_of(import_module(name))
+        except ImportError as error:
+            known = ", ".join(KNOWN)
+            raise AssertionError(
+                f"nothing can be run, since {name!r} is none of {known}, and no module: {error}"
+            ) from None
     found = _load(name)
     if isinstance(found, Missing):
         raise AssertionError(f"nothing can be run, since {name} is missing: {found.reason}")
@@ -176,12 +215,15 @@ def missing_libraries() -> dict[str, str]:
     return missing
 
 
-def chosen_libraries(libraries: Sequence[Library | str] | None) -> list[Library]:
+def _library_for(given: Library | str | Namespace) -> Library:
+    if isinstance(given, Library):
+        return given
+    return require_library(given) if isinstance(given, str) else library_of(given)
+
+
+def chosen_libraries(libraries: Sequence[Library | str | Namespace] | None) -> list[Library]:
     """The libraries that were asked for, or all that are installed."""
-    if libraries is None:
-        chosen = installed_libraries()
-    else:
-        chosen = [library if isinstance(library, Library) else require_library(library) for library in libraries]
+    chosen = installed_libraries() if libraries is None else list(map(_library_for, libraries))
     if not chosen:
         raise AssertionError("nothing can be run, since no library was given")
     return chosen

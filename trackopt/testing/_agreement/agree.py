@@ -5,14 +5,21 @@ from typing import NamedTuple
 
 from trackopt._protocol.rule import Rule
 from trackopt._recipe.checks import require_count
+from trackopt._state.codecs import arithmetic_dtype
 from trackopt._state.tree import Tree
+from trackopt.backends.arrays import Namespace
 from trackopt.backends.arrays.layout import ITEMSIZE
 from trackopt.testing._agreement.compare import TOLERANCES, largest_error
+from trackopt.testing._agreement.functions import LACKS, first_wrong
 from trackopt.testing._agreement.problem import Problem
 from trackopt.testing._agreement.trajectory import Snapshot, Trajectory
-from trackopt.testing._libraries import Library, chosen_libraries, require_library
+from trackopt.testing._libraries import KNOWN, Library, chosen_libraries, require_library
 
 _MOST_KEPT_VALUES = 2**21  # over all steps. A larger reference run is repeated beside each path, to save memory.
+
+
+class Lacking(AssertionError):
+    """A library does not have something that a rule needs."""
 
 
 class Agreement(NamedTuple):
@@ -37,7 +44,7 @@ def assert_backends_agree(
     *,
     steps: int = 8,
     dtypes: Iterable[str] | None = None,
-    libraries: Sequence[Library | str] | None = None,
+    libraries: Sequence[Library | str | Namespace] | None = None,
     seed: int = 0,
 ) -> list[Agreement]:
     """Check a rule on every installed library, path and dtype.
@@ -54,33 +61,54 @@ def assert_backends_agree(
             and strides.
         steps: The length of each run.
         dtypes: The dtypes to run, where a library has them. By default all that any has.
-        libraries: By default all of `installed_libraries()`. Names will do.
+        libraries: By default all of `installed_libraries()`. Each may be a name, or any array API namespace
+            or its module's name. The functions of a library that is not one of ours are first compared with NumPy's.
         seed: For parameters and gradients.
 
     Returns:
         The runs, each with its largest error.
 
     Raises:
-        AssertionError: It names the library, path and dtype, and the first step and leaf that differ. It is also
-            raised for a library that is not installed, or a dtype that none of the libraries has.
+        AssertionError: It names the library, path and dtype, and the first step and leaf that differ, and the first
+            function that is wrong, with its smallest failing input. It is also raised for a library that is not
+            installed or lacks what the rule needs, or a dtype that none of the libraries has.
     """
     chosen, steps = chosen_libraries(libraries), require_count("steps", steps)
+    for library in chosen:
+        for dtype in surveyed_dtypes(library):
+            if wrong := first_wrong(library, dtype):
+                raise AssertionError(f"on {library.name}, {wrong.text}")
+    return agreements(rule, params, steps, dtypes, chosen, seed)
+
+
+def surveyed_dtypes(library: Library) -> list[str]:
+    """A rule's runs would miss many faults of a library that we have not tested, such as one at 0 alone."""
+    return (
+        []
+        if library.name in KNOWN
+        else [dtype for dtype in ("float32", "float64") if dtype in library.adapter.dtypes()]
+    )
+
+
+def agreements(
+    rule: Rule, params: Tree, steps: int, dtypes: Iterable[str] | None, chosen: list[Library], seed: int = 0
+) -> list[Agreement]:
     present = [dtype for dtype in ITEMSIZE if any(dtype in library.adapter.dtypes() for library in chosen)]
     if dtypes is None:
         dtypes = present
     elif isinstance(dtypes, str):
         dtypes = [dtypes]
-    agreements: list[Agreement] = []
+    found: list[Agreement] = []
     for dtype in dtypes:
         if dtype not in TOLERANCES:
             raise ValueError(f"dtypes must be among {', '.join(TOLERANCES)}, not {dtype!r}")
         if dtype not in present:
             names = [library.name for library in chosen]
             raise AssertionError(f"nothing can be run in {dtype}, which none of {names} has")
-        agreements += _agreements_in(dtype, chosen, rule, params, steps, seed)
-    if not agreements:
+        found += _agreements_in(dtype, chosen, rule, params, steps, seed)
+    if not found:
         raise AssertionError("nothing was run: no dtype or no path was given")
-    return agreements
+    return found
 
 
 def _agreements_in(
@@ -104,6 +132,15 @@ def _agreements_in(
                 expected = reference.snapshots(steps, check=path == library.paths[0])
                 if problem.size * steps <= _MOST_KEPT_VALUES:
                     expected = kept[few] = list(expected)
-            with library.precision(dtype):
-                error = largest_error(Trajectory(problem, library, path, dtype), iter(expected), steps)
+            try:
+                with library.precision(dtype):
+                    error = largest_error(Trajectory(problem, library, path, dtype), iter(expected), steps)
+            except AssertionError as failure:
+                if library.name not in KNOWN or not (wrong := first_wrong(library, arithmetic_dtype(dtype))):
+                    raise
+                raise AssertionError(f"{failure}. There {wrong.text}") from None
+            except LACKS as lack:
+                if library.name in KNOWN:
+                    raise
+                raise Lacking(f"{library.name} lacks what {rule._name()} needs for {path}: {lack}") from lack
             yield Agreement(library.name, path, dtype, error)

@@ -1,16 +1,17 @@
 """The self-check: every rule on every installed backend, against the reference."""
 
+import json
 from dataclasses import replace
-from importlib.metadata import version
-from platform import python_version
+from pathlib import Path
+from typing import NamedTuple
 
-import trackopt
 from trackopt._functional import path_taken
 from trackopt._protocol.rule import Rule, routes_of
-from trackopt.testing._agreement.agree import Agreement, assert_backends_agree
+from trackopt.testing._agreement.agree import Agreement, Lacking, agreements, surveyed_dtypes
 from trackopt.testing._agreement.compare import TOLERANCES
+from trackopt.testing._agreement.functions import findings
 from trackopt.testing._catalogue import Case, catalogue
-from trackopt.testing._libraries import Library, missing_libraries
+from trackopt.testing._libraries import Library, missing_libraries, versions
 from trackopt.testing._tables import table_row
 
 STEPS = 6  # RAdam and RAT change branch at steps 6 and 5
@@ -18,26 +19,61 @@ STEPS = 6  # RAdam and RAT change branch at steps 6 and 5
 IN_EVERY_DTYPE = ("AdaTrack", "Compact")
 
 
-def check(cases: dict[str, Case] | None, libraries: list[Library]) -> bool:
-    """Print the table, by default for all our rules, and say whether everything agreed."""
-    print(f"trackopt {trackopt.__version__}, Python {python_version()}, llvmlite {version('llvmlite')}\n")
+class Outcome(NamedTuple):
+    """Of one rule, or one function, on one library. `status` is "agrees", "wrong" or "lacking"."""
+
+    name: str
+    library: str
+    status: str
+    message: str = ""
+    errors: dict[str, float] | None = None  # the largest in each dtype
+
+
+def check(cases: dict[str, Case] | None, libraries: list[Library], json_file: Path | None = None) -> bool:
+    """Print the table, by default for all our rules, and say whether something ran and nothing was wrong."""
+    print(versions(), end="\n\n")
     _print_libraries(libraries, next(iter(cases.values())).rule if cases else catalogue()[IN_EVERY_DTYPE[0]].rule)
     wide, narrow = TOLERANCES["float64"], TOLERANCES["float32"]
     print(f"\nLargest error against the NumPy reference, in float64 (limit {wide:g}) and other dtypes ({narrow:g})\n")
     widths = [19] + [18] * len(libraries)  # fixed, so that each row can be printed as soon as it is known
     print(table_row(["", *(library.name for library in libraries)], widths, bars=False))
-    failures: list[str] = []
+    outcomes = [outcome for library in libraries for outcome in _of_functions(library)]
     for name, case in (cases or catalogue()).items():
-        cells = [name]
-        for library in libraries:
-            try:
-                cells.append(_errors(_run(case, library, in_every_dtype=bool(cases) or name in IN_EVERY_DTYPE)))
-            except Exception as error:  # a crash in one backend must not hide the others
-                failures.append(f"FAILED {name} on {library.name}: {type(error).__name__}: {error}")
-                cells.append("FAILED")
-        print(table_row(cells, widths, bars=False), flush=True)
-    print("", *failures, f"{len(failures)} failed." if failures else "All agree.", sep="\n")
-    return not failures
+        row = [_of_rule(name, case, library, bool(cases) or name in IN_EVERY_DTYPE) for library in libraries]
+        print(table_row([name, *map(_cell, row)], widths, bars=False), flush=True)
+        outcomes += row
+    agreed, lacking, wrong = (
+        [own for own in outcomes if own.status == status] for status in ("agrees", "lacking", "wrong")
+    )
+    print()
+    for label, own in [*[("LACKING", own) for own in lacking], *[("FAILED", own) for own in wrong]]:
+        print(f"{label} {own.name} on {own.library}: {own.message}")
+    if wrong or not agreed:
+        print(f"{len(wrong)} failed." if wrong else "Nothing could be run.")
+    else:
+        print(f"All that ran agree, and {len(lacking)} are lacking." if lacking else "All agree.")
+    if json_file:
+        report = {"versions": versions(), "libraries": {own.name: own.version for own in libraries}}
+        json_file.write_text(json.dumps({**report, "rows": [own._asdict() for own in outcomes]}, indent=1))
+    return bool(agreed) and not wrong
+
+
+def _of_functions(library: Library) -> list[Outcome]:
+    found = {own.function: own for dtype in surveyed_dtypes(library) for own in findings(library, dtype)}
+    return [
+        Outcome(name, library.name, "lacking" if own.is_lacking else "wrong", own.text) for name, own in found.items()
+    ]
+
+
+def _of_rule(name: str, case: Case, library: Library, in_every_dtype: bool) -> Outcome:
+    try:
+        runs = _run(case, library, in_every_dtype)
+    except Lacking as error:
+        return Outcome(name, library.name, "lacking", str(error))
+    except Exception as error:  # a crash in one backend must not hide the others
+        return Outcome(name, library.name, "wrong", f"{type(error).__name__}: {error}")
+    errors = {run.dtype: run.error for run in sorted(runs, key=lambda run: run.error)}
+    return Outcome(name, library.name, "agrees", errors=errors)
 
 
 def _print_libraries(libraries: list[Library], rule: Rule) -> None:
@@ -56,14 +92,16 @@ def _run(case: Case, library: Library, in_every_dtype: bool) -> list[Agreement]:
     elif library.name == "numpy":  # its last path is the reference itself
         library = replace(library, paths=library.paths[:2])
     usual = ("float32",) if "jit" in library.paths else ("float64", "float32")
-    dtypes = None if in_every_dtype else usual
-    return assert_backends_agree(case.rule, case.params, steps=STEPS, dtypes=dtypes, libraries=[library])
+    dtypes = None if in_every_dtype else [dtype for dtype in usual if dtype in library.adapter.dtypes()]
+    return agreements(case.rule, case.params, STEPS, dtypes, [library])
 
 
-def _errors(runs: list[Agreement]) -> str:
+def _cell(outcome: Outcome) -> str:
     """The largest error in float64, and the largest in the other dtypes."""
-    wide = [run.error for run in runs if run.dtype == "float64"]
-    narrow = [run.error for run in runs if run.dtype != "float64"]
+    if outcome.errors is None:
+        return "FAILED" if outcome.status == "wrong" else outcome.status
+    wide = [error for dtype, error in outcome.errors.items() if dtype == "float64"]
+    narrow = [error for dtype, error in outcome.errors.items() if dtype != "float64"]
     return f"{_largest(wide):<7}{_largest(narrow)}"
 
 

@@ -61,6 +61,8 @@ class Problem:
             if self.is_compact:
                 leaves |= COMPACT_LEAVES
             params = {name: self._draw(leaf.shape, number) for number, (name, leaf) in enumerate(leaves.items())}
+            if not _takes(rule, params):  # such as a rule for matrices
+                params = {name: x for name, x in params.items() if _takes(rule, {name: x})} or params
         self.param_layouts = {f"/{name}": leaf.param_layout for name, leaf in leaves.items()}
         self.grad_layouts = {f"/{name}": leaf.grad_layout for name, leaf in leaves.items()}
         self.like = params
@@ -94,14 +96,25 @@ class Problem:
         return self.rule.init(params, full, n_batches=3 if self.rule.second_gradient == "table" else None)
 
     def _draw(self, shape: tuple[int, ...], *key: int) -> np.ndarray:
-        integers = np.random.default_rng([self.seed, *key]).integers(-200, 201, shape, np.int16)
-        return np.asarray(integers / np.float32(64))
+        return drawn(shape, self.seed, *key)
 
     def tree(
         self, library: Library, dtype: str, values_at: Callable[[str], np.ndarray], layouts: dict[str, Layout]
     ) -> Tree:
         arrays = {path: laid_out(library, values_at(path), dtype, layouts.get(path, "plain")) for path in self.shapes}
         return rebuild(self.like, arrays)
+
+
+def _takes(rule: Rule, params: Tree) -> bool:
+    try:
+        rule.init(params, params if rule.refreshes else None, n_batches=3 if rule.second_gradient == "table" else None)
+    except ValueError:
+        return False
+    return True
+
+
+def drawn(shape: tuple[int, ...], *key: int) -> np.ndarray:
+    return np.asarray(np.random.default_rng(key).integers(-200, 201, shape, np.int16) / np.float32(64))
 
 
 def laid_out(library: Library, values: np.ndarray, dtype: str, layout: Layout) -> Array:

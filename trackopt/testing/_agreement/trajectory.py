@@ -78,9 +78,10 @@ class Trajectory:
                 raise self.failure(name, fault)
 
     def _require_unshared(self, by_name: dict[str, Array]) -> None:
-        if "jit" in self.library.paths:  # JAX arrays cannot be written, so sharing does no harm
-            return
         adapter = self.library.adapter
+        # JAX arrays cannot be written, so sharing does no harm.
+        if "jit" in self.library.paths or not adapter.has_addresses([self.library.like]):
+            return
         names = [name for name in by_name if not is_host_entry(name)]
         arrays = [by_name[name] for name in names]
         for first, second in overlapping_pairs(list(map(adapter.layout, arrays)), adapter.addresses(arrays)):

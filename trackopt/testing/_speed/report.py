@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import trackopt
+from trackopt.backends.cpu.threads import default_limit
+from trackopt.testing._libraries import Library, versions
 from trackopt.testing._speed.timing import Timing
 from trackopt.testing._tables import markdown_table
 
@@ -28,7 +30,9 @@ _COLUMNS = (
     _Column("device ms", "device_seconds", lambda seconds: f"{seconds * 1e3:.3g}"),
     _Column("bytes a parameter", "bytes_per_parameter", "{:.3g}".format),
     _Column("GB/s", "bandwidth", lambda bandwidth: f"{bandwidth / 1e9:.3g}"),
+    _Column("limit GB/s", "limit", lambda bandwidth: f"{bandwidth / 1e9:.3g}"),
     _Column("share of limit", "share_of_limit", "{:.2f}".format),
+    _Column("fused Adam ms", "fused_adam_seconds", lambda seconds: f"{seconds * 1e3:.4g}"),
     _Column("time / fused Adam", "over_fused_adam", "{:.2f}".format),
 )
 
@@ -47,8 +51,13 @@ _PANELS = (
     _Panel("time / fused Adam", "over_fused_adam", scale="log", is_ratio=True),
 )
 LEGEND = """\
-The ratios come from turns taken between each row's own rounds, so drift in the machine's speed cancels out.
+The limit and fused Adam are timed again between each row's own rounds, so drift in the machine's speed cancels out.
 Fused Adam's row against itself shows their noise. The limit is an in-place stream of as many arrays and bytes."""
+
+
+def heading(libraries: list[Library]) -> str:
+    releases = ", ".join(f"{library.name} {library.version}" for library in libraries)
+    return f"{versions()}\n{releases}\nThreads for a large step on the CPU: {default_limit()}"
 
 
 def _label(row: Timing) -> str:
@@ -82,6 +91,23 @@ class Report(list[Timing]):
             paragraphs += [f"FAILED {_label(row)}: {row.error}" for row in rows if row.error]
             paragraphs += dict.fromkeys(f"Skipped {row.library}: {row.skipped}" for row in rows if row.skipped)
         return "\n\n".join(paragraphs)
+
+    def verdict(self) -> str:
+        """A sentence for each table, on the rule's quickest row."""
+        sentences = []
+        for title, rows in self._groups().items():
+            own = [row for row in _timed(rows) if row.path != "peer"]
+            if not own:
+                sentences.append(f"On {title}, the rule did not run.")
+                continue
+            best = min(own, key=lambda row: row.seconds or 0)
+            parts = [f"a step took {1e3 * (best.seconds or 0):.3g} ms"]
+            parts += [f"which is {best.over_fused_adam:.2f} times fused Adam's time"] if best.over_fused_adam else []
+            parts += [f"at {best.share_of_limit:.0%} of the memory's speed"] if best.share_of_limit else []
+            sentences.append(
+                f"On {title}, {best.name} was quickest with {best.library}'s {best.path}: {', '.join(parts)}."
+            )
+        return "\n".join(sentences)
 
     def save_json(self, path: str | Path) -> None:
         """Write the rows, with the versions and the machine."""

@@ -63,6 +63,16 @@ class Timing(NamedTuple):
     error: str | None = None
     skipped: str | None = None
 
+    @property
+    def limit(self) -> float | None:
+        """The bandwidth of that loop, in the turns that it took with this row."""
+        return self.bandwidth / self.share_of_limit if self.bandwidth and self.share_of_limit else None
+
+    @property
+    def fused_adam_seconds(self) -> float | None:
+        """Likewise fused Adam's time."""
+        return self.seconds / self.over_fused_adam if self.seconds and self.over_fused_adam else None
+
 
 def _stopwatch(contender: Contender, library: Library) -> Stopwatch:
     device: Device
