@@ -47,6 +47,8 @@ def _find(array: Array) -> Adapter:
         from trackopt.backends.arrays.cupy import CUPY as adapter
     elif compat.is_jax_array(array):
         from trackopt.backends.arrays.jax import JAX as adapter
+    elif compat.is_dask_array(array):
+        from trackopt.backends.arrays.dask import DASK as adapter
     elif type(array).__module__ == "mlx.core":
         from trackopt.backends.arrays.mlx import MLX as adapter
     else:

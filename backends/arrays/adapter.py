@@ -269,7 +269,7 @@ class Adapter:
         return self.xp.asarray(value, dtype=self.dtype(dtype))
 
     def to_numpy(self, array: Array) -> np.ndarray:
-        return np.from_dlpack(compat.to_device(array, self.xp.empty(0).device))
+        return np.from_dlpack(compat.to_device(array, self.device(self.xp.empty(0))))
 
     def from_numpy(self, values: np.ndarray, dtype: str, like: Array) -> Array:
         return self.xp.asarray(values, dtype=self.dtype(dtype), device=self.device(like), copy=True)

@@ -3,9 +3,11 @@
 import json
 import sys
 
+import dask.array as da
 import mlx.core as mx
 import numpy as np
 import pytest
+from dask.callbacks import Callback
 
 import trackopt as to
 from tests.support.namespaces import namespace
@@ -44,6 +46,23 @@ def test_a_right_library_passes(rule):
 
 def test_mlx_passes_in_its_default_dtypes():
     assert len({run.dtype for run in assert_backends_agree(to.AdaTrack(), libraries=[mx])}) > 2
+
+
+def test_dask_steps_without_computing_and_agrees():
+    rule, x, computed = to.NAT(), da.ones((40, 40), chunks=20), []
+    with Callback(start=computed.append):
+        state, moved = rule.step(rule.init(x), x, x)
+    assert not computed and to.convert(state, np.zeros(1))["m"].shape == moved.shape
+    assert assert_backends_agree(rule, libraries=["dask.array"], steps=2, dtypes="float32")
+    with pytest.raises(ValueError, match="is lazy"):
+        rule.step_inplace(state, x, x)
+    with pytest.raises(AssertionError, match=r"lacks what SOAP needs.*eigh"):
+        assert_backends_agree(to.SOAP(), libraries=[da], dtypes="float32")
+
+
+def test_a_real_gradient_of_a_complex_parameter_is_refused():
+    with pytest.raises(ValueError, match="complex"):
+        to.Adam().step(to.Adam().init(z := np.zeros(5, complex)), z, np.ones(5))
 
 
 def test_a_module_without_arrays_is_refused():

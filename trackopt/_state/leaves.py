@@ -224,7 +224,8 @@ def check(recipe: Recipe, leaves: Leaves, inplace: bool) -> None:
             if dtype not in CODES or not holds_codes(adapter, array):
                 check_array(adapter, array, name)
             if tuple(array.shape) != shape:
-                raise ValueError(f"{name} has shape {tuple(array.shape)}, but its parameter needs {shape}")
+                hint = ". If that is complex, this must be too" if shape == (*array.shape, 2) else ""
+                raise ValueError(f"{name} has shape {tuple(array.shape)}, but its parameter needs {shape}{hint}")
             if adapter.device(array) != adapter.device(x):
                 raise ValueError(f"{name} is on {adapter.device(array)}, but its parameter is on {adapter.device(x)}")
             if dtype and adapter.dtype_name(array) != dtype:
