@@ -7,6 +7,7 @@ theme:
   features: [content.code.copy, navigation.sections]
 nav:
   - Start: index.md
+  - Tutorial: tutorial.md
   - Using it:
       - Choosing a rule: choosing.md
       - Functional API: functional.md
@@ -27,6 +28,7 @@ nav:
       - State format: state-format.md
       - Backends and testing: backends.md
       - How it works: design.md
+      - Glossary: glossary.md
       - API: api.md
       - Changelog: changelog.md
   - Measurements:
