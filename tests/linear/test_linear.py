@@ -227,6 +227,11 @@ def test_a_callback_sees_every_iteration_and_changes_nothing(l1):
     assert (joined(watched.x) == joined(to.minimize(model(l1=l1)).x)).all()
 
 
+def test_a_callback_has_the_users_own_floating_point_settings():
+    with np.errstate(divide="raise"), pytest.raises(FloatingPointError):
+        to.minimize(model(), callback=lambda result: np.ones(1) / 0)
+
+
 def test_a_frozen_intercept_under_l1():
     rule = to.SAGA(rule=to.Routed({"coef": to.SGD(0.1), "intercept": None}, lambda path, x: path))
     result = to.minimize(model(l1=0.02), optimizer=rule, epochs=3)

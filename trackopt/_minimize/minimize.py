@@ -80,6 +80,7 @@ def minimize(
             _start_of(grad, x0, n_samples, bounds, "x0" if resume is None else "resume.params"),
             MODEL_EPOCHS,
         )
+        callback = callback and np.errstate(**np.geterr())(callback)  # it keeps the user's own settings
         with np.errstate(all="ignore"):  # chances overflow to their limits, and a divergence is reported
             report = Report(grad, grad._problem(), tol)
             if optimizer is not None:
