@@ -16,11 +16,11 @@ from trackopt._linear import automatic, working_sets
 KINDS = ("plain", "scaled", "collinear", "repeated", "offset", "separable", "outlier", "one-hot")
 
 
-def drawn(seed):
+def drawn(seed, shapes=((12, 30), (40, 5), (200, 8), (60, 25))):
     """The arguments of a `LinearModel`."""
     random = np.random.default_rng(seed)
     kind, loss = KINDS[seed % len(KINDS)], ("squared", "logistic", "softmax")[seed // len(KINDS) % 3]
-    n, d = random.choice([(12, 30), (40, 5), (200, 8), (60, 25)])
+    n, d = random.choice(shapes)
     X = random.normal(size=(n, d))
     scores = X @ random.normal(size=(d, 3)) / d**0.5 + (kind != "separable") * random.normal(size=(n, 3))
     y = {"squared": scores[:, 0], "logistic": scores[:, 0] > scores[:, 1], "softmax": scores.argmax(axis=1)}[loss]
@@ -128,6 +128,16 @@ def test_success_is_true_only_at_the_optimum(first):
         assert all(excess(given, result) <= 1e-6 for result in (direct, by_saga) if result.success), seed
         successes += direct.success
     assert successes >= 44
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    "seed", [seed if seed < 16 else pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 24)]
+)
+def test_tall_data_that_a_sample_starts_and_certifies(seed):
+    given = drawn(seed, [(7000, 3)]) | {"l1": 0.0}
+    result = to.minimize(to.LinearModel(**given))
+    assert result.success and excess(given, result) <= 1e-6
 
 
 RANDOM = np.random.default_rng(0)

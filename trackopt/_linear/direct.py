@@ -50,12 +50,17 @@ class Direct:
     def result(self) -> Result:
         (model, problem, _), solver = self.report, self.solver
         at, gap = solver.position()
-        x, counts = (
-            problem.for_users(at.x, model._dtype),
-            (solver.iterations, solver.problem.n_gradients, solver.iterations),
-        )
+        x = problem.for_users(at.x, model._dtype)
         result = Result(
-            model._tree(x), False, "", *counts, problem.gradient_norm(at), backend="arrays", method=solver.method
+            x=model._tree(x),
+            success=False,
+            message="",
+            nit=solver.iterations,
+            njev=solver.problem.n_gradients,
+            epochs=solver.iterations,
+            grad_norm=problem.gradient_norm(at),
+            backend="arrays",
+            method=solver.method,
         )
         return self.report.concluded(result, x, at, gap, solver.has_ended)
 
@@ -74,5 +79,6 @@ class Direct:
 
 def chosen_run(report: Report, x0: np.ndarray | None, takes_samples: bool, seed: Seed) -> Direct | Automatic:
     problem = report.problem
-    start, kind = None if x0 is None else problem.from_users(x0), None if takes_samples else solver_for(problem)
+    start = None if x0 is None else problem.from_users(x0)
+    kind = None if takes_samples else solver_for(problem)
     return Automatic(report, start, seed) if kind is None else Direct(report, kind(problem, start, report.tol), seed)

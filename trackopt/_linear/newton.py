@@ -2,7 +2,7 @@
 
 A Hessian is taken whenever the iterations since the last have cost as much as it would. In between, L-BFGS corrects
 the last one, or a cheap guess before the first. So small problems get Newton's method itself, and no large one pays
-much more than it would for either method alone.
+much more than it would for either method alone. `credit` is the cost that has been saved up for the next Hessian.
 """
 
 from collections import deque
