@@ -8,7 +8,7 @@ demo: .venv/.examples
 	$(BIN)/python docs/examples/digits.py
 
 test: lint docs
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --dist=loadgroup --quiet --disable-warnings -o console_output_style=none
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --dist=loadgroup --quiet --disable-warnings
 
 test-full: lint docs .venv/deepspeed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --dist=loadgroup --quiet -m "not huge"
