@@ -83,11 +83,9 @@ def assert_backends_agree(
 
 def surveyed_dtypes(library: Library) -> list[str]:
     """A rule's runs would miss many faults of a library that we have not tested, such as one at 0 alone."""
-    return (
-        []
-        if library.name in KNOWN
-        else [dtype for dtype in ("float32", "float64") if dtype in library.adapter.dtypes()]
-    )
+    if library.name in KNOWN:
+        return []
+    return sorted({"float32", library.adapter.widest(library.like)} & set(library.adapter.dtypes()))
 
 
 def agreements(

@@ -39,12 +39,7 @@ class _Probe(NamedTuple):
 
 def _square(xp: Namespace, a: Array) -> Array:
     """A small positive definite matrix."""
-    few = a[: min(a.shape[0], 3)]
-    return (
-        few[:, None] * few[None, :]
-        + xp.astype(few[:, None] == few[None, :], a.dtype)
-        + xp.eye(few.shape[0], dtype=a.dtype)
-    )
+    return xp.stack([xp.concat([a[:1] + 4, a[-1:]]), xp.concat([a[-1:], a[:1] + 8])])
 
 
 def _near_one(values: np.ndarray) -> np.ndarray:
