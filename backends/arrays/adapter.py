@@ -198,7 +198,8 @@ class Adapter:
         """
         total = self.wide_product(a, b)
         if plus is not None:
-            total = beta * self.cast(plus, self.dtype_name(total)) + (total if alpha == 1 else alpha * total)
+            is_one = isinstance(alpha, float) and alpha == 1  # a traced number cannot be compared
+            total = beta * self.cast(plus, self.dtype_name(total)) + (total if is_one else alpha * total)
         return self.cast(total, self.dtype_name(a))
 
     def wide_product(self, a: Array, b: Array) -> Array:
