@@ -176,7 +176,6 @@ def test_flaxs_scanned_attention_is_refused_and_its_lora_has_its_layout():
     assert to.Muon().axes_of("/layer/lora_a/value", np.ones((16, 2))) == to.Axes(0, 1)
 
 
-@pytest.mark.slow
 def test_soaps_derivative_where_its_gradients_do_not_span_a_side():
     def end(gradients):
         rule, x = to.SOAP(0.02, precondition_frequency=1), torch.ones(6, 3, dtype=torch.float64)
@@ -186,4 +185,4 @@ def test_soaps_derivative_where_its_gradients_do_not_span_a_side():
         return x
 
     gradients = torch.randn(3, 6, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    assert torch.autograd.gradcheck(end, gradients.requires_grad_(), fast_mode=True)
+    assert torch.autograd.gradcheck(end, gradients.requires_grad_(), fast_mode=True, raise_exception=False)

@@ -56,7 +56,7 @@ _LINEAR_ALGEBRA = [check for name, check in vars(test_linear_algebra).items() if
 _SHARES = test_averages.test_statistics_are_averaged_with_the_weights_own_shares
 _WITH_THE_MODEL = test_averages.WAYS["model"]
 OTHER_CHECKS = {
-    _linalg: _LINEAR_ALGEBRA,
+    _linalg: [*_LINEAR_ALGEBRA, test_axes.test_soaps_derivative_where_its_gradients_do_not_span_a_side],
     matrices: [
         partial(test_axes.test_each_part_of_a_fused_weight_is_stepped_by_itself, to.Muon, (8, 2, 2), 1),
         test_matrices.test_muons_scale_follows_the_outputs,

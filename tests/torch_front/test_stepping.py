@@ -85,7 +85,9 @@ def test_it_equals_the_oracle(name, grouped):
 def test_named_classes_mirror_their_rules(kind):
     def described(function):
         parameters = inspect.signature(function).parameters.values()
-        return [(p.name, p.default, p.kind) for p in parameters if p.name not in ("params", "module", *SWITCHES)]
+        return [
+            (p.name, p.default, p.kind) for p in parameters if p.name not in ("params", "module", "rest", *SWITCHES)
+        ]
 
     as_in_torch = {"ns_dtype": "bfloat16"} if kind is front.Muon else {}
     assert described(kind) == described(partial(kind.rule_type, **as_in_torch))
