@@ -44,6 +44,7 @@ class LogisticRegression(ClassifierMixin, SparseCoefMixin, BaseEstimator):  # ty
         alpha: The penalty's strength beside the mean loss, as in scikit-learn 1.10, in place of `C`.
         dual: Accepted and ignored, as the optimum is the same.
         intercept_scaling: Likewise. The intercept never has a penalty.
+        multi_class: Accepted with the default that it has up to scikit-learn 1.7, or as "auto".
     """
 
     _parameter_constraints: ClassVar[dict[str, list[object]]] = {
@@ -61,6 +62,7 @@ class LogisticRegression(ClassifierMixin, SparseCoefMixin, BaseEstimator):  # ty
         "penalty": [StrOptions({"l1", "l2", "elasticnet", "deprecated"}), None],
         "alpha": [Interval(Real, 0, None, closed="left"), StrOptions({"1/n_samples"})],
         "dual": ["boolean"],
+        "multi_class": [StrOptions({"deprecated", "auto"})],
         "intercept_scaling": [Interval(Real, 0, None, closed="neither")],
     }
 
@@ -82,6 +84,7 @@ class LogisticRegression(ClassifierMixin, SparseCoefMixin, BaseEstimator):  # ty
         alpha: float | str = "1/n_samples",
         dual: bool = False,
         intercept_scaling: float = 1,
+        multi_class: str = "deprecated",
     ) -> None:
         self.C = C
         self.l1_ratio = l1_ratio
@@ -98,6 +101,7 @@ class LogisticRegression(ClassifierMixin, SparseCoefMixin, BaseEstimator):  # ty
         self.alpha = alpha
         self.dual = dual
         self.intercept_scaling = intercept_scaling
+        self.multi_class = multi_class
 
     def fit(self, X: object, y: object, sample_weight: object = None) -> Self:
         """Two classes get the logistic loss, and more get softmax."""

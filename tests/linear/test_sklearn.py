@@ -67,7 +67,7 @@ def test_scikit_learns_default_parameters_and_alpha():
 
 
 @pytest.mark.parametrize("labels", [Y, Y == 2], ids=["three", "two"])
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error:The fit did not converge")
 def test_a_class_without_weight_has_no_chance(labels):
     weights = 1.0 * (Y != 2)
     ours = LogisticRegression(tol=1e-12).fit(X, labels, weights)

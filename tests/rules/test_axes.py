@@ -8,7 +8,6 @@ import optax
 import pytest
 import torch
 from flax import linen, nnx
-from optax.contrib import MuonDimensionNumbers
 
 import trackopt as to
 import trackopt.optax
@@ -68,7 +67,9 @@ class Layers(linen.Module):
         return linen.Dense(20, use_bias=False)(x) + self.param("experts", linen.initializers.normal(), (3, 4, 20)).sum()
 
 
+@pytest.mark.skipif(not hasattr(optax.contrib, "MuonDimensionNumbers"), reason="this optax has only matrices")
 def test_flax_layers_and_stacks_equal_optaxs_muon():
+    MuonDimensionNumbers = optax.contrib.MuonDimensionNumbers
     params = Layers().init(jax.random.key(0), np.ones((1, 4, 4, 3), np.float32))["params"]
     projections = dict.fromkeys(("query", "key", "value"), MuonDimensionNumbers(0, (1, 2)))
     attention = projections | {"out": MuonDimensionNumbers((0, 1), 2)}

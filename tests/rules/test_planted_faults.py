@@ -51,6 +51,7 @@ HARMLESS |= {"_is_used: -1"}  # an unused side is empty along every axis but the
 HARMLESS |= {"Adafactor.factor: -1", "Adafactor.factor: xp.finfo(x.dtype).eps"}
 # One of the two is only the scale of a term that orders the null space, and any positive scale gives that order.
 HARMLESS |= {"eigenbasis: -1"}
+HARMLESS |= {"eigenbasis: gram - fixed"}  # either way `fixed` takes the null space to 0
 # Checks of what the oracles' problem does not have: oblong and singular matrices, frozen weights, buffers and loads.
 _LINEAR_ALGEBRA = [check for name, check in vars(test_linear_algebra).items() if name.startswith("test_")]
 _SHARES = test_averages.test_statistics_are_averaged_with_the_weights_own_shares
