@@ -149,7 +149,7 @@ def lower(recipe: Recipe, stage: Stage, is_compiling: bool = False) -> Schedule:
     """Recipes with one outline get one object, unless `torch.compile` is reading this, which can use no cache."""
     outline = _Outline(
         stage,
-        tuple([(level, type(step), step[1:]) for level, step in getattr(recipe, stage)]),
+        tuple([(level, type(step), tuple(step)[1:]) for level, step in getattr(recipe, stage)]),
         tuple([level for level, _ in recipe.averaging_in(stage)]) if recipe.averages else (),
         tuple(recipe.carried),
         recipe.is_compact,

@@ -85,7 +85,7 @@ def step_from_scratch(
     taken = jobs_of(routes, state, leaves, gradient_trees(routes, grads), inplace if fuse else None)
     if not taken.jobs:
         return state, params
-    if taken.state is not state:
+    if not leaves.adapter.is_compiling() and taken.state is not state:  # torch 2.8 cannot compile `is` on dicts
         leaves.adapter.refuse_capture("it converts the state's storage; first call rule.adopt(state, params, ...)")
     if inplace:
         _check_writable(state, params, leaves, taken)
@@ -109,8 +109,11 @@ def _record(state: State, taken: Jobs, runs: Sequence[Run]) -> list[Write]:
     new = keys.host_entries(runs[0].numbers_adapter, taken.numbers_after(runs))
     targets = stored if runs[0].live is None else taken.numbers
     writes: list[Write] = [partial(adapter_for(targets[key]).write, targets[key], new[key]) for key in new]
-    if stored is not state:  # its format or its storage has changed
-        writes += [partial(state.update, stored), *[partial(state.pop, key, None) for key in state.keys() - stored]]
+    if runs[0].numbers_adapter.is_compiling() or stored is not state:  # its format or its storage may have changed
+        writes += [
+            partial(state.update, stored),
+            *[partial(state.pop, key, None) for key in state if key not in stored],
+        ]
     return writes
 
 

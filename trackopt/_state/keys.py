@@ -59,4 +59,5 @@ def rule_of(state: Any) -> str | None:
     """The name of the rule that made a state, if it has one."""
     if not isinstance(state, Mapping) or "format" not in state or "step" not in state:
         raise TypeError('state must be what init returned, a dict with the keys "format" and "step"')
-    return next((key.removeprefix(RULE) for key in state if str(key).startswith(RULE)), None)
+    names = [key.removeprefix(RULE) for key in state if str(key).startswith(RULE)]
+    return names[0] if names else None  # torch 2.8 cannot compile `next` with a default
