@@ -277,3 +277,43 @@ def test_grad_may_write_every_result_into_one_buffer(rule, batch_size):
         return to.minimize(grad, np.ones(3), n_samples=8, optimizer=rule, batch_size=batch_size, epochs=5, seed=0).x
 
     np.testing.assert_array_equal(run(buffer), run(None))
+
+
+WAVES, SIGNAL = A + 1j * A[::-1, ::-1], B + 1j * B[::-1]
+
+
+@pytest.mark.parametrize("like", [np.zeros(1), torch.zeros(1)], ids=["numpy", "torch"])
+@pytest.mark.parametrize("kind", [to.SVRG, to.SAGA])
+def test_complex_least_squares(like, kind):
+    def gradient(x, indices):
+        waves, signal = to.convert([WAVES[indices], SIGNAL[indices]], like)
+        return {"z": waves.conj().T @ (waves @ x["z"] - signal) / len(indices), "real": x["real"] - 1}
+
+    seen, x0 = [], to.convert({"z": np.zeros(4, complex), "real": np.zeros(2)}, like)
+    result = run(kind(0.2), gradient, x0, callback=lambda so_far: seen.append(so_far.x["z"].dtype))
+    assert result.success and set(seen) == {x0["z"].dtype}
+    np.testing.assert_allclose(result.x["z"], np.linalg.lstsq(WAVES, SIGNAL)[0], atol=1e-5)
+    np.testing.assert_allclose(result.x["real"], 1, atol=1e-5)
+
+
+def test_a_complex_run_resumes_and_equals_step():
+    rule, z, options = to.Adam(0.1), SIGNAL[:3], {"n_samples": 1, "epochs": 1}
+    first = to.minimize(lambda z, _: z, z, optimizer=rule, **options)
+    second = to.minimize(lambda z, _: z, optimizer=rule, resume=first, **options)
+    state, z = rule.step(rule.init(z), z, z)
+    state, z = rule.step(state, z, z)
+    np.testing.assert_array_equal(second.x, z)
+    np.testing.assert_array_equal(second.state["m"], state["m"])
+
+
+@pytest.mark.parametrize(
+    ("rule", "gradient", "options", "message"),
+    [
+        (to.Adam(), lambda z, _: z.real, {}, "the result of grad must be a complex array"),
+        (to.Adam(), lambda z, _: z, {"bounds": (0, 1)}, "complex unknowns take no bounds"),
+        (to.Muon(), lambda z, _: z, {}, "it is complex"),
+    ],
+)
+def test_what_complex_unknowns_refuse(rule, gradient, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        run(rule, gradient, WAVES, **options)

@@ -26,6 +26,8 @@ class Box:
         lower = _side(bounds[0], "lower", leaves, unbounded=-np.inf)
         upper = _side(bounds[1], "upper", leaves, unbounded=np.inf)
         for path, x, low, high in zip(leaves.paths, leaves.columns[PARAMS], lower, upper, strict=True):
+            if adapter.is_complex(x):
+                raise TypeError(f"{label('x0', path)} is complex, and complex unknowns take no bounds")
             if not np.all(low <= high):
                 raise ValueError(f"the bounds of {label('x0', path)} are NaN, or lower is above upper")
             dtype = adapter.dtype_name(x)

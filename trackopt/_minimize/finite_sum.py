@@ -19,18 +19,22 @@ from trackopt._state import tree as trees
 from trackopt._state.clip import global_norm
 from trackopt._state.codecs import PARAMS, arithmetic_dtype
 from trackopt._state.keys import State, count_key
-from trackopt._state.leaves import Leaves, check_array, leaves_of, tree_of
+from trackopt._state.leaves import Leaves, check_array, checked, complex_rows, leaves_of, tree_of, view_as_real
 from trackopt._state.tree import Tree
 from trackopt.backends.arrays import Array
 from trackopt.backends.arrays.layout import ITEMSIZE
 
 
 class _Trees:
-    """Takes apart and builds trees like `x0`, whose arrays are listed in the order of its leaves."""
+    """Takes apart and builds trees like `x0`, whose arrays are listed in the order of its leaves.
+
+    A complex leaf is listed as pairs of reals, which is how a rule steps it.
+    """
 
     def __init__(self, x0: Tree, leaves: Leaves) -> None:
         self.like = tree_of(x0, leaves, leaves.columns[PARAMS])
         self.structure = structure_of(self.like)
+        self.adapter, self.complex_rows = leaves.adapter, complex_rows(leaves.adapter, leaves.columns[PARAMS])
         paths, own = list(leaves.paths), self.structure.paths
         self.is_in_order = paths == own
         self.positions = [{path: at for at, path in enumerate(order)} for order in (own, paths)]
@@ -39,9 +43,19 @@ class _Trees:
         arrays: list[Array] = []
         if not self.structure.collect(tree, arrays):
             return None
-        return arrays if self.is_in_order else [arrays[self.positions[0][path]] for path in self.positions[1]]
+        if not self.is_in_order:
+            arrays = [arrays[self.positions[0][path]] for path in self.positions[1]]
+        return self.as_real(arrays)
+
+    def as_real(self, arrays: list[Array]) -> list[Array]:
+        arrays = list(arrays)
+        view_as_real(self.adapter, arrays, self.complex_rows)
+        return arrays
 
     def of(self, arrays: list[Array]) -> Tree:
+        arrays = list(arrays)
+        for row in self.complex_rows:
+            arrays[row] = self.adapter.as_complex(arrays[row])
         ordered = arrays if self.is_in_order else [arrays[self.positions[1][path]] for path in self.positions[0]]
         return self.structure.build(self.like, iter(ordered))
 
@@ -64,14 +78,15 @@ class FiniteSum:
         # `grad` may reuse its buffer, so a result is copied if it is still needed when anyone could call `grad` again.
         self.copies_results = bool(self.second_gradient or rule.refreshes or has_callback)
         self.checked_kinds: list[object] = []  # the types, shapes and dtypes of a result that needed no conversion
-        self.grad, self.leaves, self.rule, self.n_samples = grad, leaves, rule, n_samples
+        self.grad, self.rule, self.n_samples = grad, rule, n_samples
+        self.leaves = checked(leaves.with_columns({PARAMS: self.trees.as_real(leaves.columns[PARAMS])}))
         self.batches = Batches(n_samples, batch_size, has_table=rule.second_gradient == "table", seed=seed)
         self.n_batches, self.calls = self.batches.count, 0
         # With a single batch, the last full gradient is also the next step's.
         self.last_full: list[Array] = []
         self.last_full_at: Tree = None
         self.parts = by_label(routes_of(rule), leaves)
-        self.dtypes = [arithmetic_dtype(leaves.adapter.dtype_name(x)) for x in leaves.columns[PARAMS]]
+        self.dtypes = [arithmetic_dtype(leaves.adapter.dtype_name(x)) for x in self.leaves.columns[PARAMS]]
         self.table: dict[int, Tree] = {}  # by each batch's first sample
 
     @cached_property
@@ -149,11 +164,14 @@ class FiniteSum:
         adapter, paths = self.leaves.adapter, list(self.leaves.paths)
         trained = [path for part in self.parts.values() for path in part.paths]
         arrays = trees.match(result, "grad's result", trained, paths)
-        given = dict(zip(trained, arrays, strict=True))
+        given = dict(zip(trained, adapter.plain(arrays), strict=True))
+        for path in given.keys() & {paths[row] for row in self.trees.complex_rows}:
+            if not adapter.is_complex(given[path]):
+                raise TypeError(f"{trees.label('the result of grad', path)} must be a complex array, as x0's is")
         for path, like, dtype in zip(paths, self.leaves.columns[PARAMS], self.dtypes, strict=True):
             if path not in given:  # a frozen leaf's gradient counts as zero, so that it cannot prevent success
                 given[path] = adapter.zeros_like(like, dtype)
-        found = adapter.plain([given[path] for path in paths])
+        found = self.trees.as_real([given[path] for path in paths])
         for path, g, like in zip(paths, found, self.leaves.columns[PARAMS], strict=True):
             name = trees.label("grad's result", path)
             check_array(adapter, g, name)
@@ -173,11 +191,11 @@ def _kinds(arrays: list[Array]) -> list[object]:
 class WithGrad:
     """A run of a rule on a `FiniteSum`, an epoch at a time."""
 
-    def __init__(self, rule: Rule, data: FiniteSum, x0: Tree, state: State | None, box: Box | None, tol: float) -> None:
+    def __init__(self, rule: Rule, data: FiniteSum, state: State | None, box: Box | None, tol: float) -> None:
         self.rule, self.data, self.box, self.tol = rule, data, box, tol
         self.adapter, self.has_query_point, self.refreshes = data.leaves.adapter, rule.has_query_point, rule.refreshes
         with data.without_graph():
-            self.x = self.feasible(tree_of(x0, data.leaves, list(map(self.adapter.copy, data.leaves.columns[PARAMS]))))
+            self.x = self.feasible(data.trees.of(list(map(self.adapter.copy, data.leaves.columns[PARAMS]))))
         if not self.is_finite(self.x):
             raise ValueError("x0 is not finite")
         self.state: State = state or {}
@@ -195,7 +213,7 @@ class WithGrad:
         return self.data.trees.of(self.adapter.plain(self.box.project(self.arrays_of(x))))
 
     def arrays_of(self, x: Tree) -> list[Array]:
-        return self.data.trees.arrays_of(x) or leaves_of(x).columns[PARAMS]
+        return self.data.trees.arrays_of(x) or self.data.trees.as_real(leaves_of(x).columns[PARAMS])
 
     def is_finite(self, x: Tree) -> bool:
         xp, arrays = self.adapter.xp, self.arrays_of(x)

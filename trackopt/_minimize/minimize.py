@@ -18,7 +18,7 @@ from trackopt._protocol.rule import Rule, layers, require_rule
 from trackopt._recipe.checks import plain, require, require_count
 from trackopt._runs.result import Result
 from trackopt._state.keys import State
-from trackopt._state.leaves import checked, leaves_of
+from trackopt._state.leaves import leaves_of
 from trackopt._state.tree import Tree
 from trackopt.rules.decentralised import Decentralised
 from trackopt.rules.online import Bayes
@@ -51,7 +51,7 @@ def minimize(
 
     Args:
         grad: A `LinearModel`, or `grad(x, indices)`: the mean gradient of the samples in a NumPy array of integers.
-        x0: The start: an array, or a tree of them. It is left as it is.
+        x0: The start: an array, or a tree of them. It is left as it is. Your own `grad` may have complex unknowns.
         n_samples: The number of samples.
         optimizer: Any rule but a decentralised one. Without it, a method is chosen for the model.
         batch_size: The most samples in a step; with an `optimizer`, 32 by default. If it does not divide
@@ -91,7 +91,7 @@ def minimize(
                 default_epochs = max(default_epochs, MODEL_ROUNDS * run.round)
             return _run_to_end(run, default_epochs if epochs is None else epochs, callback, progress)
     assert optimizer is not None
-    leaves = checked(leaves_of(x0, "x0" if x0 is None else "params"))
+    leaves = leaves_of(x0, "x0" if x0 is None else "params")
     n_samples = require_count("n_samples", n_samples)
     data = FiniteSum(grad, x0, leaves, optimizer, n_samples, batch_size or BATCH_SIZE, seed, callback is not None)
     if data.table_bytes() > max_table_bytes:
@@ -99,7 +99,7 @@ def minimize(
             f"{type(optimizer).__name__} would keep {data.table_bytes():,} bytes for {data.n_batches:,} batches, "
             f"over max_table_bytes={max_table_bytes:,}; use larger batches, or SVRG, which keeps no table"
         )
-    run = WithGrad(optimizer, data, x0, state, None if bounds is None else Box(bounds, leaves), tol)
+    run = WithGrad(optimizer, data, state, None if bounds is None else Box(bounds, leaves), tol)
     return _run_to_end(run, EPOCHS if epochs is None else epochs, callback, progress)
 
 
