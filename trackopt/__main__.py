@@ -110,7 +110,8 @@ def bench(arguments: argparse.Namespace, libraries: list[Library]) -> bool:
     print(heading(libraries), end="\n\n")
     for load in loads:
         shapes = load_of(load, arguments.dtype).shapes.values()
-        print(f"The load has {sum(map(prod, shapes)):,} values in {len(shapes):,} tensors.\n", flush=True)
+        tensors = "one tensor" if len(shapes) == 1 else f"{len(shapes):,} tensors"
+        print(f"The load has {sum(map(prod, shapes)):,} values in {tensors}.\n", flush=True)
         rows = benchmark(case.rule, load, dtype=arguments.dtype, libraries=arguments.library)
         print(rows, end="\n\n", flush=True)
         report += rows

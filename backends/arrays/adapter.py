@@ -169,10 +169,17 @@ class Adapter:
     def unstack(self, array: Array) -> Sequence[Array]:
         return [array[index, ...] for index in range(array.shape[0])]
 
+    def sqrt(self, array: Array) -> Array:
+        """Its derivative at 0 is 0, where the true one would spread NaN."""
+        if not self.is_traced(array):
+            return self.xp.sqrt(array)
+        where = self.function("where")
+        return where(array == 0, 0.0, self.xp.sqrt(where(array == 0, 1.0, array)))
+
     def norms(self, matrices: Array) -> Array:
         """The Frobenius norm of each in a stack, with all three axes and in float32 at least."""
         xp, wide = self.xp, self.cast(matrices, "float32") if self.is_half(matrices) else matrices
-        return Differentiable(self).sqrt(xp.sum(xp.sum(wide * wide, axis=2, keepdims=True), axis=1, keepdims=True))
+        return self.sqrt(xp.sum(xp.sum(wide * wide, axis=2, keepdims=True), axis=1, keepdims=True))
 
     def divided(self, array: Array, divisors: Array) -> Array:
         """In the array's own dtype, though the divisors' may be wider."""
@@ -362,20 +369,6 @@ class Adapter:
 
 def complex_dtype(real: str) -> str:
     return "complex128" if real == "float64" else "complex64"
-
-
-class Differentiable:
-    """A library's namespace, with a square root whose derivative at 0 is 0, where it would spread NaN."""
-
-    def __init__(self, adapter: Adapter) -> None:
-        self._adapter = adapter
-
-    def __getattr__(self, name: str) -> Any:
-        return self._adapter.function(name)
-
-    def sqrt(self, a: Array) -> Array:
-        root, where = self._adapter.xp.sqrt, self._adapter.function("where")
-        return where(a == 0, 0.0, root(where(a == 0, 1.0, a))) if self._adapter.is_traced(a) else root(a)
 
 
 OTHER_DEVICE = "no kernels are for this device"  # a reason to decline, which is shown only if there is no other

@@ -56,6 +56,8 @@ def test_dask_steps_without_computing_and_agrees():
     assert assert_backends_agree(rule, libraries=["dask.array"], steps=2, dtypes="float32")
     with pytest.raises(ValueError, match="is lazy"):
         rule.step_inplace(state, x, x)
+    with pytest.raises(AttributeError, match=r"dask\.array lacks linalg\.eigh, which this rule needs"):
+        to.SOAP().step(to.SOAP().init(x), x, x)
     with pytest.raises(AssertionError, match=r"lacks what SOAP needs.*eigh"):
         assert_backends_agree(to.SOAP(), libraries=[da], dtypes="float32")
 

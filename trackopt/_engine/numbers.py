@@ -13,7 +13,7 @@ from trackopt._recipe.passes import Function, scope, values_of
 from trackopt._recipe.recipe import Number
 from trackopt._state.codecs import phase_after
 from trackopt.backends.arrays import Adapter
-from trackopt.backends.arrays.adapter import Differentiable
+from trackopt.backends.arrays.namespace import Differentiable
 from trackopt.backends.ir.host import QUIET
 
 Frame = dict[str, Number]

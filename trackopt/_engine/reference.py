@@ -18,8 +18,8 @@ from trackopt._recipe.recipe import Number, Recipe
 from trackopt._state.codecs import PARAMS, Values, arithmetic_dtype, codec_of, is_channels_last, unused_slots
 from trackopt._state.leaves import GRADIENTS, Columns, Leaves
 from trackopt.backends.arrays import Adapter, Array, is_array
-from trackopt.backends.arrays.adapter import Differentiable
 from trackopt.backends.arrays.layout import CODES
+from trackopt.backends.arrays.namespace import Differentiable
 from trackopt.backends.arrays.words import Words
 
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)

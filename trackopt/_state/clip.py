@@ -7,7 +7,7 @@ from trackopt._state.codecs import arithmetic_dtype
 from trackopt._state.leaves import GRADS, checked, complex_rows, leaves_of, tree_of, view_as_real
 from trackopt._state.tree import Tree
 from trackopt.backends.arrays import Adapter, Array, Namespace
-from trackopt.backends.arrays.adapter import Differentiable
+from trackopt.backends.arrays.namespace import Differentiable
 
 
 def clip_by_global_norm(grads: Tree, max_norm: float) -> Tree:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trackopt.backends.arrays import Array, Namespace, to_float64
-from trackopt.backends.arrays.adapter import Differentiable
+from trackopt.backends.arrays.namespace import Differentiable
 from trackopt.testing._agreement.compare import TOLERANCES
 from trackopt.testing._libraries import Library, require_library
 
