@@ -19,6 +19,7 @@ nav:
       - Wrappers: wrappers.md
       - Less memory: memory.md
       - Two gradients and minimize: two-gradients.md
+      - Libraries and devices: libraries.md
       - GPUs and other devices: gpus.md
       - Many processes: distributed.md
       - Writing a rule: writing-a-rule.md

@@ -6,9 +6,13 @@ import array_api_compat.dask.array as xp
 import numpy as np
 
 from trackopt.backends.arrays.adapter import Adapter, Array
+from trackopt.backends.arrays.numpy import NUMPY
 
 
 class DaskAdapter(Adapter):
+    def dtype(self, name: str) -> object:
+        return NUMPY.dtype(name)  # its namespace names only the standard's dtypes
+
     def why_read_only(self, array: Array) -> str | None:
         return "is lazy, and has no memory to write"
 

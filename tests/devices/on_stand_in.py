@@ -13,6 +13,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 
 import trackopt as to
 import trackopt.torch as front
+from tests.support.features import assert_as_in_the_table
 from tests.support.stand_in import DEVICE, operators
 from trackopt.testing import Library, assert_backends_agree
 from trackopt.testing._catalogue import catalogue
@@ -27,6 +28,10 @@ def test_every_path_equals_the_reference(name):
     dtypes = ("float32", "bfloat16", "float16") if name in ("AdaTrack", "Compact") else "float32"
     assert CASES[name][0].backend(torch.ones(1, 1, device=DEVICE)) == "foreach"
     assert_backends_agree(*CASES[name], steps=3, dtypes=dtypes, libraries=[library])
+
+
+def test_the_manuals_table_of_libraries():
+    assert_as_in_the_table("torch, other devices", torch.zeros(1, device=DEVICE))
 
 
 class Model(lightning.LightningModule):

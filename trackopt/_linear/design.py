@@ -52,7 +52,7 @@ class Design(NamedTuple):
         """These values in the data's library. A NumPy array in float64 is not copied."""
         if self.adapter is NUMPY:
             return np.asarray(values, np.float64)
-        return self.adapter.from_numpy(np.asarray(values), self.adapter.widest(), self.like)
+        return self.adapter.from_numpy(np.asarray(values), self.adapter.widest(self.like), self.like)
 
     def tree(self, matrix: np.ndarray) -> Weights:
         """The weights as a tree. A single row or number is repeated for each margin."""

@@ -58,7 +58,7 @@ class Units(NamedTuple):
             curvatures = design.loss.most_curvature * design.weights
         with design.adapter.context(design.like, inplace=True):
             centre, squares = design.moments(curvatures)
-        rounding = 1e-14 if design.adapter.widest() == "float64" else 1e-6
+        rounding = 1e-14 if design.adapter.widest(design.like) == "float64" else 1e-6
         is_constant = squares <= (rounding * centre) ** 2
         if design.constant:
             centre, squares = np.append(centre / design.constant, 0.0), np.append(squares, design.constant**2)
