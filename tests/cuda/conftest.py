@@ -1,3 +1,4 @@
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ from trackopt.backends.arrays import torch as torch_arrays
 from trackopt.backends.arrays.torch import TORCH, TorchAdapter
 
 TORCHS_STREAM = 0x7000
+collect_ignore_glob = [] if find_spec("cupy") else ["test_*.py"]
 
 
 @pytest.fixture
