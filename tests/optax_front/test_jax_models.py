@@ -10,12 +10,13 @@ import optax
 import orbax.checkpoint as ocp
 import pytest
 import torch
-from flax import nnx, serialization
+from flax import serialization
 from flax.core import FrozenDict
 
 import trackopt as to
 from tests.support import oracles, problem
 from tests.support.backend import assert_same_change, bits, values
+from tests.support.flax import import_nnx
 from trackopt.optax import TrackoptState, eval_params, transform
 
 INPUTS = jnp.asarray(np.random.default_rng(0).normal(size=(8, 3)), jnp.float32)
@@ -34,6 +35,7 @@ def through_orbax(tree, folder, like):
 
 
 def flax_model():
+    nnx = import_nnx()
     rngs = nnx.Rngs(0)
     return nnx.Sequential(nnx.Linear(3, 4, rngs=rngs), nnx.LayerNorm(4, rngs=rngs), nnx.Linear(4, 1, rngs=rngs))
 
@@ -51,6 +53,8 @@ def by_name(path, x):
     ],
 )
 def test_flax_nnx_trains_and_resumes(tmp_path, ours, theirs):
+    nnx = import_nnx()
+
     @nnx.jit
     def step(model, optimizer):
         optimizer.update(model, nnx.grad(lambda model: jnp.mean((model(INPUTS) - 1) ** 2))(model))
@@ -112,7 +116,7 @@ class Layer:
 TREES = {
     "dataclass": lambda: [Layer(jnp.ones(2)), {"last": Layer(jnp.ones(1), jnp.ones(()))}],
     "Equinox": lambda: eqx.filter(equinox_model(), eqx.is_inexact_array),
-    "nnx.State": lambda: nnx.state(flax_model()),
+    "nnx.State": lambda: import_nnx().state(flax_model()),
     "FrozenDict": lambda: FrozenDict({"layer": {"w": jnp.ones(2)}, "b": jnp.ones(1)}),
 }
 

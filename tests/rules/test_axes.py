@@ -7,11 +7,12 @@ import numpy as np
 import optax
 import pytest
 import torch
-from flax import linen, nnx
+from flax import linen
 
 import trackopt as to
 import trackopt.optax
 from tests.support.backend import assert_same_change
+from tests.support.flax import import_nnx
 from trackopt.backends.arrays import torch_products
 from trackopt.testing import assert_backends_agree
 
@@ -94,6 +95,7 @@ def test_flax_layers_and_stacks_equal_optaxs_muon():
 
 
 def test_the_kernels_of_nnx_have_flaxs_layout():
+    nnx = import_nnx()
     model = nnx.Dict(
         attention=nnx.MultiHeadAttention(2, 6, 8, rngs=nnx.Rngs(0)), conv=nnx.Conv(3, 5, (2, 2), rngs=nnx.Rngs(0))
     )
