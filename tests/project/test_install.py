@@ -15,6 +15,20 @@ assert trackopt.__file__.startswith(sys.prefix), trackopt.__file__
 opt, x = trackopt.AdaTrack(0.1), np.ones(3)
 print(opt.backend(x), *opt.step(opt.init(x), x, x)[1].round(6))
 """
+MINE = """
+import dataclasses, namespaces, trackopt
+
+__getattr__ = namespaces.namespace("mine").__getattr__
+
+@dataclasses.dataclass(frozen=True)
+class Signum(trackopt.Rule):
+    lr: float = 1e-3
+    slots = ("m",)
+
+    def update(self, xp, k, x, g, s):
+        s.m = 0.9 * s.m + 0.1 * g
+        return x - k.lr * xp.sign(s.m)
+"""
 
 
 def run(*command, cwd):
@@ -54,6 +68,15 @@ def test_a_wheel(checkout, tmp_path):
     } <= names
     assert all(name.startswith("trackopt") for name in names)
     assert steps_after_installing(wheel, tmp_path)
+    assert_commands_take_a_new_rule_and_library(tmp_path)
+
+
+def assert_commands_take_a_new_rule_and_library(folder):
+    shutil.copy(ROOT / "tests" / "support" / "namespaces.py", folder)
+    (folder / "mine.py").write_text(MINE)
+    python, options = folder / "venv" / "bin" / "python", ["--rule", "mine:Signum", "--library", "mine", "numpy"]
+    assert "All that ran agree" in run(python, "-m", "trackopt", "check", *options, cwd=folder)
+    assert "Signum was quickest" in run(python, "-m", "trackopt", "bench", *options, "--shapes", "100", cwd=folder)
 
 
 def test_a_git_url(checkout, tmp_path):
