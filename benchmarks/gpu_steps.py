@@ -71,7 +71,8 @@ def rows(can_capture: bool) -> Iterator[Row]:
     yield Row("guarded", guarded(), "clipping and fused AdamW", partial(clipped, fused))
     yield Row("foreach", partial(on_foreach, adamw), "foreach AdamW", step_of(torch.optim.AdamW, foreach=True))
     yield Row("Adafactor", step_of(trackopt.torch.Adafactor), "torch's", step_of(torch.optim.Adafactor))
-    yield Row("Muon", step_of(trackopt.torch.Muon), "torch's", step_of(torch.optim.Muon), matrices_only=True)
+    if hasattr(torch.optim, "Muon"):  # from torch 2.9 on
+        yield Row("Muon", step_of(trackopt.torch.Muon), "torch's", step_of(torch.optim.Muon), matrices_only=True)
     if can_capture:
         ours = step_of(trackopt.torch.AdamW, capturable=True)
         theirs = step_of(torch.optim.AdamW, fused=True, capturable=True)

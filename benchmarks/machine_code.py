@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cuda.pathfinder import find_nvidia_binary_utility
-from cupy.cuda import compiler
+from cupy.cuda import compiler, nvrtc
 
 import trackopt
 from benchmarks.papers import _common
@@ -53,7 +53,9 @@ def signatures(rule: trackopt.Rule, dtype: str) -> Iterator[Signature]:
 
 def figures_of(signature: Signature, architecture: str = "sm_90") -> Figures:
     program = compiler._NVRTCProgram(source.multi_tensor_source(signature), method="cubin")
-    log, options = io.StringIO(), (*source.OPTIONS, f"-arch={architecture}", "--ptxas-options=-v", "--no-cache")
+    log, options = io.StringIO(), (*source.OPTIONS, f"-arch={architecture}", "--ptxas-options=-v")
+    if nvrtc.getVersion() >= (12, 9):
+        options += ("--no-cache",)  # a cached result comes without its log
     cubin, _ = program.compile(options, log)
     registers, shared = (
         re.findall(pattern, log.getvalue()) for pattern in (r"Used (\d+) registers", r"(\d+) bytes smem")

@@ -233,7 +233,9 @@ def test_a_checkpoint_resumes_in_either_order(make, mode, order, times):
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("option", ["strict", "flatten_optimizer_state_dict", "full_state_dict"])
 @pytest.mark.parametrize("rule", [MEAN, to.IGT(0.1)], ids=lambda rule: rule._name())
-def test_a_distributed_checkpoint_keeps_the_statistics_and_counts(rule, option, tmp_path):
+def test_a_distributed_checkpoint_keeps_the_statistics_and_counts(rule, option, tmp_path, request):
+    if torch.__version__ < "2.10" and rule is MEAN and option == "flatten_optimizer_state_dict":
+        request.applymarker(pytest.mark.xfail(raises=KeyError, reason="it asks the checkpoint for every live key"))
     options, runs = StateDictOptions(**{option: True}), []
     for steps, move in ((5, dcp.save), (0, dcp.load)):
         runs.append(running(WAYS["parameters"], steps, seed=steps, rule=rule))
