@@ -11,7 +11,7 @@ from trackopt.backends.arrays import recycling
 from trackopt.backends.arrays.adapter import Adapter, Array, complex_dtype
 from trackopt.backends.arrays.layout import BYTES, Layout
 
-_PIECE = 8192
+_PIECE = 8192  # values in one dot product
 
 
 @cache

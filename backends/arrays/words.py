@@ -65,11 +65,9 @@ class Words:
         flat = self.flattened(word)
         if flat.shape[0] % BLOCK:
             flat = self.xp.concat([flat, self.adapter.count_up(-flat.shape[0] % BLOCK, word) * 0])
-        return (
-            self.xp.max(self.xp.reshape(flat, (-1, BLOCK)), axis=1, keepdims=self.channels_last)
-            if flat.shape[0]
-            else flat
-        )
+        if not flat.shape[0]:
+            return flat
+        return self.xp.max(self.xp.reshape(flat, (-1, BLOCK)), axis=1, keepdims=self.channels_last)
 
     def spread(self, blocks: Array, like: Array) -> Array:
         """Repeat each block's word for all of the block's elements."""

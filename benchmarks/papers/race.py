@@ -183,6 +183,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--rules", nargs="*", choices=list(contenders(1)), metavar="NAME", help="beside AdamW")
     parser.add_argument("--workers", type=int, default=2, help="processes, of one thread each")
     args = parser.parse_args(argv)
+    if args.steps <= WARM_UP_STEPS:
+        parser.error(f"--steps must be more than the {WARM_UP_STEPS} that warm up the timing")
     problems = args.problems or [problem for problem in HELD_OUT if args.data or problem != "fashion-mnist"]
     if "fashion-mnist" in problems and not args.data:
         parser.error("fashion-mnist needs --data")

@@ -76,10 +76,8 @@ def minimize(
     x0, state = (x0, None) if resume is None else _resumed(resume, optimizer, x0)
     run: Run
     if isinstance(grad, LinearModel):
-        start, default_epochs = (
-            _start_of(grad, x0, n_samples, bounds, "x0" if resume is None else "resume.params"),
-            MODEL_EPOCHS,
-        )
+        start = _start_of(grad, x0, n_samples, bounds, "x0" if resume is None else "resume.params")
+        default_epochs = MODEL_EPOCHS
         callback = callback and np.errstate(**np.geterr())(callback)  # it keeps the user's own settings
         with np.errstate(all="ignore"):  # chances overflow to their limits, and a divergence is reported
             report = Report(grad, grad._problem(), tol)

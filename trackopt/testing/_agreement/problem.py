@@ -92,8 +92,7 @@ class Problem:
         return Paired(g, self.gradient(library, dtype, step, stream=1)) if self.rule.second_gradient else g
 
     def init(self, library: Library, dtype: str, params: Tree) -> State:
-        full = self.gradient(library, dtype, step=0, stream=2) if self.rule.refreshes else None
-        return self.rule.init(params, full, n_batches=3 if self.rule.second_gradient == "table" else None)
+        return first_state(self.rule, params, lambda: self.gradient(library, dtype, step=0, stream=2))
 
     def _draw(self, shape: tuple[int, ...], *key: int) -> np.ndarray:
         return drawn(shape, self.seed, *key)
@@ -105,9 +104,15 @@ class Problem:
         return rebuild(self.like, arrays)
 
 
+def first_state(rule: Rule, params: Tree, full_gradient: Callable[[], Tree]) -> State:
+    """`init`, with whatever else this rule needs for it."""
+    full = full_gradient() if rule.refreshes else None
+    return rule.init(params, full, n_batches=3 if rule.second_gradient == "table" else None)
+
+
 def _takes(rule: Rule, params: Tree) -> bool:
     try:
-        rule.init(params, params if rule.refreshes else None, n_batches=3 if rule.second_gradient == "table" else None)
+        first_state(rule, params, lambda: params)
     except ValueError:
         return False
     return True

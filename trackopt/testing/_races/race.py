@@ -41,7 +41,7 @@ def race(
             `{"AdamW": {"weight_decay": [0, 0.1]}}`. Each is tuned in turn, and then `lr` again.
         ratio: Between neighbours on the grid of `lr`.
         reach: The grid's first points on each side of the start. It is widened while its best is at an edge.
-        refinements: How often the spacing is then halved, round the best.
+        refinements: How often the spacing is then halved, around the best.
         log: A JSON file that keeps every run, so that a second call goes on where the first stopped. It is
             refused if the code of `train`, or a variable that it reads, has changed since.
         progress: Show a progress bar.

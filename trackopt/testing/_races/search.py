@@ -75,13 +75,13 @@ class Search:
         )
 
     def _widen(self, reach: int, is_first_grid: bool) -> None:
-        """Try a grid round the best place, and add to it until its best is inside."""
+        """Try a grid around the best place, and add to it until its best is inside."""
         places = [self.place + offset for offset in sorted(range(-reach, reach + 1), key=abs)]
         for widening in range(MOST_WIDENINGS + 1):
             self.place = min(places, key=self._loss_at)
             losses = [self._loss_at(place) for place in places]
             is_flat = max(losses) < inf and max(losses) - min(losses) <= _FLAT * abs(min(losses))
-            self.is_flat = is_flat and (is_first_grid or self.is_flat)  # round a tuned lr, it is only a wide optimum
+            self.is_flat = is_flat and (is_first_grid or self.is_flat)  # around a tuned lr, it is only a wide optimum
             needs_lower = self.place == min(places) or min(losses) == inf
             self.is_at_edge = needs_lower or self.place == max(places)
             if self.is_at_edge:

@@ -9,6 +9,7 @@ from tqdm.auto import tqdm
 from trackopt._protocol.rule import Rule, layers, require_rule
 from trackopt._recipe.checks import require
 from trackopt._state.tree import Tree
+from trackopt.backends.arrays import Namespace
 from trackopt.backends.arrays.layout import ITEMSIZE
 from trackopt.rules.wrappers import Compact
 from trackopt.testing._libraries import Library, chosen_libraries
@@ -35,7 +36,7 @@ def benchmark(
     params: Tree = "flat",
     *,
     dtype: str | None = None,
-    libraries: Sequence[Library | str] | None = None,
+    libraries: Sequence[Library | str | Namespace] | None = None,
     seconds: float = 0.7,
     progress: bool = True,
 ) -> Report:
@@ -49,8 +50,8 @@ def benchmark(
         params: A tree of arrays, whose shapes are taken; a list of shapes; or the name of a load: "flat",
             "ResNet-34", "GPT-2", "2,000 tensors" or "10 values".
         dtype: The parameters' dtype. By default that of the first array in `params`, or float32.
-        libraries: By default all of `installed_libraries()`, but JAX only up to 500 tensors of 50 shapes. Names
-            will do.
+        libraries: By default all of `installed_libraries()`, but JAX only up to 500 tensors of 50 shapes. Each may
+            be a name, or any array API namespace or its module's name.
         seconds: About how long each row is timed. It takes three rounds at least.
         progress: Show a progress bar, in a terminal or a notebook.
     """

@@ -20,6 +20,7 @@ from trackopt._state.leaves import ANCHOR_GRADS, GRADIENTS, GRADS
 from trackopt._state.tree import Tree, flatten
 from trackopt.backends.arrays import Array, Namespace, is_array
 from trackopt.backends.arrays.layout import BYTES
+from trackopt.testing._agreement.problem import first_state
 from trackopt.testing._libraries import Library
 from trackopt.testing._speed.loads import Load, load_of
 
@@ -57,8 +58,7 @@ def _parts(array: Array) -> list[Array]:
 
 def functional(rule: Rule, library: Library, path: str, load: Load) -> Contender:
     params, first, second = (load.tree(library, seed) for seed in range(3))
-    n_batches = 9 if rule.second_gradient == "table" else None
-    state = rule.init(params, first if rule.refreshes else None, n_batches=n_batches)
+    state = first_state(rule, params, lambda: first)
     gradients = cycle([Paired(first, second), Paired(second, first)] if rule.second_gradient else [first, second])
     method = library.stepper(rule, path, donate=True)
 
@@ -134,18 +134,23 @@ def peers(library: Library) -> dict[str, Peer]:
 
 
 def traffic(rule: Rule | None, dtype: str) -> Traffic:
-    """The least that a step must read and write, from the rule's own programs. A peer, None, is taken for Adam."""
+    """The least that a step must read and write, from the rule's own programs. None stands for a peer's Adam."""
     if rule is None:
         return (((PARAMS, "m", "v", GRADS), (PARAMS, "m", "v")),)
     recipe, codec = _recipe_and_codec(rule, dtype)
     traces = trace_all_segments(recipe, codec=codec)
     if isinstance(traces, Untraced) or schedule_of(recipe).has_whole_pass:
         kept = (PARAMS, *[name for name, slot in recipe.slots.items() if slot.shape is None], *codec.companions)
-        passes = [((*kept, *GRADIENTS[: 1 + bool(recipe.second_gradient)]), kept)]
+        gradients = GRADIENTS if recipe.second_gradient else (GRADS,)
+        passes = [((*kept, *gradients), kept)]
     else:
         passes = [(trace.programs[0].loads, tuple(dict(trace.programs[0].stores))) for trace in traces]
-    # A block's exponent is too little to count.
-    return tuple(tuple(tuple(n for n in names if not n.endswith(EXPONENT)) for names in own) for own in passes)  # type: ignore[misc]
+    return tuple((_without_exponents(reads), _without_exponents(writes)) for reads, writes in passes)
+
+
+def _without_exponents(names: tuple[str, ...]) -> tuple[str, ...]:
+    """A block's exponent takes too few bytes to count."""
+    return tuple(name for name in names if not name.endswith(EXPONENT))
 
 
 def _recipe_and_codec(rule: Rule, dtype: str) -> tuple[Recipe, Codec]:

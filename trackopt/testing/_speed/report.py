@@ -51,8 +51,9 @@ _PANELS = (
     _Panel("time / fused Adam", "over_fused_adam", scale="log", is_ratio=True),
 )
 LEGEND = """\
-The limit and fused Adam are timed again between each row's own rounds, so drift in the machine's speed cancels out.
-Fused Adam's row against itself shows their noise. The limit is an in-place stream of as many arrays and bytes."""
+The limit is the speed of a loop that only moves the same bytes as the step. It is left out for a small load.
+The limit, and torch's fused Adam if it is installed, are timed in turns with each row, so that drift cancels out.
+Fused Adam's own row is compared with a second fused Adam, and so shows the noise in the ratios."""
 
 
 def heading(libraries: list[Library]) -> str:
@@ -72,6 +73,16 @@ def _table(title: str, rows: list[Timing]) -> str:
     columns = [column for column in _COLUMNS if any(getattr(row, column.field) for row in rows)]
     header = [title, *(column.heading for column in columns)]
     return markdown_table(header, [[_label(row), *(column.cell(row) for column in columns)] for row in rows])
+
+
+def _how_the_quickest_did(rows: list[Timing]) -> str:
+    seconds, best = min(((row.seconds or 0.0, row) for row in rows), key=lambda pair: pair[0])
+    text = f"{best.name} was quickest with {best.library}'s {best.path}: a step took {1e3 * seconds:.3g} ms"
+    if best.over_fused_adam:
+        text += f", which is {best.over_fused_adam:.2f} times fused Adam's time"
+    if best.share_of_limit:
+        text += f", at {best.share_of_limit:.0%} of the memory's speed"
+    return text
 
 
 class Report(list[Timing]):
@@ -97,16 +108,7 @@ class Report(list[Timing]):
         sentences = []
         for title, rows in self._groups().items():
             own = [row for row in _timed(rows) if row.path != "peer"]
-            if not own:
-                sentences.append(f"On {title}, the rule did not run.")
-                continue
-            best = min(own, key=lambda row: row.seconds or 0)
-            parts = [f"a step took {1e3 * (best.seconds or 0):.3g} ms"]
-            parts += [f"which is {best.over_fused_adam:.2f} times fused Adam's time"] if best.over_fused_adam else []
-            parts += [f"at {best.share_of_limit:.0%} of the memory's speed"] if best.share_of_limit else []
-            sentences.append(
-                f"On {title}, {best.name} was quickest with {best.library}'s {best.path}: {', '.join(parts)}."
-            )
+            sentences.append(f"On {title}, {_how_the_quickest_did(own) if own else 'the rule did not run'}.")
         return "\n".join(sentences)
 
     def save_json(self, path: str | Path) -> None:

@@ -70,7 +70,7 @@ class Timing(NamedTuple):
 
     @property
     def fused_adam_seconds(self) -> float | None:
-        """Likewise fused Adam's time."""
+        """Fused Adam's time, in the turns that it took with this row."""
         return self.seconds / self.over_fused_adam if self.seconds and self.over_fused_adam else None
 
 
