@@ -147,7 +147,7 @@ def exact_weight(w: Words, half: str, near: Array, residual: Array, dtype: str) 
     A residual is at most half of the weight's last place, so it never undoes a user's edit.
     """
     bits, low = w.bits(near), _shifted(residual, _SPARE_BITS[half] - 8 * BYTES[dtype])
-    is_finite_and_not_zero = (bits & _SIZE) + _OCTAVE > _OCTAVE  # from infinity up, the sum wraps round
+    is_finite_and_not_zero = (bits & _SIZE) + _OCTAVE > _OCTAVE  # from infinity up, the sum wraps around
     low = w.where(is_finite_and_not_zero, low, 0)
     exact = _weight(w, half, _weight_size(w, half, bits) + low, bits) if half == "float16" else w.real(bits + low)
     return w.with_derivative_of(near, exact)

@@ -4,7 +4,7 @@ Format 1 (release 0.1) named no rule, and held each residual as the float32 diff
 slots' own names, and in optax it was the flat functional state.
 
 Format 2 (release 0.2) had already taken the newest weights into an average, so none is due. Labels shared the carried
-numbers of the wrappers round `Routed`. In torch a group's label was a string.
+numbers of the wrappers around `Routed`. In torch a group's label was a string.
 """
 
 from collections.abc import Mapping

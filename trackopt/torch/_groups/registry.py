@@ -176,7 +176,7 @@ class Groups:
         if choice and _is_guarded(self.rules[0]) and not _is_guarded(rule):
             raise ValueError(
                 f"a group's rule replaces the optimizer's, so {rule._name()} would run without the guard; "
-                "write Guarded(Routed(...)) for one guard round several rules, or wrap the group's rule in Guarded"
+                "write Guarded(Routed(...)) for one guard around several rules, or wrap the group's rule in Guarded"
             )
         # Schedulers that cycle the momentum look for it in every group.
         common: Options = {key: defaults[key] for key in ("betas", "momentum", "compact") if key in defaults}

@@ -79,7 +79,7 @@ class Template:
 
 
 def _amended(rule: Any, amendments: Mapping[str, Any]) -> Rule:
-    """They go round the innermost rule, so that a guard clips the gradient alone."""
+    """They go around the innermost rule, so that a guard clips the gradient alone."""
     if (inner := rule._wrapped()) is not None:
         return replace(rule, rule=_amended(inner, amendments), **given_arrays(rule))
     return Amended(rule, **amendments)

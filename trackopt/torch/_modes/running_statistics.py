@@ -58,7 +58,7 @@ def statistics_in(modules: Sequence[nn.Module], params: Collection[Tensor], mode
     """The statistics that this optimizer averages. The modules must come from the smallest to the largest.
 
     No two optimizers may swap one buffer. So a layer goes with its first trained parameter or, if it has none, with
-    that of the module round it. An optimizer that trains all of its `model` takes the rest too.
+    that of the module around it. An optimizer that trains all of its `model` takes the rest too.
     """
     found: dict[tuple[nn.Module, str], Statistic] = {}
     for module in modules:
