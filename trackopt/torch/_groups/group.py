@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Hashable, Iterable, MutableMapping, Sequence
 from operator import attrgetter, is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -33,14 +33,24 @@ Options = dict[str, Any]
 States = MutableMapping[Tensor, Entry]
 _ALL = slice(None)
 _VALUES_PER_BATCH = 2**20
-_STORAGE = attrgetter("slots", "carried", "is_compact")
+_storage_of = attrgetter("slots", "carried", "is_compact")
+
+
+class _Members(NamedTuple):
+    """A group's parameters after their entries have been made to fit. Those with new state are also `with_state`."""
+
+    with_state: list[Tensor]
+    without_state: list[Tensor]
+    with_new_state: list[Tensor]
 
 
 def _traits(value: object) -> object:
+    """What tells whether a dense tensor has changed its layout. It is False for any other value."""
     return isinstance(value, Tensor) and not TORCH.is_sparse(value) and TORCH.traits(value)
 
 
 def _with_ids_of_gpu_tensors(setting: object) -> object:
+    """A setting that can be compared without waiting for the GPU."""
     if isinstance(setting, tuple | list):
         return tuple(map(_with_ids_of_gpu_tensors, setting))
     return f"tensor {id(setting)}" if is_on_a_gpu(setting) else plain(setting)
@@ -50,9 +60,11 @@ class Group:
     """Caches about one entry of `param_groups`. Users may change anything, so each is checked before use.
 
     Attributes:
-        members: The group's parameters, each once, with their paths.
+        listed: The group's "params", as they were last seen.
+        members: The group's parameters, each once, with their paths. A label without a rule has none.
         params: Those that have state. They are the rows of its jobs.
         others: The rest.
+        is_aligned: Whether `align` has made the state fit the parameters and the recipe.
     """
 
     recipe: Recipe
@@ -73,7 +85,7 @@ class Group:
         self._devices: set[torch.device] = set()
 
     def lr(self) -> float:
-        """It is checked only for a step, since a schedule may leave it out of range at its end."""
+        """The checked learning rate. Only a step needs it in range: a schedule may leave that range at its end."""
         return float(checked_lr(self.options["lr"]))
 
     def lr_or_zero(self) -> float:
@@ -100,7 +112,7 @@ class Group:
             return False
         settings = plain(settings)  # a list or a tensor could change under us
         route = self.template.route(settings, {**self.options, "lr": self.lr_or_zero(), **given})
-        if self.is_aligned and _STORAGE(route.recipe) != _STORAGE(self.recipe):
+        if self.is_aligned and _storage_of(route.recipe) != _storage_of(self.recipe):
             self.is_aligned = False
         self.route, self.recipe, self.settings = route, route.recipe, settings
         self._unread_settings = settings[0] if self.is_capturable else None
@@ -109,19 +121,24 @@ class Group:
     def follow(self) -> bool:
         """Take up all that has changed in the group. Says whether that includes its parameters."""
         self.follow_settings()
-        options = self.options
-        listed = options["params"]
-        if len(listed) != len(self.listed) or not all(map(is_, listed, self.listed)):
-            names = options.get("param_names", ())
+        listed = self.options["params"]
+        if len(listed) == len(self.listed) and all(map(is_, listed, self.listed)):
+            return False
+        members = {} if self.template.is_frozen else self._paths_of(listed)
+        self.is_aligned, self.members, self.params, self.others = False, members, [], list(members)
+        self.listed = list(listed)
+        return True
+
+    def _paths_of(self, listed: Sequence[Tensor]) -> dict[Tensor, str]:
+        """Each parameter's path, from its name or else from its position."""
+        names = self.options.get("param_names", ())
+        if len(names) != len(listed):
             prefix = f"group {self.number}/" if self.number else ""
-            labels = names if len(names) == len(listed) else (f"{prefix}{i}" for i in range(len(listed)))
-            members: dict[Tensor, str] = {}
-            for param, name in zip(listed, labels, strict=True) if not self.template.is_frozen else ():
-                members.setdefault(param, f"/{name}")  # a tied weight is stepped once
-            self.is_aligned, self.members, self.params, self.others = False, members, [], list(members)
-            self.listed = list(listed)
-            return True
-        return False
+            names = [f"{prefix}{i}" for i in range(len(listed))]
+        paths: dict[Tensor, str] = {}
+        for param, name in zip(listed, names, strict=True):
+            paths.setdefault(param, f"/{name}")  # a tied weight is stepped once
+        return paths
 
     @torch.no_grad()
     def align(self, states: States, given: Given, wanted: Collection[Tensor] = ()) -> list[Tensor]:
@@ -131,44 +148,21 @@ class Group:
         """
         if self._is_still_aligned(states, wanted):
             return []
-        params, others, new, was_aligned, self.is_aligned = [], [], [], self.is_aligned, False
+        was_aligned, self.is_aligned = self.is_aligned, False
+        params, others, new = self._fit_entries(states, given, wanted)
         keys = self.template.keys
-        own_keys = entry_state.own_keys(self.recipe, keys)
-        for param, path in self.members.items():
-            entry, is_trained = states.get(param) or {}, (param.requires_grad and not param.is_meta) or param in wanted
-            # State that has never been stepped follows its parameter through any change.
-            if entry.get("step", 1) == 0 and (
-                not is_trained or entry_state.is_outgrown(self.recipe, keys, param, path, entry)
-            ):
-                entry = states[param] = {key: value for key, value in entry.items() if key not in own_keys}
-            if "step" in entry:
-                entry_state.fit(self.recipe, keys, param, path, given, entry)
-            elif is_trained and not torch.nn.parameter.is_lazy(param):
-                if self.recipe.restart:
-                    self.options["refreshed"] = False
-                if not entry.keys() & own_keys:  # a user's own first values stand until the first step
-                    new.append(param)
-                entry = states[param] = entry_state.fresh(self.recipe, keys, param, path, given) | entry
-                entry_state.fit(self.recipe, keys, param, path, given, entry)
-            else:
-                if not entry:
-                    states.pop(param, None)
-                others.append(param)
-                continue
-            params.append(param)
         self.slot_keys = {name: keys.get(name, name) for name in self.recipe.slots}
         entries = [states[param] for param in params]
         devices = {param.device for param in params}
-        kind = Counts if all(map(has_float64, devices)) else NumpyCounts
-        if self.is_capturable and params and why_no_device(TORCH, list(map(_views.local, params))) is None:
-            kind = DeviceCounts
-        if not (
+        counts_type = self._counts_type(params, devices)
+        can_keep_counts = (
             was_aligned
             and self._devices == devices
-            and type(self.counts) is kind
+            and type(self.counts) is counts_type
             and self.counts.are_viewed_by(entries)
-        ):
-            self.counts: Counts = kind(self.recipe, entries, params)
+        )
+        if not can_keep_counts:
+            self.counts: Counts = counts_type(self.recipe, entries, params)
         self._devices = devices
         self.stage_caches.clear()
         self.params, self.others, self.paths = params, others, [self.members[param] for param in params]
@@ -180,11 +174,43 @@ class Group:
         self.needs_reblocking = self.recipe.is_compact and any(map(entry_state.slots_to_reblock, params, entries))
         self.needs_views = any(map(_views.needs_view, params))
         self.shards = list(map(_shards.shard_of, params)) if self.needs_views else []
-        for rows in self.batches(self.row_of[param] for param in new) if self.recipe.begin else ():
-            engine.step([self.job_for(states, rows, "begin")], True, stage="begin")
+        if self.recipe.begin:
+            self._run_begin(states, [self.row_of[param] for param in new])
         self._aligned_to = [] if self.needs_views else self._all_that_aligning_reads(states)
         self.is_aligned = True
         return new
+
+    def _fit_entries(self, states: States, given: Given, wanted: Collection[Tensor]) -> _Members:
+        """Make, refit or drop each member's entry."""
+        recipe, keys = self.recipe, self.template.keys
+        own_keys = entry_state.own_keys(recipe, keys)
+        members = _Members(with_state=[], without_state=[], with_new_state=[])
+        for param, path in self.members.items():
+            entry = states.get(param) or {}
+            is_trained = (param.requires_grad and not param.is_meta) or param in wanted
+            # State that has never been stepped follows its parameter through any change.
+            is_unstepped = entry.get("step") == 0
+            if is_unstepped and (not is_trained or entry_state.is_outgrown(recipe, keys, param, path, entry)):
+                entry = states[param] = {key: value for key, value in entry.items() if key not in own_keys}
+            if "step" not in entry:
+                if not is_trained or torch.nn.parameter.is_lazy(param):
+                    if not entry:
+                        states.pop(param, None)
+                    members.without_state.append(param)
+                    continue
+                if recipe.restart:
+                    self.options["refreshed"] = False
+                if not entry.keys() & own_keys:  # a user's own first values stand until the first step
+                    members.with_new_state.append(param)
+                entry = states[param] = entry_state.fresh(recipe, keys, param, path, given) | entry
+            entry_state.fit(recipe, keys, param, path, given, entry)
+            members.with_state.append(param)
+        return members
+
+    def _counts_type(self, params: list[Tensor], devices: set[torch.device]) -> type[Counts]:
+        if self.is_capturable and params and why_no_device(TORCH, list(map(_views.local, params))) is None:
+            return DeviceCounts
+        return Counts if all(map(has_float64, devices)) else NumpyCounts
 
     def _is_still_aligned(self, states: States, wanted: Collection[Tensor]) -> bool:
         if not self.is_aligned or self.needs_views or self.has_differences or self.needs_reblocking:
@@ -195,8 +221,9 @@ class Group:
         return self.counts.are_viewed_by(entries) and self._all_that_aligning_reads(states) == self._aligned_to
 
     def _all_that_aligning_reads(self, states: States) -> list[object]:
-        """Comparing it takes a tenth of the time of aligning."""
-        keys, seen = entry_state.array_keys(self.recipe, self.template.keys), list[object]()
+        """A summary of the parameters and their state. Comparing it takes a tenth of the time of aligning."""
+        keys = entry_state.array_keys(self.recipe, self.template.keys)
+        seen: list[object] = []
         for param in self.others:
             seen += param.requires_grad, param.device, type(param), param in states and list(states[param])
         for param in self.params:
@@ -256,7 +283,7 @@ class Group:
             leaves = self.leaves(entries, gradients)
         except (AttributeError, KeyError):  # state is missing
             return None
-        return leaves if self.cache.fits(leaves, True) or self._is_sparse_as_before(leaves) else None
+        return leaves if self.cache.fits(leaves, inplace=True) or self._is_sparse_as_before(leaves) else None
 
     def _is_sparse_as_before(self, leaves: Leaves) -> bool:
         """The plan of a sparse step is for the gathered rows, so it cannot tell whether the state still fits."""
@@ -271,12 +298,13 @@ class Group:
         return Job(self.route, leaves, count, self.lr(), carried, self.cache, idle)
 
     def batches(self, rows: Iterable[int]) -> list[slice]:
-        """These rows, in runs that `job_for` can take. Each has few enough values that its temporaries stay small."""
+        """These rows, in slices that `job_for` can take. Each is small, so that its temporaries are too."""
         batches: list[slice] = []
         numbers, size, last_kind = self.counts.table.T.tolist(), 0, None
         for row in rows:
             param = self.params[row]
-            kind, size = (numbers[row], param.device, param.dtype), size + param.numel()
+            kind = numbers[row], param.device, param.dtype
+            size += param.numel()
             if kind == last_kind and batches[-1].stop == row and size <= _VALUES_PER_BATCH:
                 batches[-1] = slice(batches[-1].start, row + 1)
             else:
@@ -303,24 +331,28 @@ class Group:
         """A stage that reads no gradient, in place on some rows of a job: its run, and the writes that complete it."""
         idle = set(range(len(self.params))).difference(rows)
         count, carried = self.counts.of(idle)
-        prepared = engine.prepare([job._replace(count=count, carried=carried, idle=idle)], True, stage)
+        prepared = engine.prepare([job._replace(count=count, carried=carried, idle=idle)], inplace=True, stage=stage)
         return prepared.runs[0], prepared.writes
 
     def least_point_share(self, table: np.ndarray) -> float:
         """Over the parameters, the least share by which the last step has moved the point to evaluate."""
         assert self.recipe.point_share is not None
         distinct = {tuple(numbers) for count, *numbers in table.T.tolist() if count}
-        shares = [self.recipe.point_share(dict(zip(self.counts.names, own, strict=True))) for own in distinct]
+        shares = [self.recipe.point_share(dict(zip(self.counts.names, numbers, strict=True))) for numbers in distinct]
         return min(shares, default=1.0)
 
     def begin(self, states: States, idle: Collection[int] = ()) -> None:
-        """State is made at construction, but its first values must come from the weights that are stepped."""
-        for param in self.params if self.has_differences else ():
-            entry_state.settle_difference(states[param], param)
-        self.has_differences = False
-        if self.recipe.begin and (rows_to_begin := self._rows_to_begin(idle)):
-            for rows in self.batches(rows_to_begin):
-                engine.step([self.job_for(states, rows, "begin")], True, stage="begin")
+        """Give unstepped state its first values again, since the weights may have changed after it was made."""
+        if self.has_differences:
+            for param in self.params:
+                entry_state.settle_difference(states[param], param)
+            self.has_differences = False
+        if self.recipe.begin and (rows := self._rows_to_begin(idle)):
+            self._run_begin(states, rows)
+
+    def _run_begin(self, states: States, rows: list[int]) -> None:
+        for batch in self.batches(rows):
+            engine.step([self.job_for(states, batch, "begin")], inplace=True, stage="begin")
 
     def _rows_to_begin(self, idle: Collection[int]) -> list[int]:
         counts = self.counts.steps.tolist()
