@@ -40,7 +40,7 @@ class OptimizerStep:
 
     Args:
         getters: Each gives one of a parameter's gradients.
-        also: Gives more writes for the same commit.
+        more_writes: Gives more writes for the same commit.
         stepped: The parameters that have already taken this step, in the backward pass.
     """
 
@@ -49,10 +49,11 @@ class OptimizerStep:
         groups: Groups,
         states: States,
         getters: Sequence[Getter] = _GRAD,
-        also: Callable[[Sequence[Run]], list[Write]] | None = None,
+        more_writes: Callable[[Sequence[Run]], list[Write]] | None = None,
         stepped: Collection[Tensor] = (),
     ) -> None:
-        self.groups, self.states, self.getters, self.also, self.stepped = groups, states, getters, also, stepped
+        self.groups, self.states, self.getters = groups, states, getters
+        self.more_writes, self.stepped = more_writes, stepped
         self.stepping: list[Group] = []  # the group of each run
 
     def take(self) -> None:
@@ -99,7 +100,7 @@ class OptimizerStep:
         if not all_jobs:
             commit(self._record([]))
             return
-        bound = engine.step(all_jobs, True, self._record).bound
+        bound = engine.step(all_jobs, inplace=True, record=self._record).bound
         if bound is not None and not joining and not any(group.needs_views for group in jobs):
             has_lockstep = any(group.recipe.lockstep for group in jobs)
             groups.last_step = LastStep(bound, groups.all.copy(), self.stepping, resting, has_lockstep)
@@ -108,7 +109,9 @@ class OptimizerStep:
         """The writes that keep the counts, the carried numbers and the averages up with these runs."""
         writes: list[Write] = []
         tables: dict[Group, np.ndarray] = {}
-        reports, is_taken, has_averages = None, bool(self.stepped), self.groups.averages.follow_steps(self.groups.all)
+        reports = None
+        is_taken = bool(self.stepped)
+        has_averages = self.groups.averages.has_work_after_step(self.groups.all)
         for job, run in enumerate(runs):
             group = self.stepping[job]
             counts = group.counts
@@ -116,7 +119,7 @@ class OptimizerStep:
                 if run.guards and reports is None:
                     reports = _common_reports(runs)
                 tables[group] = counts.table_after(run, counts.table, reports[job] if reports else {})
-            else:
+            else:  # the usual case: all rows have one count, and nothing else to record
                 writes.append(partial(counts.steps.fill, run.new_count()))
             is_taken = is_taken or not run.skipped
             if group.needs_views:  # the engine sees only the views
@@ -125,7 +128,9 @@ class OptimizerStep:
             writes += self._for_averages(dict(zip(self.stepping, runs, strict=True)), tables)
         for group, table in tables.items():
             writes.append(group.counts.writer(table))
-        return writes + self.also(runs) if self.also else writes
+        if self.more_writes:
+            writes += self.more_writes(runs)
+        return writes
 
     def _for_averages(self, runs: dict[Group, Run], tables: dict[Group, np.ndarray]) -> list[Write]:
         """Average what this step does not move: parameters without a gradient, and running statistics.
@@ -141,9 +146,9 @@ class OptimizerStep:
             job = self._job_for_rest(group, run) if group.recipe.rest else None
             without_gradient = run.idle if run else range(len(group.params))
             if job is not None and (rows := [r for r in without_gradient if group.params[r] not in self.stepped]):
-                rest, own = group.prepared("rest", job, rows)
-                tables[group] = group.counts.table_after(rest, tables.get(group, group.counts.table), {})
-                writes += own
+                rest, rest_writes = group.prepared("rest", job, rows)
+                tables[group] = group.counts.table_after(rest, tables.get(group, group.counts.table), reports={})
+                writes += rest_writes
             if group in tables or (self.stepped and group.is_aligned):
                 averaged[group] = tables.get(group, group.counts.table)
         return writes + self.groups.averages.after_step(self.groups.all, self.states, averaged)
@@ -152,7 +157,9 @@ class OptimizerStep:
         """The group's job, if any of its parameters may have stood still."""
         if run is not None:
             return group.job_on(run.given, run.idle) if run.idle else None
-        return None if all(param in self.stepped for param in group.members) else self._job_if_stateful(group)
+        if all(param in self.stepped for param in group.members):
+            return None
+        return self._job_if_stateful(group)
 
     def _job_if_stateful(self, group: Group) -> Job | None:
         """The job of a group without any gradient, if one of its parameters has state."""
@@ -168,8 +175,11 @@ class OptimizerStep:
             is_guarded = group.route.pools[0] in pools and schedule_of(group.recipe).can_skip
             if is_guarded or (group.recipe.lockstep and group.template in templates):
                 job = self._job_if_stateful(group)
-                if job is not None:
-                    joining[group] = job if group.template in templates else job._replace(idle=range(len(group.params)))
+                if job is None:
+                    continue
+                if group.template not in templates:  # it joins only for the guard's reports
+                    job = job._replace(idle=range(len(group.params)))
+                joining[group] = job
         return joining
 
     def _has_gradient(self, params: Collection[Tensor]) -> bool:
@@ -205,7 +215,8 @@ class OptimizerStep:
         idle, lockstep = set(), group.recipe.lockstep
         for row in {row for column in columns for row, gradient in enumerate(column) if gradient is None}:
             param = group.params[row]
-            if columns[0][row] is None and columns[-1][row] is None and not (lockstep and param.requires_grad):
+            has_no_gradient = columns[0][row] is None and columns[-1][row] is None  # there are one or two columns
+            if has_no_gradient and not (lockstep and param.requires_grad):
                 idle.add(row)
             for column in columns:
                 if column[row] is None:
@@ -220,13 +231,15 @@ def _common_reports(runs: Sequence[Run]) -> list[dict[int, float]]:
     for run in runs:
         keys = {}
         for ref, value in run.reports().items():
-            key = keys[ref.position] = ref.name, run.route.pools[level_of(ref.name)]
+            key = ref.name, run.route.pools[level_of(ref.name)]
+            keys[ref.position] = key
             largest[key] = max(value if type(value) is float else np.max(value), largest.get(key, 0))
         keys_by_run.append(keys)
     return [{position: largest[key] for position, key in keys.items()} for keys in keys_by_run]
 
 
 def _check_lockstep(groups: Sequence[Group], jobs: Sequence[Job | Run]) -> None:
+    """Refuse a step in which the parameters of a rule with one count have different counts."""
     firsts: dict[Hashable, tuple[Group, int]] = {}
     for group, job in zip(groups, jobs, strict=True):
         if not group.recipe.lockstep:

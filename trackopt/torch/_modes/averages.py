@@ -1,4 +1,4 @@
-"""What keeps an average that of the model, beyond the step itself: running statistics, and restarts after a load."""
+"""Keeps an average true to the model, beyond the step itself: running statistics, and restarts after a load."""
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,7 @@ from trackopt.torch._modes.running_statistics import Statistic
 
 
 class Averages:
-    """One optimizer's. It looks for the modules when it first needs them, and again if the parameters change."""
+    """One optimizer's averages. It looks for the modules when it first needs them, and if the parameters change."""
 
     def __init__(self, model: nn.Module | None) -> None:
         self.model = model
@@ -47,8 +47,7 @@ class Averages:
             self._searched_for = [group.listed for group in groups]
         return self._statistics
 
-    def follow_steps(self, groups: Sequence[Group]) -> bool:
-        """Whether `after_step` has anything to do."""
+    def has_work_after_step(self, groups: Sequence[Group]) -> bool:
         for group in groups:
             if group.recipe.point_share:
                 return True
@@ -60,7 +59,8 @@ class Averages:
         if statistics := self.statistics(groups):
             # The statistics go with the oldest average, whose share is the least.
             shares = [group.least_point_share(table) for group, table in tables.items() if group.recipe.point_share]
-            writes += [running_statistics.taken_in(statistics, states, min(shares))] if shares else []
+            if shares:
+                writes.append(running_statistics.taken_in(statistics, states, min(shares)))
         return writes
 
     def note_optimizer_load(self) -> None:
@@ -75,8 +75,10 @@ class Averages:
             if rows and group.recipe.forget:
                 leaves = group.leaves_in(states)
                 cache = cache_if_large(leaves, group.stage_caches, "forget")
-                run, own = group.prepared("forget", Job(group.route, leaves, 0, 0.0, [], cache), rows)
-                writes += [*own, group.counts.writer(group.counts.table_after(run, group.counts.table, {}))]
+                job = Job(group.route, leaves, count=0, lr=0.0, carried=[], cache=cache)
+                run, forget_writes = group.prepared("forget", job, rows)
+                table = group.counts.table_after(run, group.counts.table, reports={})
+                writes += [*forget_writes, group.counts.writer(table)]
         for statistic in self._statistics:
             if (statistic.layer, statistic.name) in self.loaded_buffers:
                 writes.append(partial(statistic.drop, states))
@@ -84,7 +86,11 @@ class Averages:
 
 
 def _note_load(averages: Averages, module: nn.Module, names: list[str]) -> None:
-    """A load in eval mode is an edit, which `train` takes along, and one beside the optimizer's resumes a run."""
+    """Note the tensors whose averages must restart.
+
+    Two kinds of load restart nothing. One in eval mode is an edit, which `train` carries over to the averages. One
+    that comes with a load of the optimizer resumes a run.
+    """
     if not (averages.is_in_eval_mode or averages.is_optimizer_loaded):
         for name in names:
             if name in direct_buffers(module):

@@ -95,15 +95,15 @@ class Buffers:
 
 @contextmanager
 def _replayable_randomness(params: Sequence[Tensor]) -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
     gpus = {param.device for param in params if param.device.type != "cpu"}
-    kind = next(iter(gpus)).type if gpus else "cuda"
+    device_type = next(iter(gpus)).type if gpus else "cuda"
     try:
-        with torch.random.fork_rng([gpu.index or 0 for gpu in gpus], device_type=kind):
+        with torch.random.fork_rng([gpu.index or 0 for gpu in gpus], device_type=device_type):
             yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)  # noqa: NPY002
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)  # noqa: NPY002
 
 
 @torch.no_grad()
@@ -114,12 +114,16 @@ def _assign(params: Sequence[Tensor], values: Sequence[Tensor]) -> None:
 
 
 def _gradients(closure: Closure, params: Sequence[Tensor], probe: Tensor | None = None) -> tuple[object, Gradients]:
-    """The closure's result and gradients. It must itself clear the gradient of `probe`."""
+    """The closure's result and gradients.
+
+    `probe` is a parameter whose gradient the user has left uncleared. It is given a gradient of NaN, which shows
+    whether the closure clears gradients itself.
+    """
     for param in params:
         param.grad = None
-    marker = None if probe is None else torch.full_like(probe, torch.nan)
+    marker = None
     if probe is not None:
-        probe.grad = marker
+        marker = probe.grad = torch.full_like(probe, torch.nan)
     with torch.enable_grad():
         loss = closure()
     if probe is not None and marker is not None and probe.grad is marker and _views.local(marker).isnan().all():
@@ -163,7 +167,7 @@ class Closures:
         with buffers.watching(self.module, self._owners(params)), _replayable_randomness(params), guard:
             _, at_anchor = _gradients(closure, params, probe)
         commit(undo[-1:])  # this puts the weights back
-        undo.pop()
+        undo.pop()  # and this frees their copies
         # Copies, since the next pass may write into the same memory, as DDP's bucket views do.
         at_anchor = [None if h is None else h.clone() for h in at_anchor]
         buffers.restore()

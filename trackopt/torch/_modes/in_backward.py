@@ -62,7 +62,7 @@ def _refusal(cause: str) -> RuntimeError:
 
 
 class _Stepped(torch.nn.Parameter):
-    """What a parameter is from its step to the block's end, so that code which comes too late for it is refused."""
+    """The class of a parameter from its step to the block's end. It refuses code that needs it unstepped."""
 
     @classmethod
     @uncompiled
@@ -71,7 +71,7 @@ class _Stepped(torch.nn.Parameter):
             result = function(*args, **(kwargs or {}))
         is_in_backward = torch_internals.is_in_backward()
         if function == Tensor.grad.__get__:  # type: ignore[union-attr]
-            if not is_in_backward and not _is_harmless_look():
+            if not is_in_backward and not _is_harmless_read():
                 raise RuntimeError(
                     "step_in_backward has already used and freed this gradient, so it is too late to clip or read it; "
                     "for that, call backward() and then step()"
@@ -84,7 +84,7 @@ class _Stepped(torch.nn.Parameter):
         return result
 
 
-def _is_harmless_look() -> bool:
+def _is_harmless_read() -> bool:
     """Whether it is `zero_grad` that asks for a gradient, or the compiler, which looks at every tensor's."""
     return any(
         frame.f_code.co_name == "zero_grad"
@@ -103,23 +103,24 @@ class InBackward:
     """What one optimizer keeps from block to block.
 
     Attributes:
+        scaler_references: The number of references to the `GradScaler` types, when no scaler was last found in use.
         stepped: The parameters that the block has stepped, until the step that ends it has been taken.
     """
 
     def __init__(self) -> None:
-        self.scalers_seen: int | None = None
+        self.scaler_references: int | None = None
         self.is_open = False
         self.stepped: set[Tensor] = set()
         self.caches: dict[Tensor, Cache] = {}
 
     def refuse_grad_scaler(self) -> None:
         # Each instance holds its type, so the slow search is needed only when that count has changed.
-        scalers = sum(map(sys.getrefcount, _scaler_types()))
-        if scalers != self.scalers_seen and _has_grad_scaler():
+        references = sum(map(sys.getrefcount, _scaler_types()))
+        if references != self.scaler_references and _has_grad_scaler():
             gc.collect()
             if _has_grad_scaler():
                 raise _refusal("a GradScaler is in use, which must see all gradients before any step")
-        self.scalers_seen = scalers
+        self.scaler_references = references
 
     def refuse_inside(self, method: str) -> None:
         if self.is_open:
@@ -220,6 +221,6 @@ class Block:
             ]
 
         job = group.job_for(states, slice(row, row + 1), "step", [[param.grad]])
-        engine.step([job._replace(lr=group.lr(), cache=self.kept.caches[param])], True, record)
+        engine.step([job._replace(lr=group.lr(), cache=self.kept.caches[param])], inplace=True, record=record)
         if type(param) is torch.nn.Parameter:
             param.__class__ = _Stepped

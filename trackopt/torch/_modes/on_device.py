@@ -7,6 +7,7 @@ a step is refused.
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,7 +33,7 @@ class CapturableStep(OptimizerStep):
     def take(self) -> None:
         stepping = {group: self._leaves(group) for group in self.groups.all if self._has_gradient(group.members)}
         self._require_one_gpu(stepping)
-        for hazard in self._frozen_by_a_graph(stepping):
+        for hazard in self._hazards_of_replay(stepping):
             TORCH.refuse_capture(hazard)
         reason = next(self._reasons_to_read_counts(stepping), None) if stepping else "nothing has a gradient"
         if reason is None:
@@ -46,10 +47,11 @@ class CapturableStep(OptimizerStep):
     def _require_one_gpu(self, groups: Collection[Group]) -> None:
         devices = {group.counts.on_device.device if type(group.counts) is DeviceCounts else None for group in groups}
         if None in devices or len(devices) > 1:
-            reason = capturable.why_no_device(TORCH, [_views.local(param) for own in groups for param in own.params])
+            params = [_views.local(param) for group in groups for param in group.params]
+            reason = capturable.why_no_device(TORCH, params)
             raise capturable.refusal(next(iter(groups)).template.name, reason or "its state is on another device")
 
-    def _frozen_by_a_graph(self, stepping: Stepping) -> Iterator[str]:
+    def _hazards_of_replay(self, stepping: Stepping) -> Iterator[str]:
         """What is right in this step, and would be wrong in a replay."""
         for group in self.groups.all:
             idle = stepping[group][1] if group in stepping else range(len(group.params))
@@ -62,21 +64,25 @@ class CapturableStep(OptimizerStep):
                 yield "a scheduler cycles the momentum, which no replay would see; give it cycle_momentum=False"
 
     def _reasons_to_read_counts(self, stepping: Stepping) -> Iterator[str]:
-        """A step on the device keeps true all that this reads from the counts that were last seen."""
+        """Why this step cannot run on the device alone.
+
+        It is safe to judge by the counts that were last seen: no step on the device changes what is asked of them here.
+        """
         if self.groups.averages.statistics(self.groups.all):
             yield "it averages running statistics, such as BatchNorm's, on the host's schedule"
-        common: dict[Hashable, set[float]] = {}
+        common: dict[Hashable, set[float]] = {}  # for each number that all parameters should share, its values
         for group in self.groups.all:
             if group not in stepping:
                 if group.params:
                     yield f"no parameter of group {group.number} has a gradient"
                 continue
-            (_, idle), recipe, seen = stepping[group], group.recipe, _counts_of(group).last_seen
+            _, idle = stepping[group]
+            recipe, seen = group.recipe, _counts_of(group).last_seen
             if idle and (recipe.rest or recipe.lockstep):
                 yield f"{group.label(min(idle))} has been frozen, and {recipe.name} goes on counting for it"
             if any(group.shards) and schedule_of(recipe).beyond_elements:
                 yield f"{recipe.name} needs the other processes' shards"
-            is_first = recipe.begin and any(row not in idle for row in (seen[0] == 0).nonzero()[0].tolist())
+            is_first = recipe.begin and any(row not in idle for row in np.flatnonzero(seen[0] == 0).tolist())
             if is_first or group.has_differences:
                 yield f"the first step of {recipe.name} sets up its state; take one before the capture"
             if recipe.lockstep:
@@ -98,7 +104,7 @@ class CapturableStep(OptimizerStep):
             carried = [row[0] if name in group.recipe.shared else row for name, row in zip(names, rows, strict=True)]
             lr = group.options["lr"] if is_on_a_gpu(group.options["lr"]) else group.lr()
             jobs.append(Job(group.route, leaves, count, lr, carried, group.cache, idle, device))
-        engine.step(jobs, True, self._record_on_device)
+        engine.step(jobs, inplace=True, record=self._record_on_device)
 
     def _record_on_device(self, runs: Sequence[Run]) -> list[Write]:
         writes = self.groups.averages.after_step(self.groups.all, self.states, {})
@@ -122,7 +128,10 @@ def _counts_of(group: Group) -> DeviceCounts:
 
 
 def keep_live_tensors(current: Sequence[Options], loaded: Sequence[Options]) -> list[Write]:
-    """Put the groups' tensors on the GPU into the loaded groups. It gives the writes that fill them with the values."""
+    """Keep the hyperparameters that are tensors on the GPU, since a graph reads them at their addresses.
+
+    They are put into the `loaded` groups. The writes that are returned fill them with the loaded values.
+    """
     writes: list[Write] = []
     filled: dict[int, float] = {}
 

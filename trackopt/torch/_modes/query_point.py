@@ -16,10 +16,10 @@ from trackopt.torch._state import entry_state
 from trackopt.torch._state.entry_state import QUERY
 
 
-def to_eval(groups: Sequence[Group], states: States, also: list[Write]) -> None:
+def to_eval(groups: Sequence[Group], states: States, more_writes: list[Write]) -> None:
     """Each parameter is written as soon as its point is known, to save memory, and put back after a failure."""
     undo: list[Write] = []
-    writes = also.copy()
+    writes = more_writes.copy()
     unmoved = left_as_they_are(groups)
     try:
         for group in [group for group in groups if group.options.get("training")]:
@@ -29,7 +29,7 @@ def to_eval(groups: Sequence[Group], states: States, also: list[Write]) -> None:
                 undo.append(partial(TORCH.write, param, query))
                 writes.append(partial(states[param].update, {QUERY: query}))
             for rows in group.batches(row for row, param in enumerate(group.params) if param not in unmoved):
-                engine.step([group.job_for(states, rows, "eval")], True, stage="point")
+                engine.step([group.job_for(states, rows, "eval")], inplace=True, stage="point")
                 TORCH.mark_written(group.params[rows])  # the engine may have seen only views
             writes.append(partial(group.options.update, training=False))
         commit([*writes, undo.clear])
@@ -39,7 +39,10 @@ def to_eval(groups: Sequence[Group], states: States, also: list[Write]) -> None:
 
 
 def left_as_they_are(groups: Sequence[Group]) -> set[Tensor]:
-    """The frozen weights beside which the others have trained on. `Averaged` follows those by itself."""
+    """The weights that were frozen while others went on training. `eval` does not move them.
+
+    Those under `Averaged` are not among them, since it keeps their averages up to date.
+    """
     most_steps = max([count for group in groups for count in group.counts.steps], default=0)
     return {
         param
@@ -49,8 +52,8 @@ def left_as_they_are(groups: Sequence[Group]) -> set[Tensor]:
     }
 
 
-def to_train(groups: Sequence[Group], states: States, also: list[Write]) -> None:
-    writes = also.copy()
+def to_train(groups: Sequence[Group], states: States, more_writes: list[Write]) -> None:
+    writes = more_writes.copy()
     for group in [group for group in groups if not group.options.get("training", True)]:
         for rows in group.batches(row for row, param in enumerate(group.params) if QUERY in states[param]):
             writes += [partial(TORCH.write, *pair) for pair in _restored(group, states, rows)]
@@ -66,13 +69,21 @@ def _restored(group: Group, states: States, rows: slice) -> Iterator[tuple[Tenso
     for param, query in zip(params, queries, strict=True):
         entry_state.settle_difference(states[param], query)
     job = group.job_for(states, rows, "train")
-    (run,) = engine.step([job._replace(leaves=job.leaves.with_columns({PARAMS: queries}))], False, stage="point").runs
+    job_at_queries = job._replace(leaves=job.leaves.with_columns({PARAMS: queries}))
+    (run,) = engine.step([job_at_queries], inplace=False, stage="point").runs
     averages = [job.leaves.columns[name] for name, slot in group.recipe.slots.items() if slot.is_average]
-    nows = map(_views.local, params)
-    for now, query, expected, *own_averages in zip(nows, queries, run.columns[PARAMS], *averages, strict=True):
-        if now.is_meta or torch.equal(now, expected) or torch.equal(now, query):
-            yield now, query
+    weights = map(_views.local, params)
+    # `expected` is what `eval` put into the weight.
+    for weight, query, expected, *row_averages in zip(weights, queries, run.columns[PARAMS], *averages, strict=True):
+        if weight.is_meta or torch.equal(weight, expected) or torch.equal(weight, query):
+            yield weight, query
             continue
         # Weights that were edited or loaded in eval mode take their query point and averages along.
-        for target, old in [(now, query), *zip(own_averages, own_averages, strict=True)]:
-            yield target, torch.where(now == expected, old, now + (old - expected))
+        yield weight, _moved_along(query, weight, expected)
+        for average in row_averages:
+            yield average, _moved_along(average, weight, expected)
+
+
+def _moved_along(values: Tensor, weight: Tensor, expected: Tensor) -> Tensor:
+    """The values, shifted by as much as the weight was edited. They stay exact where it was not."""
+    return torch.where(weight == expected, values, weight + (values - expected))

@@ -11,6 +11,8 @@ from torch import Tensor
 from trackopt._engine import engine
 from trackopt._engine.commit import Write, commit
 from trackopt._engine.run import Run
+from trackopt._state.codecs import PARAMS
+from trackopt._state.tree import label
 from trackopt.backends.arrays.torch import TORCH
 from trackopt.torch import _shards, _views
 from trackopt.torch._groups.group import Group, States
@@ -27,47 +29,49 @@ def step(closures: Closures, groups: Groups, states: States, closure: Closure | 
             name = group.template.name
             raise RuntimeError(f"{name} starts from a full gradient: call refresh(closure) before step(closure)")
     anchors = {
-        p: states[p][group.slot_keys[group.recipe.anchor or ""]]
+        param: states[param][group.slot_keys[group.recipe.anchor or ""]]
         for group in groups.all
-        for p in group.params
-        if p.requires_grad
+        for param in group.params
+        if param.requires_grad
     }
     undo: list[Write] = []
 
     def conclude(runs: Sequence[Run]) -> list[Write]:
-        """A parameter that stood still has its previous point where it is."""
+        """For a parameter that had no gradient, the previous point is now its current one."""
         is_taken = not all(run.skipped for run in runs)
         still = [
             param
             for group in groups.all
             if is_taken and group.recipe.second_gradient == "previous" and not group.recipe.lockstep
             for param in group.params
-            if param in anchors and g[param] is None and h[param] is None
+            if param in anchors and gradients[param] is None and anchor_gradients[param] is None
         ]
         return [*[partial(TORCH.write, anchors[param], param) for param in still], undo.clear]
 
     try:
-        loss, *both = closures.paired(closure, params, anchors, guard, undo)
-        g, h = (dict(zip(params, column, strict=True)) for column in both)
-        OptimizerStep(groups, states, (g.get, h.get), conclude).take()
+        passes = closures.paired(closure, params, anchors, guard, undo)
+        gradients = dict(zip(params, passes.at_params, strict=True))
+        anchor_gradients = dict(zip(params, passes.at_anchor, strict=True))
+        OptimizerStep(groups, states, getters=(gradients.get, anchor_gradients.get), more_writes=conclude).take()
     except BaseException:
         commit(undo)
         raise
-    return loss
+    return passes.loss
 
 
 def refresh(closures: Closures, groups: Groups, states: States, closure: Closure | None) -> Any:
     closure, params, guard = _prepared(closures, groups.all, states, closure, "refresh")
     undo: list[Write] = []
     try:
-        loss, writes = closures.single(closure, params, guard, undo), []
+        loss = closures.single(closure, params, guard, undo)
+        writes: list[Write] = []
         prepared = []  # it keeps alive the arrays whose addresses the writes have
         for group in groups.all:
             if group.recipe.restart:
                 for rows in group.batches(range(len(group.params))):
                     gradients = [torch.zeros_like(x) if x.grad is None else x.grad for x in group.params[rows]]
                     job = group.job_for(states, rows, "refresh", [gradients])
-                    prepared.append(engine.prepare([job], True, "restart"))
+                    prepared.append(engine.prepare([job], inplace=True, stage="restart"))
                     writes += prepared[-1].writes
                 writes.append(partial(group.options.update, refreshed=True))
         commit([*writes, undo.clear])
@@ -91,7 +95,7 @@ def _prepared(
         for param, path in group.members.items():
             if torch.nn.parameter.is_lazy(param):
                 raise RuntimeError(
-                    f"params[{path[1:]!r}] is lazy, and {name} needs its value: run the model once first"
+                    f"{label(PARAMS, path)} is lazy, and {name} needs its value: run the model once first"
                 )
         group.begin(states)
     _shards.reshard(closures.module, groups)
