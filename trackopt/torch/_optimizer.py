@@ -50,13 +50,14 @@ def _refuse_switches(options: Options, is_capturable: bool) -> None:
 
 def _name_parameters(group: object, model: torch.nn.Module) -> None:
     """Give a new group the model's names, since torch refuses a mix of groups with and without names."""
-    if isinstance(group, dict) and not isinstance(group.get("params", set()), set):
-        params = [group["params"]] if isinstance(group["params"], torch.Tensor) else list(group["params"])
-        names: dict[torch.Tensor, str] = {param: name for name, param in model.named_parameters()}
-        group["params"] = [
-            (names.get(param, f"unnamed.{place}"), param) if isinstance(param, torch.Tensor) else param
-            for place, param in enumerate(params)
-        ]
+    if not isinstance(group, dict) or "params" not in group or isinstance(group["params"], set):
+        return  # torch refuses these, with its own message
+    params = [group["params"]] if isinstance(group["params"], torch.Tensor) else list(group["params"])
+    names: dict[torch.Tensor, str] = {param: name for name, param in model.named_parameters()}
+    group["params"] = [
+        (names.get(param, f"unnamed.{place}"), param) if isinstance(param, torch.Tensor) else param
+        for place, param in enumerate(params)
+    ]
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -109,14 +110,16 @@ class Optimizer(torch.optim.Optimizer):
         """The options in `derived_per_group` stay None in `defaults`, so that each group computes its own value."""
         model = None
         if isinstance(params, torch.nn.Module) and not isinstance(params, torch.nn.ParameterList):
-            model, module, params = params, params if module is None else module, params.named_parameters()
+            model, params = params, params.named_parameters()
+            if module is None:
+                module = model
         rule = _matrix_rules.fitted(rule, model, rest)
         self._start(rule, module, group_rules=[], is_capturable=bool(switches["capturable"]))
         defaults: Options = {}
         for template in reversed(self._groups.templates[0].values()):  # the first label's values win
             defaults |= {key: None if key in derived_per_group else value for key, value in template.defaults.items()}
         _refuse_switches(switches, self._groups.is_capturable)
-        self._is_built = False
+        self._is_built = False  # torch adds the groups one by one, and they are admitted together
         super().__init__(params, defaults | switches)
         self._is_built = True
         self._groups.admit(self, first=0)
@@ -140,7 +143,7 @@ class Optimizer(torch.optim.Optimizer):
         return "\n".join([settings[0], *_matrix_rules.who_got_what(groups), "", *settings[1:]])
 
     def __getstate__(self) -> dict[str, Any]:
-        self._restart_if_possible()
+        self._restart_averages_if_possible()
         ours = {"rule": self.rule, "module": self.module, "group_rules": self._groups.rules[1:]}
         return {**super().__getstate__(), **ours}
 
@@ -239,8 +242,8 @@ class Optimizer(torch.optim.Optimizer):
                 loss = closure()
             self._before_stepping()
         self._groups.followed(self.param_groups)
-        kind = on_device.CapturableStep if self._groups.is_capturable else OptimizerStep
-        kind(self._groups, self.state, stepped=self._in_backward.stepped).take()
+        step_type = on_device.CapturableStep if self._groups.is_capturable else OptimizerStep
+        step_type(self._groups, self.state, stepped=self._in_backward.stepped).take()
         return loss
 
     _step_observed = torch.optim.Optimizer.profile_hook_step(_step)
@@ -249,7 +252,8 @@ class Optimizer(torch.optim.Optimizer):
     def backend(self) -> str:
         """The path that steps take: "llvm", "cuda", "foreach", or "reference: " and the reason."""
         groups = [group for group in self._groups.followed(self.param_groups) if group.members]
-        return path_taken([g.recipe for g in groups], [_views.local(p) for group in groups for p in group.members])
+        params = [_views.local(param) for group in groups for param in group.members]
+        return path_taken([group.recipe for group in groups], params)
 
     @uncompiled
     def refresh(self, closure: Callable[[], Loss]) -> Loss:
@@ -319,15 +323,14 @@ class Optimizer(torch.optim.Optimizer):
         Its tensors are the live ones, as in torch. If the state has codes or an average, or is capturable, it is
         a snapshot instead.
         """
-        self._restart_if_possible()
+        self._restart_averages_if_possible()
         self._align_if_possible()
         live_state, template_of = self.state, self._groups.template_of
         recipes = {param: template_of(options).recipe for options in self.param_groups for param in options["params"]}
         try:  # torch's method reads `self.state`, so the entries to save stand there for its duration
             of_other_tools = {key: entry for key, entry in live_state.items() if not torch.is_tensor(key)}
-            entries = saving.entries_to_save(
-                live_state, recipes, None if self._groups.is_capturable else self._groups.loans
-            )
+            loans = None if self._groups.is_capturable else self._groups.loans
+            entries = saving.entries_to_save(live_state, recipes, loans)
             self.state = defaultdict(dict, entries | of_other_tools)
             return saving.with_bookkeeping(
                 super().state_dict(), template_of, may_be_loaded_into=callers.is_called_by_distributed_checkpoint
@@ -335,7 +338,7 @@ class Optimizer(torch.optim.Optimizer):
         finally:
             self.state = live_state
 
-    def _restart_if_possible(self) -> None:
+    def _restart_averages_if_possible(self) -> None:
         """Restart the averages of loaded weights now, since a checkpoint or a copy would not know of the load."""
         if self._groups.averages.loaded_params or self._groups.averages.loaded_buffers:
             with suppress(TypeError, ValueError, KeyError):
@@ -370,8 +373,8 @@ class Optimizer(torch.optim.Optimizer):
         commit([swap, self._groups.loans.forget, self._groups.averages.note_optimizer_load, *copies])
         self._align_if_possible()
         callers.inspect_call_stack(self, self._groups.followed(self.param_groups))
-        for after in self._optimizer_load_state_dict_post_hooks.values():
-            after(self)
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
 
     def to_functional(self, group: int = 0) -> exchange.Functional:
         """A copy of one group as `(rule, state, params)`, which `trackopt.convert` takes to any library."""

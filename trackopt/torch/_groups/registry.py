@@ -1,6 +1,6 @@
 """An optimizer's parameter groups together: which rule each has, and how a new one is admitted."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import partial
 from math import prod
 from types import NoneType, SimpleNamespace
@@ -77,10 +77,9 @@ class Groups:
         }
         if self.rules and rule.second_gradient != self.rules[0].second_gradient:
             raise ValueError("no group or checkpoint can change how many gradients the optimizer takes")
-        for template in templates.values() if self.is_capturable else ():
-            reason = "it calls its closure twice" if rule.second_gradient else why_not_capturable(template.recipe)
-            if reason and not template.is_frozen:
-                raise refusal(template.name, reason)
+        if self.is_capturable:
+            _require_capturable(rule, templates.values())
+        # Slices and not `append`, so that the lists come back into line after an interrupt between the two.
         self.templates[choice:], self.rules[choice:] = [templates], [rule]
         return choice
 
@@ -118,14 +117,15 @@ class Groups:
         if self._may_hold_stale_state:  # parameters were replaced, as accelerate does for FSDP2
             listed = {param for other in self.all for param in other.listed}
             for param in [key for key in states if torch.is_tensor(key) and key not in listed]:
-                if states[param].get("step", 1) == 0:
+                if states[param].get("step") == 0:
                     del states[param]
             self._may_hold_stale_state = False
         self.last_step = None
-        unfrozen = set() if is_new else set(group.others)
-        new = unfrozen.intersection(group.align(states, partial(self._take_initial_slots, group), wanted))
-        if new and group.recipe.averages:
-            self._join_averages(group, states, [group.row_of[param] for param in new])
+        had_no_state = set() if is_new else set(group.others)
+        with_new_state = group.align(states, partial(self._take_initial_slots, group), wanted)
+        unfrozen = had_no_state.intersection(with_new_state)
+        if unfrozen and group.recipe.averages:
+            self._join_averages(group, states, [group.row_of[param] for param in unfrozen])
 
     def _take_initial_slots(self, group: Group, param: Tensor) -> InitialSlots:
         """The slots that array hyperparameters fill. They are computed for all of the rule's parameters at once."""
@@ -190,7 +190,7 @@ class Groups:
         return [options]
 
     def _refuse_repeated(self, params: list[Tensor], param_groups: list[Options]) -> None:
-        """The ids spare most new groups a search. They do not decide, since a group may have been removed."""
+        """The ids spare most new groups a search. A known id proves nothing, since its group may have been removed."""
         if not self._added_param_ids.isdisjoint(map(id, params)):
             listed = {param for options in param_groups for param in options["params"]}
             if not listed.isdisjoint(params):
@@ -205,8 +205,7 @@ class Groups:
         new = [self._group(options, first + i) for i, options in enumerate(param_groups[first:])]
         for template in dict.fromkeys(group.template for group in new):
             peers = (group for group in self.all[:first] if group.template is template)
-            entries = (states.get(param) for group in peers for param in group.options["params"])
-            if template.recipe.lockstep and next((entry.get("step") for entry in entries if entry), 0):
+            if template.recipe.lockstep and _have_stepped(peers, states):
                 raise RuntimeError(
                     f"{template.name} couples all parameters, so it takes no new group after its first step"
                 )
@@ -225,6 +224,19 @@ class Groups:
         for group in new:
             self.align(group, states, is_new=True)
         self._unused_initial_slots.clear()
+
+
+def _have_stepped(groups: Iterable[Group], states: States) -> bool:
+    """For the groups of a rule in lockstep, where the first entry speaks for all."""
+    entries = (states.get(param) for group in groups for param in group.options["params"])
+    return bool(next((entry.get("step") for entry in entries if entry), 0))
+
+
+def _require_capturable(rule: Rule, templates: Iterable[Template]) -> None:
+    for template in templates:
+        reason = "it calls its closure twice" if rule.second_gradient else why_not_capturable(template.recipe)
+        if reason and not template.is_frozen:
+            raise refusal(template.name, reason)
 
 
 def _split_by_label(options: Options, rule: Rule, templates: dict[str, Template], common: Options) -> list[Options]:

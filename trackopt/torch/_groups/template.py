@@ -35,6 +35,7 @@ class Template:
         self.rule, self.pools = rule or Frozen(), pools or (None,)
         self.name, self.defaults = self.rule._name(), options_of(self.rule)
         self.keys, self._build = state_keys(self.rule), builder(self.rule)
+        # Any group may have these options. For a rule that lacks them, `Amended` supplies them.
         self._amendable = [key for key in ("weight_decay", "maximize") if key not in self.defaults]
         self.recipe = recipe = recipe_of(copy_of(self.rule))
         if recipe.second_gradient == "table":
@@ -56,7 +57,8 @@ class Template:
         amendments = {key: options[key] for key in self._amendable if is_array(options.get(key)) or options.get(key)}
         if options.get("compact") not in (True, False, None):
             raise TypeError(f"compact must be True or False, not {options['compact']!r}")
-        rule = _amended(rule, amendments) if amendments else rule
+        if amendments:
+            rule = _amended(rule, amendments)
         return Compact(rule) if options.get("compact") else rule
 
     def route(self, settings: tuple[object, ...], options: Mapping[str, object]) -> Route:
@@ -65,7 +67,7 @@ class Template:
             if known == settings:
                 return route
         rule = self.build(options)
-        route = Route(recipe_of(rule if self.reads_own_lr else _with_lr(rule, _NO_LR)), self.pools)
+        route = Route(recipe_of(rule if self.reads_own_lr else _without_lr(rule)), self.pools)
         if route.recipe.second_gradient != self.recipe.second_gradient:
             raise ValueError("no group or checkpoint can change how many gradients the optimizer takes")
         self._recent.appendleft((settings, route))
@@ -75,18 +77,18 @@ class Template:
         """Whether the rule may read `self.lr` and not only `k.lr`, so that a new value needs a new recipe."""
         if schedule_of(self.recipe).has_whole_pass:  # no trace shows what that reads
             return True
-        return analysis.reads_mutable_fields(recipe_of(_with_lr(self.build(self.defaults), _NO_LR)))
+        return analysis.reads_mutable_fields(recipe_of(_without_lr(self.build(self.defaults))))
 
 
 def _amended(rule: Any, amendments: Mapping[str, Any]) -> Rule:
-    """They go around the innermost rule, so that a guard clips the gradient alone."""
+    """The amendments go around the innermost rule, so that a guard clips the gradient alone."""
     if (inner := rule._wrapped()) is not None:
         return replace(rule, rule=_amended(inner, amendments), **given_arrays(rule))
     return Amended(rule, **amendments)
 
 
-def _with_lr(rule: Rule, lr: object) -> Rule:
-    """Give a rule that we have just built a learning rate that cannot pass for a stale one."""
+def _without_lr(rule: Rule) -> Rule:
+    """Take the `lr` from a rule that we have just built, in place, so that it cannot read a stale one."""
     *_, innermost = layers(rule)
-    object.__setattr__(innermost, "lr", lr)
+    object.__setattr__(innermost, "lr", _NO_LR)
     return rule

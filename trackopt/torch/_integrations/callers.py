@@ -1,4 +1,4 @@
-"""What only an optimizer's callers can tell it. It looks at them when it is made or loaded, and before its first step.
+"""Finds out from the call stack which tools drive an optimizer: when it is made or loaded, and before its first step.
 
 A sharding engine hands each optimizer a part of the model, with no sign that there is more. A trainer saves the model
 without asking the optimizer whether it holds the right point.
@@ -67,9 +67,9 @@ def _refuse_broken_rules(engines: list[_ShardingEngine], groups: list[Group]) ->
         is_under_fsdp1 = any(map(is_flattened_by_fsdp1, group.members))
         group_engines = [*engines, _FSDP1] if is_under_fsdp1 else engines
         for engine in group_engines:
-            for need in _needs(group, engine.cuts_tensors):
+            for trait in _traits_broken_by_sharding(group, engine.cuts_tensors):
                 raise ValueError(
-                    f"{group.template.name} has {need}, but {engine.name} shows it only a share of the parameters; "
+                    f"{group.template.name} has {trait}, but {engine.name} shows it only a share of the parameters; "
                     "use DDP or FSDP2"
                 )
     if _ZERO in engines and any(ROUTE_KEY in group.options for group in groups):
@@ -93,12 +93,16 @@ def is_called_by_distributed_checkpoint() -> bool:
     return any(module.startswith("torch.distributed.checkpoint") for module in modules)
 
 
-def _needs(group: Group, cuts_tensors: bool) -> Iterator[str]:
+def _traits_broken_by_sharding(group: Group, cuts_tensors: bool) -> Iterator[str]:
     recipe = group.recipe
     for operation in schedule_of(recipe).beyond_elements:
-        if operation.over == "all" or cuts_tensors:
-            scope = "global" if operation.over == "all" else "per-tensor"
-            yield f"{scope} sums" if isinstance(operation, Reduce) else "a pass over whole tensors"
+        is_global = operation.over == "all"
+        if not (is_global or cuts_tensors):
+            continue
+        if isinstance(operation, Reduce):
+            yield "global sums" if is_global else "per-tensor sums"
+        else:
+            yield "a pass over whole tensors"
     if recipe.second_gradient:
         yield "an anchor"
     if recipe.point:
