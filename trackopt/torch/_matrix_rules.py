@@ -1,4 +1,4 @@
-"""Fits Muon and SOAP to a model: tells them its axes, and gives what is no hidden matrix to another rule."""
+"""Fits Muon and SOAP to a model: tells them its axes, and gives all but Muon's hidden matrices to another rule."""
 
 import re
 import warnings
@@ -21,8 +21,8 @@ from trackopt.torch._state.entry_state import axes_for
 HIDDEN, REST = "hidden", "rest"
 
 
-class _Found(Axes):
-    """They yield to a `data_format`, such as that of an earlier release's checkpoint."""
+class _FoundAxes(Axes):
+    """Axes that were read from the model. A `data_format`, such as an earlier checkpoint's, overrides them."""
 
     is_a_default = True
 
@@ -35,7 +35,9 @@ class _Weights:
 
     def __getitem__(self, name: str) -> _structure.Weight:
         if name not in self.known:
-            self.known = {name: _structure.Weight(None, False)} | _structure.weights_of(self.model) | self.known
+            # What is known stays as it is, and a name that the model lacks is not looked for again.
+            unknown = {name: _structure.Weight(axes=None, is_hidden=False)}
+            self.known = unknown | _structure.weights_of(self.model) | self.known
         return self.known[name]
 
     def label(self, name: str, x: Tensor) -> str:
@@ -44,23 +46,30 @@ class _Weights:
 
 @dataclass(frozen=True)
 class _AxesFromModel:
-    """The user's own come first. A rule that takes every parameter flattens one that is not known to be a matrix."""
+    """A rule's `axes` function. The axes that the user has `given` come before the model's.
+
+    Attributes:
+        takes_all: Whether the rule steps every parameter, and so flattens one that is not known to be a matrix.
+    """
 
     weights: _Weights
     given: GivenAxes
     takes_all: bool
 
     def __call__(self, name: str, x: Tensor) -> Axes | None:
-        if (own := self.given(name, x) if callable(self.given) else self.given) is not None:
-            return own
-        found = self.weights[name].axes or (axes_in_format(x.ndim, "channels_first") if self.takes_all else None)
-        return found and _Found(found.inputs, found.outputs)
+        given = self.given(name, x) if callable(self.given) else self.given
+        if given is not None:
+            return given
+        found = self.weights[name].axes
+        if found is None and self.takes_all:
+            found = axes_in_format(x.ndim, "channels_first")
+        return None if found is None else _FoundAxes(found.inputs, found.outputs)
 
 
 def fitted(rule: Rule, model: nn.Module | None, rest: Rule | None) -> Rule:
     """The rule for a model that was given in place of its parameters."""
     require_rule("rule", rule)
-    *_, innermost = _chain(rule)
+    *wrappers, innermost = _chain(rule)
     if rest is not None:
         require_rule("rest", rest)
         if model is None or not isinstance(innermost, Muon):
@@ -80,7 +89,7 @@ def fitted(rule: Rule, model: nn.Module | None, rest: Rule | None) -> Rule:
         warnings.warn("every hidden matrix that Muon finds is frozen, so only the rest's rule steps", stacklevel=4)
     hidden = _changed(_with_axes(innermost, weights), adjust_lr_fn=innermost.adjust_lr_fn or "match_rms_adamw")
     routed = Routed({HIDDEN: hidden, REST: rest or _default_rest(innermost)}, weights.label)
-    for wrapper in reversed(list(_chain(rule))[:-1]):
+    for wrapper in reversed(wrappers):
         routed = _changed(wrapper, rule=routed)
     return routed
 
@@ -99,20 +108,21 @@ def _with_axes(rule: Rule, weights: _Weights) -> Rule:
     if isinstance(rule, WithAxes):
         return _changed(rule, axes=_AxesFromModel(weights, rule.axes, takes_all=isinstance(rule, SOAP)))
     if isinstance(rule, Routed):
-        return _changed(rule, rules={label: own and _with_axes(own, weights) for label, own in rule.rules.items()})
+        rules = {label: None if branch is None else _with_axes(branch, weights) for label, branch in rule.rules.items()}
+        return _changed(rule, rules=rules)
     inner = rule._wrapped()
     return rule if inner is None else _changed(rule, rule=_with_axes(inner, weights))
 
 
 def _default_rest(muon: Muon) -> Rule:
-    """Without a momentum in Muon, as under `ScheduleFree`, it has none either."""
+    """AdamW with Muon's settings. If Muon has no momentum, as under `ScheduleFree`, it has none either."""
     shared: Any = {
         name: given_arrays(muon).get(name, getattr(muon, name)) for name in ("lr", "weight_decay", "maximize")
     }
     return AdamW(**shared) if muon.has_momentum else AdamW(betas=(0.0, 0.999), **shared)
 
 
-def who_got_what(groups: Sequence[Group]) -> list[str]:
+def describe_groups(groups: Sequence[Group]) -> list[str]:
     """Each group's rule and parameters. Names that differ only in their numbers share a line."""
     lines = []
     for group in groups:

@@ -45,7 +45,7 @@ def wholly_of(modules: Iterable[nn.Module], params: Collection[Tensor]) -> list[
 def subclasses_of(base: type) -> list[type]:
     """The class itself, and all that derive from it."""
     kinds = [base]
-    for kind in kinds:
+    for kind in kinds:  # the list grows while it is walked
         kinds += type.__subclasses__(kind)
     return kinds
 
@@ -72,7 +72,8 @@ class LoadWatch:
         hook = _Hook(weakref.ref(self))
         handles = [torch_internals.register_load_pre_hook(module, hook) for module in modules]
         if after_load is not None:
-            handles += [nn.Module.register_load_state_dict_post_hook(own, _AfterHook(hook.watch)) for own in modules]
+            after_hook = _AfterHook(hook.watch)
+            handles += [nn.Module.register_load_state_dict_post_hook(module, after_hook) for module in modules]
         weakref.finalize(self, _remove_hooks, handles)
 
 

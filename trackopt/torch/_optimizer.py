@@ -140,7 +140,7 @@ class Optimizer(torch.optim.Optimizer):
         if not any(ROUTE_KEY in group.options or group.recipe.axes_of for group in groups):
             return super().__repr__()
         settings = [line for line in super().__repr__().splitlines() if not line.startswith("    param_names: ")]
-        return "\n".join([settings[0], *_matrix_rules.who_got_what(groups), "", *settings[1:]])
+        return "\n".join([settings[0], *_matrix_rules.describe_groups(groups), "", *settings[1:]])
 
     def __getstate__(self) -> dict[str, Any]:
         self._restart_averages_if_possible()

@@ -18,6 +18,7 @@ from trackopt.backends.arrays.torch import TORCH
 from trackopt.torch._views import is_distributed, real_shape
 
 _ALIGNMENT = 16  # of each array in a message
+_Form = tuple[tuple[int, ...], str]  # an array's shape and dtype
 
 
 class Shard(NamedTuple):
@@ -52,21 +53,31 @@ class Shard(NamedTuple):
         from torch.distributed.tensor import DTensor
 
         strides = torch.empty(self.shape, device="meta").stride()
-        dealt = DTensor.from_local(
+        distributed = DTensor.from_local(
             part.contiguous(), self.mesh, self.placements, shape=torch.Size(self.shape), stride=strides
         )
-        return dealt.full_tensor().to(part.device)  # under CPU offload the mesh is on GPUs, and the shards are not
+        return distributed.full_tensor().to(
+            part.device
+        )  # under CPU offload the mesh is on GPUs, and the shards are not
 
     def part(self, whole: Tensor) -> Tensor:
         from torch.distributed.tensor import distribute_tensor
 
-        dealt = distribute_tensor(whole.contiguous(), self.mesh, self.placements, src_data_rank=None)
-        return dealt.to_local().to(whole.device)
+        distributed = distribute_tensor(whole.contiguous(), self.mesh, self.placements, src_data_rank=None)
+        return distributed.to_local().to(whole.device)
+
+
+class _Message(NamedTuple):
+    """A buffer of bytes. For each process, it has its number of bytes and a view for each of its arrays."""
+
+    buffer: Tensor
+    sizes: list[int]
+    views: list[list[Tensor]]
 
 
 @dataclass(frozen=True)
 class _Processes:
-    """Those along one axis of a mesh."""
+    """The processes along one axis of a mesh."""
 
     mesh: DeviceMesh
     axis: int
@@ -80,36 +91,37 @@ class _Processes:
         return self.mesh.get_local_rank(self.axis)
 
     def exchange(
-        self,
-        outgoing: Sequence[Sequence[Tensor]],
-        incoming: Sequence[Sequence[tuple[tuple[int, ...], str]]],
-        like: Tensor,
+        self, outgoing: Sequence[Sequence[Tensor]], incoming: Sequence[Sequence[_Form]], like: Tensor
     ) -> list[list[Tensor]]:
         """One message to each process. It is made of bytes, since the arrays may differ in their dtypes."""
         sent = [[(tuple(array.shape), TORCH.dtype_name(array)) for array in arrays] for arrays in outgoing]
-        (source, source_sizes, parts), (target, target_sizes, arrays) = map(self._message, (sent, incoming))
-        for part, array in zip(chain(*parts), chain(*outgoing), strict=True):
-            part.copy_(array)
+        source, target = self._message(sent), self._message(incoming)
+        for view, array in zip(chain(*source.views), chain(*outgoing), strict=True):
+            view.copy_(array)
         group = self.mesh.get_group(self.axis)
-        torch.distributed.all_to_all_single(target, source, target_sizes, source_sizes, group=group)
-        return [[array.to(like.device) for array in own] for own in arrays]
+        torch.distributed.all_to_all_single(target.buffer, source.buffer, target.sizes, source.sizes, group=group)
+        return [[view.to(like.device) for view in views] for views in target.views]
 
-    def _message(
-        self, forms: Sequence[Sequence[tuple[tuple[int, ...], str]]]
-    ) -> tuple[Tensor, list[int], list[list[Tensor]]]:
-        """A buffer, its bytes for each process, and a view of it for each array."""
-        sizes = [[prod(shape) * BYTES[dtype] for shape, dtype in own] for own in forms]
-        padded = [[size + -size % _ALIGNMENT for size in own] for own in sizes]
+    def _message(self, forms_by_process: Sequence[Sequence[_Form]]) -> _Message:
+        padded = [[_padded(_n_bytes(form)) for form in forms] for forms in forms_by_process]
         buffer = torch.empty(sum(chain(*padded)), dtype=torch.uint8, device=self.mesh.device_type)
         pieces = iter(buffer.split(list(chain(*padded))) if any(padded) else ())
-        views = [
-            [
-                next(pieces)[:size].view(TORCH.dtype(dtype)).view(shape)
-                for size, (shape, dtype) in zip(*own, strict=True)
-            ]
-            for own in zip(sizes, forms, strict=True)
-        ]
-        return buffer, list(map(sum, padded)), views
+        views = [[_viewed_as(next(pieces), form) for form in forms] for forms in forms_by_process]
+        return _Message(buffer, list(map(sum, padded)), views)
+
+
+def _n_bytes(form: _Form) -> int:
+    shape, dtype = form
+    return prod(shape) * BYTES[dtype]
+
+
+def _padded(n_bytes: int) -> int:
+    return n_bytes + -n_bytes % _ALIGNMENT
+
+
+def _viewed_as(piece: Tensor, form: _Form) -> Tensor:
+    shape, dtype = form
+    return piece[: _n_bytes(form)].view(TORCH.dtype(dtype)).view(shape)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ the modules, by tied weights, and by what a Hugging Face model says of itself.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import starmap
 from typing import Any, NamedTuple
@@ -20,8 +20,8 @@ from trackopt.torch._model import parameters_in
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _BLOCKS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
-_MOST_COLOURS = 4  # a convolution with no more channels on one side reads or gives the data itself
-_MOST_FUSED = 12  # outputs as wide as the input that one hidden layer gives
+_MOST_COLOURS = 4  # a layer with this few channels on one side reads or gives the data itself
+_MOST_FUSED = 12  # a hidden layer may fuse this many outputs that are each as wide as its input
 
 
 class Weight(NamedTuple):
@@ -32,16 +32,16 @@ class Weight(NamedTuple):
 
 
 def weights_of(model: nn.Module) -> dict[str, Weight]:
-    """By the names of `named_parameters`."""
+    """What each parameter is, by its name in `named_parameters`."""
     for name, param in model.named_parameters():
         if is_lazy(param):
             raise ValueError(f"{name!r} is lazy, and the model's matrices are found by their shapes: run it once first")
     axes: dict[Tensor, Axes] = {}
     for path, module in model.named_modules():
         for name, direct in direct_parameters(module).items():
-            if direct is not None and (own := _axes_in(module, path, name, direct)) is not None:
-                axes.setdefault(direct, own)
-    read_widths = {param.shape[own.inputs[0]] for param, own in axes.items()}
+            if direct is not None and (found := _axes_in(module, path, name, direct)) is not None:
+                axes.setdefault(direct, found)
+    read_widths = {param.shape[found.inputs[0]] for param, found in axes.items()}
     outer = {param for module in _outer_modules(model, read_widths) for param in parameters_in(module)}
     outer_memory = {_memory_of(param) for param in outer} - {None}
 
@@ -57,7 +57,9 @@ def weights_of(model: nn.Module) -> dict[str, Weight]:
 
 def _memory_of(param: Tensor) -> int | None:
     """Weights may be tied by their memory alone."""
-    return param.data_ptr() or None if type(param) is nn.Parameter and not param.is_meta else None
+    if type(param) is not nn.Parameter or param.is_meta:
+        return None
+    return param.data_ptr() or None
 
 
 def _is_matrix(param: Tensor, axes: Axes) -> bool:
@@ -114,32 +116,47 @@ def _outer_modules(model: nn.Module, read_widths: set[int]) -> Iterator[nn.Modul
     # With peft, a layer and its adapters count as one.
     adapted = {part: module for module in modules if hasattr(module, "base_layer") for part in module.modules()}
     adapters = set(adapted) - {module.base_layer for module in adapted.values()}
-    layers = [layer for layer in modules if _is_layer(layer) and layer not in adapters]
+    layers = _layers_among(modules, adapters)
     convolutions = [layer for layer in layers if isinstance(layer, _CONVOLUTIONS)]
-    yield from [first for first in convolutions[:1] if first.in_channels <= _MOST_COLOURS]
-    described = [module for module in modules if hasattr(type(module), "base_model_prefix")]
-    in_described = {part for module in described for part in module.modules()}
+    if convolutions and convolutions[0].in_channels <= _MOST_COLOURS:
+        yield convolutions[0]
+
+    transformers = [module for module in modules if _is_transformers_model(module)]
+    in_transformers = _parts_of(transformers)
     repeated = list(_repeated_blocks(modules))
     blocks = repeated + [
-        block for part in in_described if isinstance(part, nn.ModuleList) for block in _blocks_in(part)
+        block for part in in_transformers if isinstance(part, nn.ModuleList) for block in _blocks_in(part)
     ]
+    in_blocks = _parts_of(blocks)
+
     # A head lies outside the blocks, or ends one, as in an ensemble.
-    in_blocks = {part for block in blocks for part in block.modules()}
-    by_block = ([part for part in block.modules() if _is_layer(part) and part not in adapters] for block in blocks)
-    ends = {layer for own in by_block for layer in own[-1:]}
+    block_ends = {layer for block in blocks for layer in _layers_among(block.modules(), adapters)[-1:]}
     vocabularies = {table.num_embeddings for table in tables} - read_widths
     heads = {
         layer
         for layer in layers
-        if (layer not in in_blocks or layer in ends) and _gives_an_output(layer, read_widths, vocabularies)
+        if (layer not in in_blocks or layer in block_ends) and _gives_an_output(layer, read_widths, vocabularies)
     }
-    heads.update(
-        [layer for layer in layers if layer in heads or not (layer in in_blocks or layer in in_described)][-1:]
-    )
+    # The last layer outside all blocks is a head whatever its width, unless a known head follows it.
+    candidates = [layer for layer in layers if layer in heads or not (layer in in_blocks or layer in in_transformers)]
+    heads.update(candidates[-1:])
     yield from [adapted.get(head, head) for head in heads]
-    in_repeated = {part for block in repeated for part in block.modules()}
-    for module in described:
+
+    in_repeated = _parts_of(repeated)
+    for module in transformers:
         yield from _outer_modules_of_transformers(module, in_repeated)
+
+
+def _layers_among(modules: Iterable[nn.Module], adapters: set[nn.Module]) -> list[nn.Module]:
+    return [module for module in modules if _is_layer(module) and module not in adapters]
+
+
+def _parts_of(modules: Iterable[nn.Module]) -> set[nn.Module]:
+    return {part for module in modules for part in module.modules()}
+
+
+def _is_transformers_model(module: nn.Module) -> bool:
+    return hasattr(type(module), "base_model_prefix")
 
 
 def _gives_an_output(layer: Any, read_widths: set[int], vocabularies: set[int]) -> bool:
@@ -168,16 +185,17 @@ def _outer_modules_of_transformers(model: Any, in_repeated: set[nn.Module]) -> I
         with suppress(NotImplementedError, AttributeError):  # models of images and sound may have neither
             if isinstance(found := getter(), nn.Module):
                 yield found
-    if (
-        model.base_model is not model
-    ):  # what lies beside the backbone is the head for a task, but for a decoder's blocks
+    if model.base_model is not model:
+        # What lies beside the backbone is the head for a task, except for a decoder's repeated blocks.
         for child in model.children():
             parts = list(child.modules())
-            if not any(part is model.base_model or hasattr(type(part), "base_model_prefix") for part in parts):
+            if not any(part is model.base_model or _is_transformers_model(part) for part in parts):
                 yield from [part for part in parts if in_repeated.isdisjoint(part.modules())]
 
 
 def _blocks_in(container: nn.Module) -> list[nn.Module]:
+    """The children that have several layers, not counting LoRA's."""
+
     def is_own_layer(name: str, module: nn.Module) -> bool:
         return _is_layer(module) and "lora_" not in name
 
@@ -185,7 +203,7 @@ def _blocks_in(container: nn.Module) -> list[nn.Module]:
 
 
 def _repeated_blocks(modules: list[nn.Module]) -> Iterator[nn.Module]:
-    """torch's own, and any of which a container has several alike."""
+    """torch's attention and transformer blocks, and any block that a container has several times."""
 
     def form(block: nn.Module) -> object:
         return type(block), *[(name, param.shape) for name, param in block.named_parameters()]
