@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from itertools import starmap
 from operator import attrgetter, call
 
 import numpy as np
@@ -34,7 +33,7 @@ class Counts:
     def __init__(self, recipe: Recipe, entries: Sequence[dict[str, Array]], params: Sequence[Tensor]) -> None:
         firsts = first_values(recipe)
         self.names, self.addresses = list(recipe.carried), {}
-        self.shared: dict[tuple[int, int], Tensor] = {}
+        self.shared: dict[tuple[int, int], Tensor] = {}  # the tensors in shared memory, by their cell of the table
         table = np.array([[float(entry.get(key, first)) for entry in entries] for key, first in firsts.items()])
         for row, (key, views) in enumerate(zip(firsts, self._views_of(table, params), strict=True)):
             self.addresses[key] = list(map(self.address_of, views))
@@ -66,7 +65,9 @@ class Counts:
         """The count and the carried numbers: scalars if all rows but the idle ones agree, and else vectors."""
         if not (idle or self.names):
             counts = self.steps.tolist()
-            return int(counts[0]) if counts.count(counts[0]) == len(counts) else self.steps.copy(), []
+            if counts.count(counts[0]) == len(counts):
+                return int(counts[0]), []
+            return self.steps.copy(), []
         firsts = []
         for values in self.table.tolist():
             if idle:
@@ -101,12 +102,15 @@ class Counts:
     def writer(self, table: np.ndarray) -> Write:
         if not self.shared:
             return partial(self.table.__setitem__, ..., table)
-        # A count is added to, since other processes may have stepped meanwhile. The iterator makes that happen once.
-        changes = [
-            (Tensor.fill_, number, table[at]) if at[0] else (Tensor.add_, number, int(table[at] - self.table[at]))
-            for at, number in self.shared.items()
-        ]
-        return partial(deque, starmap(call, [*changes, (np.copyto, self.table, table)]), 0)
+        writes: list[Write] = []
+        for (row, place), number in self.shared.items():
+            if row == 0:  # a count is added to, since other processes may have stepped meanwhile
+                writes.append(partial(number.add_, int(table[row, place] - self.table[row, place])))
+            else:
+                writes.append(partial(number.fill_, table[row, place]))
+        writes.append(partial(np.copyto, self.table, table))
+        # A write may be called twice, and an addition must not be repeated. So this one uses up an iterator.
+        return partial(deque, map(call, writes), maxlen=0)
 
 
 class NumpyCounts(Counts):

@@ -89,8 +89,8 @@ def fit(recipe: Recipe, keys: Keys, param: Tensor, path: str, given: Given, entr
                 f"the state of {label(PARAMS, path)} has no {lost[0]!r}; "
                 "an option that adds state cannot be changed after the first step"
             )
-        first = fresh(recipe, keys, param, path, given)
-        new = conformed(recipe, keys, param, path, new | {key: first[key] for key in missing})
+        blank = fresh(recipe, keys, param, path, given)
+        new = conformed(recipe, keys, param, path, new | {key: blank[key] for key in missing})
     commit([partial(entry.update, new), *[partial(entry.pop, key, None) for key in entry.keys() - new]])
 
 
@@ -143,13 +143,17 @@ def _with_conforming_storage(spec: StateSpec, param: Tensor, arrays: Values, des
 
 
 def _conformed_without_loss(spec: StateSpec, param: Tensor, arrays: Values, describe: Callable[[str], str]) -> Values:
-    """Values from a checkpoint are coded exactly only in blocks of the order that they were saved from."""
+    """As `conform`, but it tries both orders of the blocks.
+
+    Values from a checkpoint are coded exactly only in the order that they were saved from.
+    """
     shapes = {name: tuple(array.shape) for name, array in arrays.items() if name.endswith(EXPONENT)}
-    first = is_channels_last(shapes) if shapes else wants_channels_last(param)
-    conforming = conform(spec, TORCH, arrays, describe, first)
+    channels_last = is_channels_last(shapes) if shapes else wants_channels_last(param)
+    conforming = conform(spec, TORCH, arrays, describe, channels_last)
     if not shapes and param.ndim >= 4 and not _views.needs_view(param) and not _codes_equal(conforming, arrays):
-        other = conform(spec, TORCH, arrays, describe, not first)
-        return other if _codes_equal(other, arrays) else conforming
+        in_other_order = conform(spec, TORCH, arrays, describe, not channels_last)
+        if _codes_equal(in_other_order, arrays):
+            return in_other_order
     return conforming
 
 
@@ -167,14 +171,17 @@ def wants_channels_last(param: Tensor) -> bool:
 
 def slots_to_reblock(param: Tensor, entry: Entry) -> list[str]:
     """The keys of the codes whose blocks do not run with the parameter's memory."""
-    rank = 1 + wants_channels_last(param)
+    rank = 2 if wants_channels_last(param) else 1  # of the exponents
     keys = [key for key in entry if isinstance(key, str) and key + EXPONENT in entry]
     return [key for key in keys if entry[key + EXPONENT].ndim != rank and recode.is_decodable(TORCH, entry, key)]
 
 
 @torch.no_grad()
 def reblock(param: Tensor, entry: Entry) -> None:
-    """It rounds a block's smallest values anew, so it is done only just before a step, which does that anyway."""
+    """Code the slots again, in blocks that run with the parameter's memory.
+
+    This rounds a block's smallest values anew, so it is done only just before a step, which does that anyway.
+    """
     new: Entry = {}
     for key in slots_to_reblock(param, entry):
         values, dtype = recode.as_reals(TORCH, entry, key, "bfloat16"), TORCH.dtype_name(entry[key])

@@ -77,8 +77,8 @@ def export(group: Group, states: States) -> Functional:
         name: [array if array is None else TORCH.copy(array.detach()) for array in column]
         for name, column in group.leaves_in(states).columns.items()
     }
-    firsts = {key: int(values[0]) if key == "step" else float(values[0]) for key, values in numbers.items()}
-    state = keys.host_entries(TORCH, keys.header(routes_of(rule)) | firsts)
+    common_numbers = {key: int(values[0]) if key == "step" else float(values[0]) for key, values in numbers.items()}
+    state = keys.host_entries(TORCH, keys.header(routes_of(rule)) | common_numbers)
     params = dict(zip(tree, columns[PARAMS], strict=True)) if isinstance(tree, dict) else columns[PARAMS]
     return Functional(rule, state | keys.slot_entries(paths, columns), params)
 
@@ -110,7 +110,8 @@ def take(group: Group, states: States, state: State, params: Tree) -> None:
         for target, values in zip(targets.columns[name], column, strict=True)
         if values is not None
     ]
-    writes.append(group.counts.writer(np.repeat([[float(number)] for number in numbers.values()], len(paths), axis=1)))
+    table = np.array([[float(number)] * len(paths) for number in numbers.values()])
+    writes.append(group.counts.writer(table))
     writes += [partial(states[param].pop, migrations.DIFFERENCE, None) for param in group.params]
     if group.recipe.restart:
         writes.append(partial(group.options.update, refreshed=True))

@@ -63,7 +63,8 @@ def restored(current: list[Options], template_of: Callable[[Options], Template],
         group.follow()
         saved_group = saved_groups.read_group(saved)
         for param, place in places.items():
-            saved_entry = saved_states.get(saved["params"][place], None if saved_states else {})
+            # A checkpoint without any state is of a new optimizer, so no entry counts as missing from it.
+            saved_entry = saved_states.get(saved["params"][place]) if saved_states else {}
             try:
                 entry, borrowed_keys = _loaded_entry(group, param, saved_entry, saved_group, place)
             except ValueError as error:
@@ -173,15 +174,20 @@ def _step_count(value: object) -> int:
     return int(count)
 
 
+def _carried_number(key: str, value: object) -> float:
+    number = plain(value)
+    if not isinstance(number, float):
+        raise ValueError(f"has {value!r} for the number {key!r}")
+    return number
+
+
 def _conformed(group: Group, param: Tensor, entry: Entry, *, is_compact: bool) -> _LoadedEntry:
     recipe, keys = group.recipe, group.template.keys
     names = {keys.get(name, name): name for name in (*recipe.slots, RESIDUAL, DIFFERENCE, QUERY)}
     checked: Entry = {}
     for key, value in entry.items():
         if key in first_values(recipe):
-            number = _step_count(value) if key == "step" else plain(value)
-            if key != "step" and not isinstance(number, float):
-                raise ValueError(f"has {value!r} for the number {key!r}")
+            number = _step_count(value) if key == "step" else _carried_number(key, value)
             checked[key] = torch.tensor(number, dtype=torch.float64, device="cpu")
         elif key in names:
             checked[key] = _checked_array(group, param, names[key], value, is_compact=is_compact)
@@ -211,6 +217,8 @@ def _checked_array(group: Group, param: Tensor, name: str, value: object, *, is_
 
 def _foreign_copy(value: object, param: Tensor) -> object:
     """A copy of what another tool keeps in our state, or of the slot of an option that has been switched off."""
-    if isinstance(value, Tensor) and not (value.is_meta or _views.is_distributed(value)):
-        return (_views.placed_like(value.detach(), param) if value.shape == param.shape else value.detach()).clone()
-    return deepcopy(value)
+    if not isinstance(value, Tensor) or value.is_meta or _views.is_distributed(value):
+        return deepcopy(value)
+    if value.shape == param.shape:
+        return _views.placed_like(value.detach(), param).clone()
+    return value.detach().clone()

@@ -120,6 +120,7 @@ def merged_options(template: Template, ours: Options, saved: Options) -> Options
             options[key] = ours[key]
     options["compact"] = ours.get("compact", False)
     if saved.get(RULE_KEY) != template.name and "betas" in template.defaults:
+        # Another rule's checkpoint gives the first two. Any further ones stay ours.
         options["betas"] = (*plain(options["betas"])[:2], *plain(ours["betas"])[2:])
     if isinstance(ours.get("lr"), Tensor) and plain(ours["lr"]) == plain(options["lr"]):
         options["lr"] = ours["lr"]  # its owner may go on changing it in place
