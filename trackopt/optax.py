@@ -77,24 +77,26 @@ def transform(rule: Rule) -> optax.GradientTransformationExtraArgs:
         flat = _flat(state.state)
         if params is not None:
             given = _by_path(params)
-            leaves = _floating(dict(zip(grads, trees.pick(given, "params", list(grads), list(given)), strict=True)))
+            with_gradient = trees.pick(given, "params", paths=list(grads), known=list(given))
+            leaves = _floating(dict(zip(grads, with_gradient, strict=True)))
         elif all(only_adds_to_params(route.recipe) for route in routes.by_label.values()) and not state.state.get(HALF):
             leaves = trees.Ordered((path, jnp.zeros_like(g)) for path, g in grads.items())
         else:
             raise ValueError(f"this {routes.name} needs the parameters: call update(grads, state, params)")
         context = copy_context()
         context.run(KEEPS_PARAMS.set, True)
-        stepped, moved = context.run(rule.step, _state_of(flat, leaves), _as_stepped(flat, leaves), grads)
+        new_state, moved = context.run(rule.step, _state_of(flat, leaves), _as_stepped(flat, leaves), grads)
         changes = {}
         for path, x in leaves.items():
             changes[path] = moved[path].astype(jnp.promote_types(x.dtype, grads[path].dtype)) - x
             if f"{MISSED}/{path}" in flat:
+                # The barriers keep XLA from simplifying away the roundings that `apply_updates` will make.
                 changes[path] = jax.lax.optimization_barrier(changes[path])
                 landed = jax.lax.optimization_barrier((x + changes[path]).astype(x.dtype))
-                stepped[f"{MISSED}/{path}"] = jnp.where(jnp.isfinite(landed), moved[path] - landed, 0)
+                new_state[f"{MISSED}/{path}"] = jnp.where(jnp.isfinite(landed), moved[path] - landed, 0)
         if params is not None and any(route.recipe.rest for route in routes.by_label.values()):
-            stepped |= _averaged_at_rest(rule, flat, stepped, params, grads)
-        return _replaced(updates, changes), TrackoptState(_refilled(state.state, stepped))
+            new_state |= _averaged_at_rest(rule, flat, new_state, params, grads)
+        return _replaced(updates, changes), TrackoptState(_refilled(state.state, new_state))
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -190,10 +192,11 @@ def _by_path(tree: Tree) -> ByPath:
     """The leaves of a pytree in JAX's order. It may have registered classes and masked nodes."""
     leaves = trees.Ordered()
     for keys, leaf in jax.tree.leaves_with_path(tree, is_leaf=trees.is_box):
-        if _path(keys) in leaves:
-            raise ValueError(f"two leaves have the path {_path(keys)!r}; rename one")
+        path = _path(keys)
+        if path in leaves:
+            raise ValueError(f"two leaves have the path {path!r}; rename one")
         for array in jax.tree.leaves(leaf):  # a box holds one array, or none
-            leaves[_path(keys)] = array
+            leaves[path] = array
     return leaves
 
 
@@ -206,10 +209,15 @@ def _replaced(tree: Tree, leaves: ByPath, keep_others: bool = True) -> Tree:
 
     def new(keys: tuple[object, ...], leaf: Tree) -> Tree:
         if _path(keys) in leaves:
-            return jax.tree.map(lambda _: leaves[_path(keys)], leaf)
+            return _boxed_like(leaf, leaves[_path(keys)])
         return leaf if keep_others else None
 
     return jax.tree.map_with_path(new, tree, is_leaf=trees.is_box)
+
+
+def _boxed_like(leaf: Tree, array: Array) -> Tree:
+    """The array, in a box of Flax if the leaf is one."""
+    return jax.tree.map(lambda _: array, leaf)
 
 
 def _floating(leaves: ByPath) -> ByPath:
@@ -241,8 +249,12 @@ def _nested(rule: Rule, flat: State, params: Tree) -> Nested:
 
     names = {key.partition("/")[0] for key in flat}
     half = {name: tree(name) for name in sorted(names) if is_companion(name) or name == MISSED}
-    numbers = {key: flat[key] for key in flat if state_keys.is_host_key(key)}
-    return numbers | {name: tree(name) for name in rule.slots} | {HALF: half}
+    return _numbers_in(flat) | {name: tree(name) for name in rule.slots} | {HALF: half}
+
+
+def _numbers_in(state: Nested) -> Nested:
+    """The header, the counts and the carried numbers of a flat or a nested state."""
+    return {key: value for key, value in state.items() if state_keys.is_host_key(key)}
 
 
 def _trees_in(nested: Nested) -> dict[str, Tree]:
@@ -253,10 +265,12 @@ def _trees_in(nested: Nested) -> dict[str, Tree]:
 
 def _flat(nested: Nested) -> State:
     """The functional state, with one key for each slot of each leaf."""
+    flat = nested
     if not migrations.is_flat_in_optax(nested):
-        slots = {f"{name}/{path}": a for name, tree in _trees_in(nested).items() for path, a in _by_path(tree).items()}
-        nested = {key: value for key, value in nested.items() if state_keys.is_host_key(key)} | slots
-    return {key: jnp.asarray(jax.tree.leaves(value)[0]) for key, value in nested.items()}
+        flat = _numbers_in(nested)
+        for name, tree in _trees_in(nested).items():
+            flat |= {f"{name}/{path}": array for path, array in _by_path(tree).items()}
+    return {key: jnp.asarray(jax.tree.leaves(value)[0]) for key, value in flat.items()}  # a value may be in a box
 
 
 def _refilled(nested: Nested, flat: State) -> Nested:
@@ -267,11 +281,8 @@ def _refilled(nested: Nested, flat: State) -> Nested:
             return {slot: refill(slot, part) for slot, part in tree.items()} if isinstance(tree, dict) else tree
         return _replaced(tree, _slot(flat, name))
 
-    numbers = {
-        key: jax.tree.map(lambda _, number=number: number, nested.get(key, nested["step"]))
-        for key, number in flat.items()
-        if state_keys.is_host_key(key)
-    }
+    # A number that an earlier release lacked is boxed as the count is.
+    numbers = {key: _boxed_like(nested.get(key, nested["step"]), number) for key, number in _numbers_in(flat).items()}
     return numbers | {name: refill(name, tree) for name, tree in nested.items() if not state_keys.is_host_key(name)}
 
 
