@@ -29,8 +29,9 @@ def clip_by_global_norm(grads: Tree, max_norm: float) -> Tree:
         clipped = []
         for array in arrays:
             dtype = adapter.dtype_name(array)
-            wide = adapter.cast(array, arithmetic_dtype(dtype))
-            clipped.append(adapter.cast(wide * adapter.cast(shrink, arithmetic_dtype(dtype)), dtype))
+            wide_dtype = arithmetic_dtype(dtype)
+            scaled = adapter.cast(array, wide_dtype) * adapter.cast(shrink, wide_dtype)
+            clipped.append(adapter.cast(scaled, dtype))
     for place in complex_places:
         clipped[place] = adapter.as_complex(clipped[place])
     return tree_of(grads, leaves, clipped)

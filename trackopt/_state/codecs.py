@@ -17,10 +17,11 @@ Words = Any  # the `Words` of `backends.arrays.words` for arrays, or of `backend
 
 _CODE_OF = {"mean": "int8", "square": "uint8"}
 _OCTAVES = {"int8": 15, "uint8": 31}
-_SPARE_BITS = {"bfloat16": 16, "float16": 13}  # of a float32's
-_SIGN, _SIZE, _INF, _NAN = -(2**31), 2**31 - 1, 0x7F800000, 0x7FC00000
+_SPARE_BITS = {"bfloat16": 16, "float16": 13}  # the low bits of a float32's mantissa that the dtype lacks
+# The bits of a float32. Its size is the bits of its magnitude, which are ordered as the magnitudes are.
+_SIGN, _SIZE, _NAN = -(2**31), 2**31 - 1, 0x7FC00000
 _LARGEST_CODED = 0x7F700000
-_OCTAVE = 1 << 23
+_OCTAVE = 1 << 23  # adding it to a size doubles the value
 _LOWEST_BASE = 3  # so that even the least code is a normal float32, which no library flushes
 _FLOAT16_NORMAL = 2.0**-14
 # The dither has the 20 bits that a code drops. Over steps and over elements it advances by irrational shares of that.
@@ -118,6 +119,7 @@ def _folded(w: Words, size: Array, half_least: Array) -> Array:
 
 
 def _unfolded(w: Words, size: Array, least: Array) -> Array:
+    """The reverse of `_folded`."""
     real = w.real(size)
     return w.bits(real - w.real(w.maximum(w.bits(least - real), 0)))
 
@@ -163,7 +165,7 @@ def _split_weight(w: Words, half: str, exact: Array, dtype: str, phase: Array, s
 
 
 def nearest_bfloat16(w: Words, exact: Array) -> Array:
-    return _split_weight(w, "bfloat16", exact, "int16", None, 0)[0]
+    return _split_weight(w, "bfloat16", exact, "int16", phase=None, salt=0)[0]
 
 
 def residual_of(w: Words, half: str, near: Array, exact: Array) -> Array:
@@ -182,12 +184,16 @@ def _base(w: Words, exponents: Array, like: Array) -> Array:
 
 
 def _cap(w: Words, size: Array) -> Array:
-    """From here, rounding up leaves a finite size finite and a NaN a NaN. Masked, any finite size is the lesser."""
+    """The largest size to code, so that rounding up leaves a finite size finite and a NaN a NaN.
+
+    The mask leaves infinity and NaN above `_LARGEST_CODED`, and puts every finite size below it.
+    """
     return w.maximum(size & _NAN, _LARGEST_CODED)
 
 
 def decoded(w: Words, dtype: str, codes: Array, exponents: Array) -> Array:
-    base, unsigned = _base(w, exponents, codes), codes & 127 if dtype == "int8" else codes
+    base = _base(w, exponents, codes)
+    unsigned = codes & 127 if dtype == "int8" else codes
     size = _unfolded(w, (unsigned << _DITHER_BITS) + base, w.real(base + _OCTAVE))
     return w.real(size | (codes & _SIGN) if dtype == "int8" else size)
 

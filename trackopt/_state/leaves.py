@@ -54,7 +54,7 @@ class Shard(Protocol):
 
     @property
     def team(self) -> Team | None:
-        """None if it is divided in any other way."""
+        """How it is cut along one axis, or None if it is divided in any other way."""
 
     def stand_in(self, part: Array, /) -> Array:
         """An array without values, with the whole parameter's shape."""
@@ -95,9 +95,8 @@ class Leaves(NamedTuple):
     def spec(self, recipe: Recipe, row: int) -> StateSpec:
         x, shard = self.columns[PARAMS][row], self.shard(row)
         shape = tuple(x.shape)
-        return spec_of(
-            recipe, self.adapter.dtype_name(x), shape, shape if shard is None else shard.shape, self.axes(recipe, row)
-        )
+        whole_shape = shape if shard is None else shard.shape
+        return spec_of(recipe, self.adapter.dtype_name(x), shape, whole_shape, self.axes(recipe, row))
 
     def axes(self, recipe: Recipe, row: int) -> Axes | None:
         """What the rule's `axes_of` gives. It is asked once for each path and shape."""
@@ -145,7 +144,8 @@ def complex_rows(adapter: Adapter, column: list[Array]) -> list[int]:
 def view_as_real(adapter: Adapter, column: list[Array], rows: Sequence[int]) -> None:
     """A complex parameter is stepped as pairs of reals, as in torch."""
     for row in rows:
-        column[row] = adapter.as_real(column[row]) if adapter.is_complex(column[row]) else column[row]
+        if adapter.is_complex(column[row]):
+            column[row] = adapter.as_real(column[row])
 
 
 def checked(leaves: Leaves) -> Leaves:
@@ -188,7 +188,8 @@ def blank_state(recipe: Recipe, leaves: Leaves, given: Mapping[str, list[np.ndar
         for name in given:
             array = adapter.from_numpy(given[name][row], spec.dtype, x)
             arrays[name] = shard.part(array) if shard is not None and spec.arrays[name].is_like_params else array
-        arrays = conform(spec, adapter, arrays, str) if given else {}
+        if given:
+            arrays = conform(spec, adapter, arrays, label=str)
         for name, (shape, dtype, is_like_params, _) in spec.arrays.items():
             if name not in arrays:
                 arrays[name] = adapter.zeros_like(x, dtype) if is_like_params else adapter.zeros(shape, dtype, x)
@@ -203,7 +204,8 @@ def check_array(adapter: Adapter, array: Array, name: str) -> None:
         kind = f"{type(array).__module__}.{type(array).__name__}".removeprefix("builtins.")
         if is_array(array):
             raise TypeError(f"{name} is a {kind} among {adapter.name} arrays; trackopt.convert moves it")
-        raise TypeError(f"{name} is {'None' if array is None else f'a {kind}'}, not an array")
+        found = "None" if array is None else f"a {kind}"
+        raise TypeError(f"{name} is {found}, not an array")
     problem = adapter.why_unsupported(array)
     if problem:
         raise TypeError(f"{name} {problem}")
@@ -219,8 +221,11 @@ def check(recipe: Recipe, leaves: Leaves, inplace: bool) -> None:
         channels_last = x.ndim >= 4 and is_channels_last(shapes)
         for column in (PARAMS, *state, *[name for name in GRADIENTS if name in leaves.columns]):
             array, name = leaves.columns[column][row], leaves.label(column, row)
-            shape, dtype = (state[column].shape, state[column].dtype) if column in state else (tuple(x.shape), None)
-            shape = (*shape, 1) if channels_last and column.endswith(EXPONENT) else shape
+            shape, dtype = tuple(x.shape), None
+            if column in state:
+                shape, dtype = state[column].shape, state[column].dtype
+            if channels_last and column.endswith(EXPONENT):
+                shape = (*shape, 1)
             if dtype not in CODES or not holds_codes(adapter, array):
                 check_array(adapter, array, name)
             if tuple(array.shape) != shape:

@@ -12,6 +12,11 @@ from trackopt.backends.arrays.words import Words
 _PIECE = 4 * INDEX_PERIOD
 
 
+def count_blocks(size: int) -> int:
+    """The number of blocks that this many codes take. The last may be partly filled."""
+    return -(-size // BLOCK)
+
+
 def _by_pieces(adapter: Adapter, function: Callable[..., list[Array]], array: Array, *blocks: Array) -> list[Array]:
     """Apply a function to each piece of an array, and to the matching pieces of arrays with one value for each block.
 
@@ -24,7 +29,7 @@ def _by_pieces(adapter: Adapter, function: Callable[..., list[Array]], array: Ar
 
     def apply_at(start: int) -> list[Array]:
         end = min(start + _PIECE, flat.shape[0])
-        return function(flat[start:end], *[values[start // BLOCK : -(-end // BLOCK)] for values in blocks])
+        return function(flat[start:end], *[values[start // BLOCK : count_blocks(end)] for values in blocks])
 
     with adapter.context(array):
         pieces = (apply_at(start) for start in starts)
@@ -58,43 +63,45 @@ def as_reals(adapter: Adapter, state: Values, name: str, dtype: str) -> Array:
     """
     w, code_dtype = Words(adapter, "float32"), adapter.dtype_name(state[name])
 
-    def share(codes: Array) -> list[Array]:
+    def residual(codes: Array) -> list[Array]:
         return [adapter.cast(adapter.cast(codes, "float32") * 256.0 ** -BYTES[code_dtype], dtype)]
 
     def slot(codes: Array, exponents: Array) -> list[Array]:
         return [adapter.cast(codecs.decoded(w, code_dtype, w.whole(codes), w.whole(exponents)), dtype)]
 
     if name == RESIDUAL:
-        return _by_pieces(adapter, share, state[name])[0]
+        return _by_pieces(adapter, residual, state[name])[0]
     codes, exponents = state[name], state[name + EXPONENT]
     if exponents.ndim == 1:
         return _by_pieces(adapter, slot, codes, exponents)[0]
     moved = Words(adapter, "float32", channels_last=True)
-    return adapter.copy(
-        moved.shaped(_by_pieces(adapter, slot, moved.flattened(codes), exponents[:, 0])[0], codes.shape)
-    )
+    (reals,) = _by_pieces(adapter, slot, moved.flattened(codes), exponents[:, 0])
+    return adapter.copy(moved.shaped(reals, codes.shape))
 
 
 def as_codes(adapter: Adapter, reals: Array, name: str, dtype: str, channels_last: bool = False) -> Values:
     """The reverse of `as_reals`. Values that came from codes are coded again without loss."""
-    w, half = Words(adapter, "float32"), 256 ** BYTES[dtype] // 2
+    w = Words(adapter, "float32")
+    limit = 256 ** BYTES[dtype] // 2  # a residual's codes run from -limit to limit - 1
 
-    def share(piece: Array) -> list[Array]:
+    def residual(piece: Array) -> list[Array]:
         piece = adapter.cast(piece, "float32")
-        # No share is above a half, so a larger number is a code that was cast along with the rest of the state.
-        codes = w.whole(adapter.xp.round(w.where(abs(piece) > 0.5, piece, piece * (2.0 * half))))
-        return [adapter.cast(w.minimum(w.maximum(codes, -half), half - 1), dtype)]
+        # No fraction is above a half, so a larger number is a code that was cast along with the rest of the state.
+        codes = w.whole(adapter.xp.round(w.where(abs(piece) > 0.5, piece, piece * (2.0 * limit))))
+        return [adapter.cast(w.minimum(w.maximum(codes, -limit), limit - 1), dtype)]
 
     def slot(piece: Array) -> list[Array]:
-        codes, exponents = codecs.encoded(w, dtype, piece, adapter.scalar(0, "float32", piece), 0)
+        codes, exponents = codecs.encoded(w, dtype, piece, phase=adapter.scalar(0, "float32", piece), salt=0)
         return [adapter.cast(codes, dtype), adapter.cast(exponents, "uint8")]
 
-    if channels_last and name != RESIDUAL:
+    if name == RESIDUAL:
+        return {name: _by_pieces(adapter, residual, reals)[0]}
+    if channels_last:
         moved = Words(adapter, "float32", channels_last=True)
         codes, exponents = _by_pieces(adapter, slot, moved.flattened(reals))
         return {name: moved.shaped(codes, reals.shape), name + EXPONENT: exponents[:, None]}
-    arrays = _by_pieces(adapter, share if name == RESIDUAL else slot, reals)
-    return dict(zip((name, name + EXPONENT), arrays, strict=False))
+    codes, exponents = _by_pieces(adapter, slot, reals)
+    return {name: codes, name + EXPONENT: exponents}
 
 
 def is_decodable(adapter: Adapter, state: Values, name: str) -> bool:
@@ -109,7 +116,7 @@ def is_decodable(adapter: Adapter, state: Values, name: str) -> bool:
 
 def exponents_fit(exponents: Array, shape: tuple[int, ...]) -> bool:
     """Whether they have one value for each block of codes of this shape, in either order of the blocks."""
-    n_blocks = -(-prod(shape) // BLOCK)
+    n_blocks = count_blocks(prod(shape))
     return tuple(exponents.shape) == (n_blocks,) or (len(shape) >= 4 and tuple(exponents.shape) == (n_blocks, 1))
 
 

@@ -9,7 +9,7 @@ from trackopt._recipe.recipe import Recipe, Shape
 from trackopt._state import recode
 from trackopt._state.codecs import EXPONENT, RESIDUAL, Values, arithmetic_dtype, codec_for
 from trackopt.backends.arrays import Adapter, Array
-from trackopt.backends.arrays.layout import BLOCK, CODES
+from trackopt.backends.arrays.layout import CODES
 
 
 class ArraySpec(NamedTuple):
@@ -52,7 +52,7 @@ def spec_of(recipe: Recipe, params_dtype: str, shape: Shape, whole_shape: Shape,
             arrays[name] = ArraySpec(shape, code, is_like_params=True, is_optional=True)
         elif name.endswith(EXPONENT):
             is_optional = arrays[name.removesuffix(EXPONENT)].is_optional
-            n_blocks = -(-prod(shape) // BLOCK)
+            n_blocks = recode.count_blocks(prod(shape))
             arrays[name] = ArraySpec((n_blocks,), code, is_like_params=False, is_optional=is_optional)
         else:
             arrays[name] = arrays[name]._replace(dtype=code)

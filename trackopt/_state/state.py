@@ -19,8 +19,8 @@ def read(routes: Routes, state: Any, parts: Mapping[str, Leaves], unread: bool =
     """Give the leaves of each label their columns of the state.
 
     Returns:
-        The state, which is a new one if it was stored otherwise than the rule asks, and its counts and carried numbers.
-        Those stay arrays if they are to be `unread`.
+        The state, and its counts and carried numbers. The state is a new one if its storage had to be converted.
+        With `unread` the numbers stay arrays, so that nothing waits for a device.
     """
     is_named = type(state) is dict and RULE + routes.name in state and "format" in state and "step" in state
     if not is_named and (other := rule_of(state)) not in (None, routes.name):
@@ -28,11 +28,11 @@ def read(routes: Routes, state: Any, parts: Mapping[str, Leaves], unread: bool =
     state, numbers = migrations.upgraded(routes, state, version_of(state)), first_numbers(routes)
     expected = ["format", RULE + routes.name, *numbers]
     keys = {}
-    residuals: dict[str, str] = {}
+    residuals: dict[str, str] = {}  # the dtype that each residual should have, by key
     for label, leaves in parts.items():
         keys[label] = _keys(routes.by_label[label], leaves, residuals)
-        for name, own in keys[label].items():
-            expected += [key for key in own if key] if is_companion(name) else own
+        for name, column_keys in keys[label].items():
+            expected += [key for key in column_keys if key] if is_companion(name) else column_keys
     fits = len(expected) == len(state) and all(map(state.__contains__, expected))
     if not fits or any([_dtype(state[key]) != dtype for key, dtype in residuals.items()]):  # noqa: C419
         spent, state = migrations.spent_differences(state), _conformed(routes, state, parts)
@@ -45,8 +45,8 @@ def read(routes: Routes, state: Any, parts: Mapping[str, Leaves], unread: bool =
     for key in numbers:
         numbers[key] = number_at(state, key, unread)
     for label, leaves in parts.items():
-        for name, own in keys[label].items():
-            leaves.columns[name] = leaves.adapter.plain(list(map(state.get, own)))
+        for name, column_keys in keys[label].items():
+            leaves.columns[name] = leaves.adapter.plain(list(map(state.get, column_keys)))
     return state, numbers
 
 
@@ -109,16 +109,16 @@ _remembered_slot_keys = lru_cache(maxsize=16)(_slot_keys)
 
 def number_at(state: Mapping[str, Array], key: str, unread: bool = False) -> Any:
     """A Python number, or the array if it is to be `unread` or its library traces it."""
-    value, integer = state[key], not key.startswith(SCALAR)
+    value, is_integer = state[key], not key.startswith(SCALAR)
     if not is_array(value) or value.ndim:
         raise TypeError(f"state[{key!r}] must be a 0-d array, not {value!r}")
     adapter = adapter_for(value)
     dtype = adapter.dtype_name(value)
-    if dtype not in (("int32", "int64") if integer else ("float32", "float64")):
-        raise TypeError(f"state[{key!r}] has dtype {dtype}, not {'int64' if integer else 'float64'}")
+    if dtype not in (("int32", "int64") if is_integer else ("float32", "float64")):
+        raise TypeError(f"state[{key!r}] has dtype {dtype}, not {'int64' if is_integer else 'float64'}")
     if unread or adapter.is_traced(value):
         return value
-    number = int(value) if integer else float(value)
-    if integer and number < 0:
+    number = int(value) if is_integer else float(value)
+    if is_integer and number < 0:
         raise ValueError(f"state[{key!r}] is negative: {number}")
     return number
