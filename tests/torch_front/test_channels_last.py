@@ -51,11 +51,14 @@ def test_it_is_the_contiguous_step_of_the_same_memory():
     assert torch.equal(as_in_memory(ours), stepped(optimizer_of(as_in_memory(drawn(0))), range(1, 5), as_in_memory))
 
 
-@pytest.mark.parametrize("by", ["state_dict", "pickle"])
+@pytest.mark.parametrize("by", ["state_dict", "pickle", "functional"])
 def test_a_resumed_run_has_the_same_bits(by):
     optimizer = optimizer_of(drawn(0).contiguous(memory_format=LAST))
     resumed = optimizer_of(stepped(optimizer, range(1, 4)).clone())
-    resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    if by == "functional":
+        resumed.from_functional(optimizer.to_functional().state)
+    else:
+        resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
     if by == "pickle":
         resumed = pickle.loads(pickle.dumps(optimizer))
     assert torch.equal(stepped(resumed, range(4, 7)), stepped(optimizer, range(4, 7)))
@@ -81,3 +84,13 @@ def test_the_layout_may_change_between_steps():
     changed.param_groups[0]["params"][0].data = weight.contiguous(memory_format=LAST)
     torch.testing.assert_close(values(changed), values(control), rtol=0, atol=0)
     assert_steps_alike(changed, control)
+
+
+def test_a_functional_state_with_blocks_of_the_other_order_keeps_its_values():
+    optimizer, control = optimizer_of(drawn(0).contiguous(memory_format=LAST)), optimizer_of(drawn(0))
+    stepped(optimizer, range(5, 8))
+    stepped(control, range(1, 4), torch.Tensor.contiguous)
+    _, state, params = control.to_functional()
+    optimizer.from_functional(state, params)
+    torch.testing.assert_close(values(optimizer), values(control), rtol=0, atol=0)
+    assert_steps_alike(optimizer, control)

@@ -11,7 +11,7 @@ from trackopt._protocol.rule import Rule, routes_of
 from trackopt._state import keys, migrations
 from trackopt._state import state as functional_state
 from trackopt._state import tree as trees
-from trackopt._state.codecs import PARAMS
+from trackopt._state.codecs import EXPONENT, PARAMS
 from trackopt._state.convert import convert
 from trackopt._state.keys import State
 from trackopt._state.leaves import Columns, check, leaves_of
@@ -104,12 +104,16 @@ def take(group: Group, states: States, state: State, params: Tree) -> None:
                 f"{targets.label(PARAMS, row)} is {new.dtype} {tuple(new.shape)}, not {old.dtype} {tuple(old.shape)}"
             )
     check(group.recipe, targets.with_columns(incoming), inplace=False)
-    writes: list[Write] = [
-        partial(TORCH.write, target, values)
-        for name, column in incoming.items()
-        for target, values in zip(targets.columns[name], column, strict=True)
-        if values is not None
-    ]
+    writes: list[Write] = []
+    for name, column in incoming.items():
+        for param, target, values in zip(group.params, targets.columns[name], column, strict=True):
+            if values is None:
+                continue
+            if name.endswith(EXPONENT) and target.shape != values.shape:
+                # Their shape says in which order the blocks of codes run, so it must come with the codes.
+                target = target.view(values.shape)
+                writes.append(partial(states[param].update, {group.companions[name]: target}))
+            writes.append(partial(TORCH.write, target, values))
     table = np.array([[float(number)] * len(paths) for number in numbers.values()])
     writes.append(group.counts.writer(table))
     writes += [partial(states[param].pop, migrations.DIFFERENCE, None) for param in group.params]
