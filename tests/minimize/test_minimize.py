@@ -309,7 +309,7 @@ def test_a_complex_run_resumes_and_equals_step():
 @pytest.mark.parametrize(
     ("rule", "gradient", "options", "message"),
     [
-        (to.Adam(), lambda z, _: z.real, {}, "the result of grad must be a complex array"),
+        (to.Adam(), lambda z, _: z.real, {}, "the result of grad must be complex"),
         (to.Adam(), lambda z, _: z, {"bounds": (0, 1)}, "complex unknowns take no bounds"),
         (to.Muon(), lambda z, _: z, {}, "it is complex"),
     ],
@@ -317,3 +317,12 @@ def test_a_complex_run_resumes_and_equals_step():
 def test_what_complex_unknowns_refuse(rule, gradient, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         run(rule, gradient, WAVES, **options)
+
+
+def test_the_habits_of_scipys_users_get_advice():
+    with pytest.raises(TypeError, match="needs an optimizer, such as"):
+        run(None)
+    with pytest.raises(TypeError, match=r"x0 .* np\.asarray"):
+        run(to.SGD(), x0=[0.0] * 4)
+    with pytest.raises(TypeError, match="complex if, and only if, x0's is"):
+        run(to.SGD(), lambda x, _: x + 1j)

@@ -21,7 +21,7 @@ from trackopt._state.codecs import PARAMS, arithmetic_dtype
 from trackopt._state.keys import State, count_key
 from trackopt._state.leaves import Leaves, check_array, checked, complex_rows, leaves_of, tree_of, view_as_real
 from trackopt._state.tree import Tree
-from trackopt.backends.arrays import Array
+from trackopt.backends.arrays import Array, is_array
 from trackopt.backends.arrays.layout import ITEMSIZE
 
 
@@ -165,9 +165,10 @@ class FiniteSum:
         trained = [path for part in self.parts.values() for path in part.paths]
         arrays = trees.match(result, "grad's result", trained, paths)
         given = dict(zip(trained, adapter.plain(arrays), strict=True))
-        for path in given.keys() & {paths[row] for row in self.trees.complex_rows}:
-            if not adapter.is_complex(given[path]):
-                raise TypeError(f"{trees.label('the result of grad', path)} must be a complex array, as x0's is")
+        complex_paths = {paths[row] for row in self.trees.complex_rows}
+        for path, g in given.items():
+            if is_array(g) and adapter.is_complex(g) != (path in complex_paths):
+                raise TypeError(f"{trees.label('the result of grad', path)} must be complex if, and only if, x0's is")
         for path, like, dtype in zip(paths, self.leaves.columns[PARAMS], self.dtypes, strict=True):
             if path not in given:  # a frozen leaf's gradient counts as zero, so that it cannot prevent success
                 given[path] = adapter.zeros_like(like, dtype)

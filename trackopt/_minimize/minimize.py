@@ -17,9 +17,11 @@ from trackopt._minimize.finite_sum import FiniteSum, WithGrad
 from trackopt._protocol.rule import Rule, layers, require_rule
 from trackopt._recipe.checks import plain, require, require_count
 from trackopt._runs.result import Result
+from trackopt._state.codecs import PARAMS
 from trackopt._state.keys import State
-from trackopt._state.leaves import leaves_of
-from trackopt._state.tree import Tree
+from trackopt._state.leaves import Leaves, leaves_of
+from trackopt._state.tree import Tree, flatten
+from trackopt.backends.arrays import is_array
 from trackopt.rules.decentralised import Decentralised
 from trackopt.rules.online import Bayes
 
@@ -89,7 +91,7 @@ def minimize(
                 default_epochs = max(default_epochs, MODEL_ROUNDS * run.round)
             return _run_to_end(run, default_epochs if epochs is None else epochs, callback, progress)
     assert optimizer is not None
-    leaves = leaves_of(x0, "x0" if x0 is None else "params")
+    leaves = _unknowns(x0)
     n_samples = require_count("n_samples", n_samples)
     data = FiniteSum(grad, x0, leaves, optimizer, n_samples, batch_size or BATCH_SIZE, seed, callback is not None)
     if data.table_bytes() > max_table_bytes:
@@ -99,6 +101,12 @@ def minimize(
         )
     run = WithGrad(optimizer, data, state, None if bounds is None else Box(bounds, leaves), tol)
     return _run_to_end(run, EPOCHS if epochs is None else epochs, callback, progress)
+
+
+def _unknowns(x0: Tree) -> Leaves:
+    if any(isinstance(leaf, int | float | complex) and not is_array(leaf) for leaf in flatten(x0, "x0").values()):
+        raise TypeError("x0 must be an array or a tree of arrays, but has Python numbers; convert it with np.asarray")
+    return leaves_of(x0, "x0" if x0 is None else PARAMS)
 
 
 def _run_to_end(run: Run, epochs: int, callback: Callable[[Result], object] | None, progress: bool) -> Result:
@@ -151,6 +159,8 @@ def _start_of(model: LinearModel, x0: Tree, n_samples: int | None, bounds: objec
 
 
 def _check_optimizer(rule: object, bounds: object) -> None:
+    if rule is None:
+        raise TypeError("a grad of your own needs an optimizer, such as optimizer=trackopt.SAGA(lr=0.1)")
     require_rule("optimizer", rule)
     assert isinstance(rule, Rule)
     for layer in layers(rule):
