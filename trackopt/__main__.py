@@ -10,6 +10,7 @@ from pathlib import Path
 
 import trackopt
 from trackopt.testing import Report, benchmark
+from trackopt.testing._agreement.agree import why_rule_fails
 from trackopt.testing._agreement.check import check
 from trackopt.testing._agreement.problem import drawn
 from trackopt.testing._catalogue import Case, catalogue
@@ -25,6 +26,8 @@ def rule_case(name: str) -> tuple[str, Case]:
         return name, catalogue()[name]
     if ":" not in name:
         raise argparse.ArgumentTypeError(f"give module:Name, or one of {', '.join(map(repr, catalogue()))}")
+    if ".py:" in name:
+        raise argparse.ArgumentTypeError(f"give the module's name and not its file's: {name.replace('.py:', ':')}")
     try:
         found = pkgutil.resolve_name(name)
         rule = found if isinstance(found, trackopt.Rule) or not callable(found) else found()
@@ -53,7 +56,7 @@ def parser() -> argparse.ArgumentParser:
     commands = top.add_subparsers(dest="command", required=True)
     checking = commands.add_parser("check", help="run rules on every installed backend, against the reference")
     timing = commands.add_parser("bench", help="time a rule on every installed backend, beside its peers")
-    libraries = f"any array API module, or of {', '.join(KNOWN)}; by default those of these that are installed"
+    libraries = f"the names of array API modules; by default, those of {', '.join(KNOWN)} that are installed"
     for command, default in ((checking, "all of ours"), (timing, "AdaTrack")):
         command.add_argument("--rule", type=rule_case, help=f"a name of ours, or module:Name; by default {default}")
         command.add_argument("--library", nargs="+", metavar="MODULE", help=libraries)
@@ -74,7 +77,7 @@ def main() -> bool:
     try:
         libraries = chosen_libraries(arguments.library)
         if arguments.command == "check":
-            return check(cases_of(arguments), libraries, arguments.json)
+            return check(cases_of(arguments), libraries, arguments.json, lists_missing=not arguments.library)
         if not arguments.shapes:
             for name in arguments.load:  # so that a wrong name is refused before anything is timed
                 load_of(name, arguments.dtype)
@@ -99,7 +102,10 @@ def cases_of(arguments: argparse.Namespace) -> dict[str, Case] | None:
 
 def bench(arguments: argparse.Namespace, libraries: list[Library]) -> bool:
     """Print a table for each load, and say whether every row ran."""
-    _, case = arguments.rule or rule_case("AdaTrack")
+    name, case = arguments.rule or rule_case("AdaTrack")
+    if reason := why_rule_fails(case.rule, case.params):
+        print(f"FAILED {name} on the NumPy reference: {reason}")
+        return False
     if arguments.shapes:
         loads = [arguments.shapes]
     elif case.params:

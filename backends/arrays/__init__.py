@@ -7,6 +7,7 @@ import numpy as np
 
 from trackopt.backends.arrays.adapter import Adapter, Array, Namespace
 from trackopt.backends.arrays.numpy import NUMPY
+from trackopt.backends.arrays.other import OtherAdapter
 
 __all__ = ["ARRAY_TYPES", "NUMPY", "Adapter", "Array", "Namespace", "adapter_for", "is_array", "to_float64"]
 
@@ -34,7 +35,7 @@ def to_float64(value: Array | float) -> np.ndarray:
 
 
 ARRAY_TYPES: dict[type, Adapter] = {}  # the adapter of each array type seen so far
-_generic = cache(Adapter)
+_other = cache(OtherAdapter)
 
 
 def _find(array: Array) -> Adapter:
@@ -52,5 +53,5 @@ def _find(array: Array) -> Adapter:
     elif type(array).__module__ == "mlx.core":
         from trackopt.backends.arrays.mlx import MLX as adapter
     else:
-        adapter = _generic(compat.array_namespace(array))
+        adapter = _other(compat.array_namespace(array))
     return adapter

@@ -1,4 +1,4 @@
-"""What the engine needs of an array library. The base class serves any array API library."""
+"""What the engine needs of an array library. The base class uses only the array API standard."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -263,7 +263,7 @@ class Adapter:
         """The widest floating dtype that the library computes in now, on the device of `like` or else on the host."""
         if like is None or not hasattr(self.xp, "__array_namespace_info__"):
             return "float64"
-        available = self.xp.__array_namespace_info__().dtypes(device=self.device(like))
+        available = self.xp.__array_namespace_info__().dtypes(device=self.device(like), kind="real floating")
         return "float64" if "float64" in available else "float32"
 
     def index_dtype(self) -> str:

@@ -16,6 +16,7 @@ _STANDARD = {
         eigh=partial(mx.linalg.eigh, stream=mx.cpu),
         qr=partial(mx.linalg.qr, stream=mx.cpu),
     ),
+    "sign": lambda array: mx.where(mx.isnan(array), array, mx.sign(array)),  # MLX's own gives 0 for NaN
     "argsort": lambda array, axis=-1, stable=True: mx.argsort(array, axis),
 }
 

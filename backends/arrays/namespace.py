@@ -17,7 +17,7 @@ class _Members:
         try:
             member = self._find(name)
         except AttributeError:
-            raise AttributeError(f"{self._library} lacks {self._prefix}{name}, which this rule needs") from None
+            raise AttributeError(f"{self._library} lacks the function {self._prefix}{name}") from None
         return _Members(partial(getattr, member), self._library, "linalg.") if name == "linalg" else member
 
 

@@ -48,7 +48,7 @@ FEATURES = {
     "`minimize`": _minimized,
     "`LinearModel`": _fitted,
 }
-CAUSES = {"`step_inplace`": "use step", "float16": "float16, which .* does not have", "SOAP": "lacks linalg.eigh"}
+CAUSES = {"`step_inplace`": "use step", "float16": "float16, which .* does not have", "SOAP": r"lacks .* linalg\.eigh"}
 
 
 def table():

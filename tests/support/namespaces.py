@@ -43,11 +43,19 @@ def namespace(name, **changes):
         setattr(Array, own, property(lambda self, own=own: getattr(self.values, own)))
     for own in ("bool", "int", "float", "index", "dlpack", "dlpack_device"):
         setattr(Array, f"__{own}__", lambda self, own=own, **options: getattr(self.values, f"__{own}__")(**options))
+    if changes.get("__dlpack__", True) is None:
+        del Array.__dlpack__
+    if "__array__" in changes:
+        Array.__array__ = lambda self, **options: changes["__array__"](self.values)
+    Array.mT = property(lifted(changes.get("mT", lambda a: a.mT)))
     for own in (*_ARITHMETIC, *_OTHERS):
         function = changes.get(f"__{own}__", getattr(operator, f"__{own}__"))
+        if function is None:
+            continue
         setattr(Array, f"__{own}__", lifted(function))
         if own in _ARITHMETIC:
-            setattr(Array, f"__r{own}__", lifted(lambda a, b, function=function: function(b, a)))
+            reflected = changes.get(f"__r{own}__", lambda a, b, function=function: function(b, a))
+            setattr(Array, f"__r{own}__", lifted(reflected))
 
     def member(own):
         found = changes.get(own, None if own.startswith("_") or own == "linalg" else getattr(base, own, None))

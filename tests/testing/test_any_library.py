@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import dataclass
 
 import dask.array as da
 import mlx.core as mx
@@ -28,12 +29,20 @@ FAULTS = [
     ("matmul", lambda a, b: np.matmul(a.astype(np.float16), b).astype(a.dtype), "the input"),
     ("argsort", lambda a, stable: len(a) - 1 - np.argsort(a[::-1], stable=True), "it gives"),
     ("__truediv__", lambda a, b: a / (b + 1e-8), r"\[0\] and \[0\]"),
+    ("__rsub__", lambda a, b: a - b, "with 0.1 on its left"),
+    ("minimum", np.fmin, "and NumPy nan"),
+    ("sqrt", lambda a: np.sqrt(a).astype(np.float64), "the dtype float64"),
+    ("sqrt", lambda a: np.sqrt(a, out=a), "writes into its input"),
+    ("sqrt", lambda a: np.sqrt(a).ravel("F").reshape(a.shape), "as the rows of a matrix"),
+    ("mean", lambda a, **options: np.sum(a, **options) / a.size, "axis=1"),
+    ("mT", lambda a: a.reshape(a.mT.shape), "at index 1"),
 ]
+TITLES = {"__truediv__": "the operator /", "__rsub__": "the operator -", "mT": "the attribute mT"}
 
 
 @pytest.mark.parametrize(("name", "fault", "evidence"), FAULTS, ids=[name for name, *_ in FAULTS])
 def test_a_planted_fault_is_named(name, fault, evidence):
-    function = "the operator /" if name == "__truediv__" else name
+    function = TITLES.get(name, name)
     with pytest.raises(AssertionError, match=rf"on faulty, {function} is wrong .*{evidence}"):
         assert_backends_agree(to.AdaTrack(), libraries=[namespace("faulty", **{name: fault})])
 
@@ -42,6 +51,27 @@ def test_a_planted_fault_is_named(name, fault, evidence):
 def test_a_right_library_passes(rule):
     runs = assert_backends_agree(rule, libraries=[namespace("right"), "numpy"], dtypes=["float32", "float64"])
     assert {run.path for run in runs if run.library == "right"} == {"step", "step_inplace"}
+
+
+def test_a_library_without_dlpack_is_read_through_numpys_protocol():
+    assert assert_backends_agree(to.Adam(), libraries=[namespace("plain", __dlpack__=None, __array__=np.asarray)])
+    with pytest.raises(AssertionError, match=r"cannot go to closed and back: .* neither by DLPack nor by __array__"):
+        assert_backends_agree(to.Adam(), libraries=[namespace("closed", __dlpack__=None)])
+
+
+@dataclass(frozen=True)
+class OnlyForTorch(to.Rule):
+    lr: float = 0.1
+
+    def update(self, xp, k, x, g, s):
+        return x - k.lr * g.sign()
+
+
+@pytest.mark.parametrize("command", ["check", "bench"])
+def test_a_rules_own_fault_is_not_blamed_on_a_library(command, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["trackopt", command, "--library", "torch", "--rule", f"{__name__}:OnlyForTorch"])
+    assert not main()
+    assert "FAILED OnlyForTorch on the NumPy reference: AttributeError" in capsys.readouterr().out
 
 
 def test_mlx_passes_in_its_default_dtypes():
@@ -56,9 +86,9 @@ def test_dask_steps_without_computing_and_agrees():
     assert assert_backends_agree(rule, libraries=["dask.array"], steps=2, dtypes="float32")
     with pytest.raises(ValueError, match="is lazy"):
         rule.step_inplace(state, x, x)
-    with pytest.raises(AttributeError, match=r"dask\.array lacks linalg\.eigh, which this rule needs"):
+    with pytest.raises(AttributeError, match=r"dask\.array lacks the function linalg\.eigh"):
         to.SOAP().step(to.SOAP().init(x), x, x)
-    with pytest.raises(AssertionError, match=r"lacks what SOAP needs.*eigh"):
+    with pytest.raises(AssertionError, match=r"lacks something that this rule needs.*eigh"):
         assert_backends_agree(to.SOAP(), libraries=[da], dtypes="float32")
 
 
@@ -74,12 +104,12 @@ def test_a_module_without_arrays_is_refused():
 
 @pytest.mark.parametrize(("rule", "status"), [("Adam", "agrees"), ("Lion", "lacking")])
 def test_the_command_tells_lacking_from_wrong(rule, status, monkeypatch, tmp_path, capsys):
-    monkeypatch.setitem(sys.modules, "partial", namespace("partial", sign=None))
+    monkeypatch.setitem(sys.modules, "partial", namespace("partial", sign=None, __matmul__=None))
     arguments = ["check", "--library", "partial", "--rule", rule, "--shapes", "3x4", "5", "--json", str(tmp_path / "a")]
     monkeypatch.setattr(sys, "argv", ["trackopt", *arguments])
     assert main() == (status == "agrees")
     rows = {row["name"]: row["status"] for row in json.loads((tmp_path / "a").read_text())["rows"]}
-    assert rows == {"sign": "lacking", "linalg.eigh": "lacking", "linalg.qr": "lacking", rule: status}
+    assert rows == dict.fromkeys(["sign", "the operator @", "linalg.eigh", "linalg.qr"], "lacking") | {rule: status}
     assert "LACKING sign on partial" in (output := capsys.readouterr().out) and "FAILED" not in output
 
 

@@ -157,16 +157,23 @@ def library_of(namespace: Namespace) -> Library:
     adapter, package = adapter_for(like), sys.modules.get(name.partition(".")[0])
     if adapter.name in KNOWN:
         return require_library(adapter.name)
+    _require_round_trip(name, adapter, like)
     release = getattr(namespace, "__version__", None) or getattr(package, "__version__", "")
     paths = PATHS[:2] if adapter.has_addresses([like]) and not adapter.why_read_only(like) else PATHS[:1]
-    return Library(
-        name,
-        release,
-        "cpu" if adapter.device(like) is None else str(adapter.device(like)),
-        like,
-        paths,
-        has_kernels=False,
-    )
+    device = "cpu" if adapter.device(like) is None else str(adapter.device(like))
+    return Library(name, release, device, like, paths, has_kernels=False)
+
+
+def _require_round_trip(name: str, adapter: Adapter, like: Array) -> None:
+    """Every comparison takes values into the library and back, so a fault there would be blamed on every function."""
+    values = np.array([[1.5, -2.0, 0.0]], np.float32)
+    try:
+        returned = adapter.to_numpy(adapter.from_numpy(values, "float32", like))
+    except Exception as error:  # a library that we do not know can raise anything
+        cause = f"{type(error).__name__}: {error}"
+        raise AssertionError(f"nothing can be run, since values cannot go to {name} and back: {cause}") from None
+    if not np.array_equal(returned, values):
+        raise AssertionError(f"nothing can be run, since {name}.asarray turns {values.tolist()} into {returned!r}")
 
 
 def probe(name: str) -> Library | str:

@@ -10,10 +10,10 @@ from trackopt._state.tree import Tree
 from trackopt.backends.arrays import Namespace
 from trackopt.backends.arrays.layout import ITEMSIZE
 from trackopt.testing._agreement.compare import TOLERANCES, largest_error
-from trackopt.testing._agreement.functions import LACKS, first_wrong
+from trackopt.testing._agreement.functions import described, first_wrong, is_lack
 from trackopt.testing._agreement.problem import Problem
 from trackopt.testing._agreement.trajectory import Snapshot, Trajectory
-from trackopt.testing._libraries import KNOWN, Library, chosen_libraries, require_library
+from trackopt.testing._libraries import KNOWN, PATHS, Library, chosen_libraries, require_library
 
 _MOST_KEPT_VALUES = 2**21  # over all steps. A larger reference run is repeated beside each path, to save memory.
 
@@ -62,7 +62,8 @@ def assert_backends_agree(
         steps: The length of each run.
         dtypes: The dtypes to run, where a library has them. By default all that any has.
         libraries: By default all of `installed_libraries()`. Each may be a name, or any array API namespace
-            or its module's name. The functions of a library that is not one of ours are first compared with NumPy's.
+            or its module's name. The functions of a library that is not one of ours are first compared with NumPy's,
+            and any wrong one is a failure, even if this rule does not use it.
         seed: For parameters and gradients.
 
     Returns:
@@ -79,6 +80,17 @@ def assert_backends_agree(
             if wrong := first_wrong(library, dtype):
                 raise AssertionError(f"on {library.name}, {wrong.text}")
     return agreements(rule, params, steps, dtypes, chosen, seed)
+
+
+def why_rule_fails(rule: Rule, params: Tree) -> str | None:
+    """What the first step raises on the NumPy reference, for which no other library is to blame."""
+    try:
+        reference = Trajectory(Problem(rule, params, few=True, seed=0), require_library("numpy"), PATHS[-1], "float32")
+        list(reference.snapshots(1, check=False))
+    except Exception as error:  # a user's rule can raise anything
+        hint = ". A rule may use only the array API's functions, as in xp.sign(g)" if is_lack(error) else ""
+        return described(error) + hint
+    return None
 
 
 def surveyed_dtypes(library: Library) -> list[str]:
@@ -137,8 +149,9 @@ def _agreements_in(
                 if library.name not in KNOWN or not (wrong := first_wrong(library, arithmetic_dtype(dtype))):
                     raise
                 raise AssertionError(f"{failure}. There {wrong.text}") from None
-            except LACKS as lack:
-                if library.name in KNOWN:
+            except Exception as error_of_library:
+                if library.name in KNOWN or not is_lack(error_of_library):
                     raise
-                raise Lacking(f"{library.name} lacks what {rule._name()} needs for {path}: {lack}") from lack
+                cause = described(error_of_library)
+                raise Lacking(f"{library.name} lacks something that this rule needs: {cause}") from error_of_library
             yield Agreement(library.name, path, dtype, error)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from trackopt._functional import path_taken
 from trackopt._protocol.rule import Rule, routes_of
-from trackopt.testing._agreement.agree import Agreement, Lacking, agreements, surveyed_dtypes
+from trackopt.testing._agreement.agree import Agreement, Lacking, agreements, surveyed_dtypes, why_rule_fails
 from trackopt.testing._agreement.compare import TOLERANCES
-from trackopt.testing._agreement.functions import findings
+from trackopt.testing._agreement.functions import described, findings
 from trackopt.testing._catalogue import Case, catalogue
 from trackopt.testing._libraries import Library, missing_libraries, versions
 from trackopt.testing._tables import table_row
@@ -29,32 +29,50 @@ class Outcome(NamedTuple):
     errors: dict[str, float] | None = None  # the largest in each dtype
 
 
-def check(cases: dict[str, Case] | None, libraries: list[Library], json_file: Path | None = None) -> bool:
+def check(
+    cases: dict[str, Case] | None, libraries: list[Library], json_file: Path | None = None, lists_missing: bool = True
+) -> bool:
     """Print the table, by default for all our rules, and say whether something ran and nothing was wrong."""
     print(versions(), end="\n\n")
     _print_libraries(libraries, next(iter(cases.values())).rule if cases else catalogue()[IN_EVERY_DTYPE[0]].rule)
+    if lists_missing:
+        for name, reason in missing_libraries().items():
+            print(f"{name:<18}missing: {reason}")
     wide, narrow = TOLERANCES["float64"], TOLERANCES["float32"]
     print(f"\nLargest error against the NumPy reference, in float64 (limit {wide:g}) and other dtypes ({narrow:g})\n")
     widths = [19] + [18] * len(libraries)  # fixed, so that each row can be printed as soon as it is known
     print(table_row(["", *(library.name for library in libraries)], widths, bars=False))
+    print(table_row(["", *["float64 other"] * len(libraries)], widths, bars=False))
     outcomes = [outcome for library in libraries for outcome in _of_functions(library)]
     for name, case in (cases or catalogue()).items():
-        row = [_of_rule(name, case, library, bool(cases) or name in IN_EVERY_DTYPE) for library in libraries]
-        print(table_row([name, *map(_cell, row)], widths, bars=False), flush=True)
+        if cases and (reason := why_rule_fails(case.rule, case.params)):
+            row = [Outcome(name, "the NumPy reference", "wrong", reason)]
+        else:
+            row = [_of_rule(name, case, library, bool(cases) or name in IN_EVERY_DTYPE) for library in libraries]
+        print(table_row([name, *map(_cell, row)], widths[: len(row) + 1], bars=False), flush=True)
         outcomes += row
+    if json_file:
+        report = {"versions": versions(), "libraries": {own.name: own.version for own in libraries}}
+        json_file.write_text(json.dumps({**report, "rows": [own._asdict() for own in outcomes]}, indent=1))
+    return _print_verdict(outcomes)
+
+
+def _print_verdict(outcomes: list[Outcome]) -> bool:
     agreed, lacking, wrong = (
         [own for own in outcomes if own.status == status] for status in ("agrees", "lacking", "wrong")
     )
     print()
-    for label, own in [*[("LACKING", own) for own in lacking], *[("FAILED", own) for own in wrong]]:
-        print(f"{label} {own.name} on {own.library}: {own.message}")
-    if wrong or not agreed:
-        print(f"{len(wrong)} failed." if wrong else "Nothing could be run.")
+    for label, listed in (("LACKING", lacking), ("FAILED", wrong)):
+        for own in listed:
+            print(f"{label} {own.name} on {own.library}: {own.message}")
+    if wrong:
+        print(f"{len(wrong)} failed.")
+    elif not agreed:
+        print("Nothing could be run.")
+    elif lacking:
+        print(f"All that ran agree. Lacking: {len(lacking)}.")
     else:
-        print(f"All that ran agree, and {len(lacking)} are lacking." if lacking else "All agree.")
-    if json_file:
-        report = {"versions": versions(), "libraries": {own.name: own.version for own in libraries}}
-        json_file.write_text(json.dumps({**report, "rows": [own._asdict() for own in outcomes]}, indent=1))
+        print("All agree.")
     return bool(agreed) and not wrong
 
 
@@ -71,19 +89,17 @@ def _of_rule(name: str, case: Case, library: Library, in_every_dtype: bool) -> O
     except Lacking as error:
         return Outcome(name, library.name, "lacking", str(error))
     except Exception as error:  # a crash in one backend must not hide the others
-        return Outcome(name, library.name, "wrong", f"{type(error).__name__}: {error}")
+        return Outcome(name, library.name, "wrong", described(error))
     errors = {run.dtype: run.error for run in sorted(runs, key=lambda run: run.error)}
     return Outcome(name, library.name, "agrees", errors=errors)
 
 
 def _print_libraries(libraries: list[Library], rule: Rule) -> None:
-    """List each library with the path that this rule takes on it, and then those that are missing."""
+    """List each library with the path that this rule takes on it."""
     recipes = [route.recipe for route in routes_of(rule).by_label.values()]
     for library in libraries:
         path = path_taken(recipes, [library.array([0], "float32")])
         print(f"{library.name:<18}{library.version:<14}{library.device:<6} {path}")
-    for name, reason in missing_libraries().items():
-        print(f"{name:<18}missing: {reason}")
 
 
 def _run(case: Case, library: Library, in_every_dtype: bool) -> list[Agreement]:
@@ -102,7 +118,7 @@ def _cell(outcome: Outcome) -> str:
         return "FAILED" if outcome.status == "wrong" else outcome.status
     wide = [error for dtype, error in outcome.errors.items() if dtype == "float64"]
     narrow = [error for dtype, error in outcome.errors.items() if dtype != "float64"]
-    return f"{_largest(wide):<7}{_largest(narrow)}"
+    return f"{_largest(wide):<8}{_largest(narrow)}"
 
 
 def _largest(errors: list[float]) -> str:

@@ -75,13 +75,12 @@ def _table(title: str, rows: list[Timing]) -> str:
     return markdown_table(header, [[_label(row), *(column.cell(row) for column in columns)] for row in rows])
 
 
-def _how_the_quickest_did(rows: list[Timing]) -> str:
-    seconds, best = min(((row.seconds or 0.0, row) for row in rows), key=lambda pair: pair[0])
-    text = f"{best.name} was quickest with {best.library}'s {best.path}: a step took {1e3 * seconds:.3g} ms"
-    if best.over_fused_adam:
-        text += f", which is {best.over_fused_adam:.2f} times fused Adam's time"
-    if best.share_of_limit:
-        text += f", at {best.share_of_limit:.0%} of the memory's speed"
+def _result(row: Timing) -> str:
+    text = f"a step took {1e3 * (row.seconds or 0.0):.3g} ms"
+    if row.over_fused_adam:
+        text += f", which is {row.over_fused_adam:.2f} times fused Adam's time"
+    if row.share_of_limit:
+        text += f", at {row.share_of_limit:.0%} of the memory's speed"
     return text
 
 
@@ -104,11 +103,18 @@ class Report(list[Timing]):
         return "\n\n".join(paragraphs)
 
     def verdict(self) -> str:
-        """A sentence for each table, on the rule's quickest row."""
+        """For each table, a sentence on the rule's quickest row, and one on its torch optimizer if that is another."""
         sentences = []
         for title, rows in self._groups().items():
             own = [row for row in _timed(rows) if row.path != "peer"]
-            sentences.append(f"On {title}, {_how_the_quickest_did(own) if own else 'the rule did not run'}.")
+            if not own:
+                sentences.append(f"The rule did not run ({title}).")
+                continue
+            best = min(own, key=lambda row: row.seconds or 0.0)
+            sentences.append(f"{best.name} was quickest with {best.library}'s {best.path} ({title}): {_result(best)}.")
+            for row in own:
+                if row.path == "optimizer" and row is not best:
+                    sentences.append(f"As a torch optimizer, {_result(row)}.")
         return "\n".join(sentences)
 
     def save_json(self, path: str | Path) -> None:
