@@ -15,10 +15,13 @@ MAX_AGENTS = 4096
 
 
 def metropolis(adjacency: Array | ArrayLike) -> np.ndarray:
-    """Metropolis weights: `1/(1 + max(deg_i, deg_j))` on each edge, and the rest on the diagonal.
+    """Return a graph's Metropolis weights.
+
+    An edge has the weight `1/(1 + max(deg_i, deg_j))`, where `deg_i` is the number of neighbours of agent `i`. The
+    diagonal makes each row add up to 1.
 
     Args:
-        adjacency: A symmetric matrix of 0 and 1, of a connected graph. Its diagonal is ignored.
+        adjacency: The symmetric matrix of 0 and 1 that describes a connected graph. Its diagonal is ignored.
     """
     matrix = _square(adjacency, "adjacency")
     if not np.isin(matrix, (0, 1)).all():
@@ -32,25 +35,25 @@ def metropolis(adjacency: Array | ArrayLike) -> np.ndarray:
 
 
 def ring(n: int) -> np.ndarray:
-    """Metropolis weights for `n` agents in a circle."""
+    """Return the Metropolis weights for `n` agents in a circle."""
     step = np.roll(np.eye(_checked_agents("n", n), dtype=bool), 1, axis=1)
     return metropolis(step | step.T)
 
 
 def grid(rows: int, columns: int) -> np.ndarray:
-    """Metropolis weights for a grid that does not wrap around. Agents are numbered row by row."""
+    """Return the Metropolis weights for a grid that does not wrap around. Agents are numbered row by row."""
     n = _checked_agents("rows * columns", require_count("rows", rows) * require_count("columns", columns))
     row, column = np.divmod(np.arange(n), columns)
     return metropolis(abs(row[:, None] - row) + abs(column[:, None] - column) == 1)
 
 
 def complete(n: int) -> np.ndarray:
-    """Weights for `n` agents that all talk to each other: the plain mean."""
+    """Return the weights for `n` agents that all talk to each other. Mixing with them takes the plain mean."""
     return metropolis(np.ones((_checked_agents("n", n), n)))
 
 
 def checked_weights(weights: Array | ArrayLike) -> np.ndarray:
-    """`weights` in float64. They are refused unless mixing with them brings all agents to their common mean."""
+    """Return `weights` in float64. Raise an error unless repeated mixing with them brings all agents to their mean."""
     matrix = _square(weights, "weights")
     if not (matrix >= 0).all():
         raise ValueError("weights must be numbers that are not negative")
@@ -70,7 +73,7 @@ def checked_weights(weights: Array | ArrayLike) -> np.ndarray:
 
 
 class Simulated:
-    """A `mix` for agents on one machine, in any array library. The first axis of each leaf is the agent.
+    """A `mix` for agents on one machine, in any array library. Each leaf's first axis indexes the agents.
 
     Args:
         weights: A doubly stochastic matrix. Agent `i` gets the sum of `weights[i, j] * array[j]`.
@@ -90,7 +93,7 @@ class Simulated:
         return mixed if array.ndim == 2 else adapter.xp.reshape(mixed, array.shape)
 
     def many(self, arrays: Sequence[Array]) -> list[Array]:
-        """The neighbour average of each array, in memory of its own."""
+        """Return the average over neighbours of each array. Each result is a new array."""
         return list(map(self, arrays))
 
 

@@ -29,22 +29,22 @@ class LogisticRegression(ClassifierMixin, SparseCoefMixin, BaseEstimator):  # ty
     """scikit-learn's `LogisticRegression`, with its objective and attributes, fitted by `trackopt.minimize`.
 
     Args:
-        C: The inverse strength of the penalty. `np.inf` is none.
-        l1_ratio: The penalty's share of L1: 0 is L2, 1 is L1, and between them is the elastic net.
-        tol: How far above its least value the objective may be, relatively.
-        fit_intercept: Whether to fit one.
-        class_weight: A weight for each class, or "balanced".
-        random_state: For the sampling. None is a fixed seed, so that fits repeat.
-        max_iter: The most iterations, or epochs of SAGA. None is `minimize`'s own cap.
-        verbose: Show a progress bar.
-        warm_start: Start from the last fit.
-        solver: Accepted, so that no other line need change. It changes nothing.
-        n_jobs: Also accepted and ignored.
-        penalty: The older spelling: "l2", "l1" or None override `l1_ratio`, and "elasticnet" uses it.
-        alpha: The penalty's strength beside the mean loss, as in scikit-learn 1.10, in place of `C`.
-        dual: Accepted and ignored, as the optimum is the same.
-        intercept_scaling: Likewise. The intercept never has a penalty.
-        multi_class: Accepted with the default that it has up to scikit-learn 1.7, or as "auto".
+        C: The inverse of the penalty's strength. With `np.inf` there is no penalty.
+        l1_ratio: The share of the penalty that is L1. 0 gives L2, 1 gives L1, and a value between gives an elastic net.
+        tol: How far the objective may end above its minimum, as a fraction of that minimum.
+        fit_intercept: Whether to fit an intercept.
+        class_weight: A dict with a weight for each class, or "balanced".
+        random_state: The seed for drawing samples. None stands for a fixed seed, so that fits are repeatable.
+        max_iter: The largest number of iterations, or of epochs for SAGA. With None, `minimize` uses its own limit.
+        verbose: Whether to show a progress bar.
+        warm_start: Whether to start from the weights of the last fit.
+        solver: It is ignored, and accepted only so that code written for scikit-learn runs unchanged.
+        n_jobs: It is also accepted and ignored.
+        penalty: The older way to choose the penalty. "l2", "l1" and None override `l1_ratio`, and "elasticnet" uses it.
+        alpha: The penalty's strength relative to the mean loss, as in scikit-learn 1.10. Give it in place of `C`.
+        dual: It is accepted and ignored, since the optimum is the same.
+        intercept_scaling: It is accepted and ignored, since the intercept is never penalised.
+        multi_class: It must be "auto" or "deprecated", which is its default up to scikit-learn 1.7. It is ignored.
     """
 
     _parameter_constraints: ClassVar[dict[str, list[object]]] = {
@@ -104,7 +104,7 @@ class LogisticRegression(ClassifierMixin, SparseCoefMixin, BaseEstimator):  # ty
         self.multi_class = multi_class
 
     def fit(self, X: object, y: object, sample_weight: object = None) -> Self:
-        """Two classes get the logistic loss, and more get softmax."""
+        """Fit the model, with the logistic loss for two classes and with softmax for more."""
         self._validate_params()
         features, targets = validate_data(
             self, _checked_if_sparse(X), y, accept_sparse=True, dtype=[np.float64, np.float32], ensure_all_finite=False
@@ -164,24 +164,24 @@ class LogisticRegression(ClassifierMixin, SparseCoefMixin, BaseEstimator):  # ty
         return {"coef": coef, "intercept": self.intercept_}
 
     def decision_function(self, X: object) -> np.ndarray:
-        """The margins: one for each class, or with two classes the second's."""
+        """Return each sample's margin for each class. With two classes, return only that of the second."""
         check_is_fitted(self, "coef_")
         features = validate_data(self, _checked_if_sparse(X), accept_sparse="csr", reset=False)
         margins = safe_sparse_dot(features, self.coef_.T, dense_output=True) + self.intercept_
         return margins[:, 0] if self.coef_.shape[0] == 1 else margins
 
     def predict(self, X: object) -> np.ndarray:
-        """The likeliest class."""
+        """Return each sample's most likely class."""
         z = self.decision_function(X)
         return self.classes_[(z > 0).astype(int) if z.ndim == 1 else z.argmax(axis=1)]
 
     def predict_proba(self, X: object) -> np.ndarray:
-        """A column for each of `classes_`."""
+        """Return each sample's probabilities, with a column for each of `classes_`."""
         z = self.decision_function(X)
         return expit(np.c_[-z, z]) if z.ndim == 1 else softmax(z, axis=1)
 
     def predict_log_proba(self, X: object) -> np.ndarray:
-        """The logarithm of `predict_proba`."""
+        """Return the logarithm of `predict_proba`."""
         z = self.decision_function(X)
         return log_expit(np.c_[-z, z]) if z.ndim == 1 else log_softmax(z, axis=1)
 

@@ -20,17 +20,19 @@ class LinearModel:
 
         sum(w*loss(X@coef' + intercept, y))/sum(w) + l2/2*|coef|^2 + l1*|coef|_1
 
-    `coef` has the shape `(features,)`, or `(classes, features)` for softmax.
+    This formula is the objective. `coef` has the shape `(features,)`, or `(classes, features)` for softmax.
 
     Args:
-        X: A row for each sample: any library's array, a data frame, or one of SciPy's sparse matrices.
-        y: Numbers for the squared loss; 0 and 1, or -1 and 1, for the logistic; classes from 0 on for softmax.
-        loss: "squared", which is half the square, "logistic" or "softmax".
+        X: The features, with a row for each sample. It may be any library's array, a data frame, or one of SciPy's
+            sparse matrices.
+        y: The targets. They are any numbers for the squared loss, and 0 and 1, or -1 and 1, for the logistic loss.
+            For softmax they are the classes 0, 1, 2 and so on.
+        loss: One of "squared", "logistic" and "softmax". The squared loss is half the square of the error.
         l2: The strength of the ridge penalty.
         l1: The strength of the lasso penalty.
-        sample_weight: `w`, which is 1 by default.
-        intercept: Whether to fit one. It has no penalty.
-        n_classes: The number of classes, if some may have no sample here, as in a chunk of a stream.
+        sample_weight: Each sample's weight `w`, which is 1 by default.
+        intercept: Whether to fit an intercept. It is never penalised.
+        n_classes: The number of classes. Give it if some class may have no sample in `y`, as in one chunk of a stream.
     """
 
     def __init__(
@@ -86,14 +88,17 @@ class LinearModel:
         return Problem(features, on_host(given.targets), given.weights, given.loss, self.l1, self.l2)
 
     def objective(self, x: Weights) -> float:
-        """The formula above, at `{"coef": ..., "intercept": ...}`."""
+        """Return the objective at the weights `x`, which are a dict `{"coef": ..., "intercept": ...}`."""
         problem = self._problem()
         with np.errstate(all="ignore"):
             matrix = problem.from_users(self._matrix(x))
             return problem.value(matrix, problem.margins(matrix))
 
     def grad(self, x: Weights, indices: Array | Sequence[int] | slice | None = None) -> Weights:
-        """The gradient of all but the `l1` term, on these samples or on all. `minimize` takes it as a `grad`."""
+        """Return the gradient of the objective without its `l1` term, on the samples in `indices` or on all of them.
+
+        You can pass this method to `minimize` as its `grad`.
+        """
         design, matrix = self._design, self._matrix(x)
         if indices is not None:
             design = design.rows(np.arange(self.n_samples)[indices])

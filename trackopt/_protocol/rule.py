@@ -62,12 +62,13 @@ class Branch(NamedTuple):
 
 
 class Rule(Settings):
-    """An optimizer: hyperparameters and the maths of one element.
+    """The base class of all optimizers. A rule holds hyperparameters, and the maths that updates one element.
 
-    A subclass is a frozen dataclass with an `lr` field. It names its `slots` and defines `update`; all other
-    hooks are optional. In each of them `xp` is an array API namespace, `k` holds the step's numbers, `x` is
-    a parameter, `g` its gradient and `s` holds its slots. Hooks assign to `k` and `s`, as in `s.m = ...`,
-    and never write into an array.
+    A subclass is a frozen dataclass with an `lr` field. It names its `slots`, the arrays that it keeps for each
+    parameter, and defines `update`. All other hooks are optional.
+
+    In every hook, `xp` is an array API namespace, `k` holds the step's numbers, `x` is a parameter, `g` is its
+    gradient, and `s` holds its slots. A hook assigns to `k` and `s`, as in `s.m = ...`, and never writes into an array.
     """
 
     # Using a rule
@@ -75,89 +76,104 @@ class Rule(Settings):
     def init(
         self, params: Tree, full_grads: Tree = None, *, n_batches: int | None = None, capturable: bool = False
     ) -> State:
-        """The state before the first step.
+        """Return the state before the first step.
 
         Args:
             params: An array, or dicts, lists, tuples and JAX pytrees of arrays.
             full_grads: The full gradient at `params`, for SARAH, SPIDER and SVRG.
             n_batches: The number of batches in the data, for SAG and SAGA.
-            capturable: Keep the count and the carried numbers on the parameters' CUDA device. `step_inplace` then
-                never waits for the device, and can be captured in a graph.
+            capturable: Whether to keep the step count and the carried numbers on the parameters' CUDA device.
+                `step_inplace` then never waits for the device, and can be captured in a graph.
         """
         return _functional.init(routes_of(self), params, full_grads, n_batches, capturable)
 
     def step(self, state: State, params: Tree, grads: Tree) -> tuple[State, Tree]:
-        """The next state and parameters, from a kernel wherever one can serve. The inputs stay as they are."""
+        """Return the next state and parameters, and leave the inputs unchanged. It uses a kernel wherever it can."""
         return _functional.step(routes_of(self), state, params, grads, inplace=False)
 
     def step_inplace(self, state: State, params: Tree, grads: Tree) -> tuple[State, Tree]:
-        """The numbers of `step`, written into `state` and `params`, which it returns."""
+        """Take the same step as `step`, but write the results into `state` and `params`, and return those."""
         return _functional.step(routes_of(self), state, params, grads, inplace=True)
 
     def step_reference(self, state: State, params: Tree, grads: Tree) -> tuple[State, Tree]:
-        """As `step`, but it runs the rule as it is written and never a kernel."""
+        """Take the same step as `step`, but run the rule's Python code as it is written, and never a kernel."""
         return _functional.step_from_scratch(routes_of(self), state, params, grads, inplace=False, fuse=False)
 
     def eval_params(self, state: State, params: Tree) -> Tree:
-        """The point to evaluate or export. It is `params` itself unless they hold a query point."""
+        """Return the parameters to evaluate or export.
+
+        For most rules they are `params` itself. Some rules, such as `ScheduleFree`, take their gradients at a query
+        point that is not the one to evaluate, and `params` then holds that query point.
+        """
         return _functional.eval_params(routes_of(self), state, params)
 
     def anchor(self, state: State, params: Tree) -> Tree:
-        """A copy of the point at which to take the batch's second gradient."""
+        """Return a copy of the point at which to take the batch's second gradient."""
         return _functional.anchor(routes_of(self), state, params)
 
     def refresh(self, state: State, params: Tree, full_grads: Tree) -> State:
-        """A new state, restarted from the full gradient at `params`."""
+        """Return a new state that is restarted from the full gradient at `params`."""
         return _functional.refresh(routes_of(self), state, params, full_grads)
 
     def adopt(self, state: State, params: Tree = None, *, capturable: bool = False) -> State:
-        """A copy of another rule's or an earlier release's state, for this rule to go on from.
+        """Return a copy of another rule's state, or of an earlier release's, that this rule can continue from.
 
-        The slots must have the same names. With `params`, the arrays are also converted to this rule's storage,
-        compact or exact, as the next step would do. `capturable` is as in `init`.
+        The slots must have the same names. If you give `params`, the arrays are also converted to this rule's storage,
+        compact or exact, which the next step would otherwise do. `capturable` means the same as in `init`.
         """
         return _functional.adopt(routes_of(self), state, params, capturable)
 
     def backend(self, params: Tree) -> str:
-        """The path that the elementwise passes take: "llvm", "cuda", "foreach", or "reference: " and the reason."""
+        """Return the name of the back end that runs the elementwise passes on these parameters.
+
+        It is "llvm", "cuda" or "foreach". If none of them can run the passes, it is "reference: " and the reason.
+        """
         return _functional.backend(routes_of(self), params)
 
     # Writing a rule
 
     @property
     def slots(self) -> Sequence[str] | Mapping[str, Slot | str]:
-        """The arrays that each parameter keeps: their names, or a `Slot` for each. A class attribute will do."""
+        """The arrays that the rule keeps for each parameter.
+
+        Give a tuple of their names, or a dict from each name to a `Slot`, or to "mean", "square" or "exact". A subclass
+        may set this as a plain class attribute.
+        """
         return ()
 
     @property
     def scratch(self) -> Sequence[str] | Mapping[str, str | None]:
-        """Names in `s` for arrays, shaped like `x`, that one pass hands to a later one. They are not stored.
+        """The names of temporary arrays in `s`, which one pass hands to a later one. They are not stored in the state.
 
-        A `Whole` pass may give one with axes of length 1, which is broadcast and takes no more memory. In a dict, the
-        value "bfloat16" holds an array in that dtype, and None in that of the state.
+        They have the shape of `x`. A `Whole` pass may also assign one with axes of length 1, which is broadcast without
+        taking more memory. To choose their dtypes, give a dict from each name to "bfloat16", or to None for the dtype
+        of the state.
         """
         return ()
 
     @property
     def carried(self) -> Mapping[str, float]:
-        """The float64 numbers in `k` that last from step to step, with their first values."""
+        """The float64 numbers in `k` that are kept from step to step, as a dict of their initial values."""
         return {}
 
     @property
     def sums_over(self) -> Literal["all", "tensor"] | None:
-        """What `sums` run over: all parameters, or each tensor by itself. None if there are no sums."""
+        """Whether the `sums` run over "all" parameters or over each "tensor" by itself. It is None without sums."""
         return None
 
     @property
     def passes(self) -> Sequence[Pass]:
-        """What a step is made of. By default `scalars`, then `sums` and `settle` if there are sums, then `update`."""
+        """The passes that a step runs, in order.
+
+        By default they are `scalars`, then `sums` and `settle` if `sums_over` is set, and then `update`.
+        """
         if self.sums_over:
             return Numbers(self.scalars), Sums(self.sums, self.sums_over), Numbers(self.settle), Update(self.update)
         return Numbers(self.scalars), Update(self.update)
 
     @property
     def lockstep(self) -> bool:
-        """Whether all parameters share one count, so that in torch a missing gradient is zero.
+        """Whether all parameters share one step count. In torch, a missing gradient then counts as zero.
 
         By default they do if one of the rule's own passes runs over all of them.
         """
@@ -165,16 +181,20 @@ class Rule(Settings):
 
     @property
     def second_gradient(self) -> SecondGradient | None:
-        """Where `h` comes from, if `g` is a pair `(g, h)`.
+        """Where the second gradient `h` comes from, if the rule takes a pair `(g, h)` in place of `g`.
 
-        With "previous" and "snapshot" it is taken at the slot "anchor", which the rule sets on every step or
-        at a refresh. With "table" the caller stores it, and the rule carries "n_batches".
+        With "previous" or "snapshot", `h` is taken at the point in the slot "anchor". The rule sets that slot on every
+        step for "previous", and at each refresh for "snapshot". With "table", the caller stores each batch's last
+        gradient and passes it as `h`, and the rule carries the number "n_batches".
         """
         return None
 
     @property
     def accumulates_rounding(self) -> bool:
-        """Whether errors in `g - h` add up from step to step, which rules out half-precision passes."""
+        """Whether rounding errors in `g - h` add up over the steps.
+
+        If they do, the torch optimizer refuses a model whose forward and backward passes run in half precision.
+        """
         return False
 
     @property
@@ -184,16 +204,16 @@ class Rule(Settings):
 
     @property
     def has_momentum(self) -> bool:
-        """Whether it steps along an average of gradients, which `ScheduleFree` refuses unless it is asked for.
+        """Whether the rule steps along an average of gradients. By default it does if a slot holds a "mean".
 
-        By default it does if a slot holds a "mean".
+        `ScheduleFree` refuses such a rule, unless it is given `inner_momentum=True`.
         """
         declared = self.slots.values() if isinstance(self.slots, Mapping) else ()
         return any(getattr(slot, "holds", slot) == "mean" for slot in declared)
 
     @property
     def steps_rows(self) -> bool:
-        """Whether a sparse gradient may leave the other rows and their slots as they are.
+        """Whether a sparse gradient may update only the rows that it lists, and leave the others and their slots alone.
 
         By default it may if the rule is elementwise, carries no number and has no second gradient or query point.
         """
@@ -202,20 +222,23 @@ class Rule(Settings):
 
     @property
     def takes_dense_step(self) -> bool:
-        """Whether a sparse gradient is made dense, for the ordinary step of every row."""
+        """Whether a sparse gradient is made dense, so that every row takes the ordinary step."""
         return False
 
     def check(self) -> None:
-        """Raise if a hyperparameter is wrong. The base class has checked `lr`."""
+        """Raise an error if a hyperparameter is invalid. The base class has already checked `lr`."""
 
     def why_unfit(self, x: Array) -> str | None:
-        """Why the rule cannot step a parameter of this shape or dtype. It is asked before any state is made."""
+        """Return the reason why the rule cannot step a parameter of this shape or dtype, or None if it can.
+
+        It is called before any state is made.
+        """
         return None
 
     def axes_of(self, path: str, x: Array) -> Axes | None:
-        """Define it if `Whole` passes need a parameter's axes, which they then find as `k.axes`.
+        """Return a parameter's axes. Define this if a `Whole` pass needs them. The pass finds them as `k.axes`.
 
-        It may look at the shape and dtype of `x`, and raise `ValueError` to refuse it.
+        It may look at the shape and dtype of `x`, and may raise `ValueError` to refuse the parameter.
         """
         return None
 
@@ -223,53 +246,64 @@ class Rule(Settings):
         """Set the slots that do not start at zero."""
 
     def scalars(self, xp: Namespace, k: Scope) -> None:
-        """Derive numbers, in float64, from `k.t` (1 on the first step), `k.lr` and the carried ones."""
+        """Compute the step's numbers in float64, and assign them to `k`.
+
+        `k` already has `k.lr`, the carried numbers, and the step count `k.t`, which is 1 on the first step.
+        """
 
     def sums(self, xp: Namespace, k: Scope, x: Array, g: Grads, s: Scope) -> Factors:
-        """Name the inner products that the step needs, as `{"gg": (g, g)}`. Assignments to `s` are dropped."""
+        """Return the inner products that the step needs, as in `{"gg": (g, g)}`. Assignments to `s` are discarded."""
         return {}
 
     def settle(self, xp: Namespace, k: Scope) -> None:
-        """Derive numbers from the sums, which `k` now has by name."""
+        """Compute further numbers from the sums. `k` now has each sum under its name, as in `k.gg`."""
 
     def update(self, xp: Namespace, k: Scope, x: Array, g: Grads, s: Scope) -> Array:
         """Assign the new slots, and return the new `x`."""
         raise TypeError(f"{type(self).__name__} must define update, or passes of its own")
 
     def gradient(self, x: Array, g: Array) -> Array:
-        """The gradient that the rule descends, after `maximize` and coupled decay. `Tracked` tracks it."""
+        """Return the gradient after `maximize` and coupled weight decay. This is the one that `Tracked` tracks."""
         return g
 
     def point(self, xp: Namespace, k: Scope, x: Array, s: Scope) -> Array:
-        """Define it if `x` is a query point: the point to evaluate, from the slots and the carried numbers."""
+        """Return the point to evaluate, from the slots and the carried numbers. Define this if `x` is a query point."""
         return x
 
     def point_share(self, k: Scope) -> float:
-        """Define it if the last step was `point += share*(x - point)`: that share, from the carried numbers in `k`.
+        """Return the share by which the last step moved the point, from the carried numbers in `k`.
 
-        In torch, running statistics such as BatchNorm's are then averaged with it, so that they fit the point.
+        Define this if a step has the form `point += share*(x - point)`. In torch, running statistics such as
+        BatchNorm's are then averaged with the same share, so that they match the point.
         """
         return 1.0
 
     def forget(self, xp: Namespace, k: Scope) -> None:
-        """Define it with `point`: set the carried numbers so that the point is `x`, for weights that were loaded."""
+        """Reset the carried numbers so that `point` returns `x`. Define this together with `point`.
+
+        It is called when new weights have been loaded.
+        """
 
     def restart(self, xp: Namespace, x: Array, g: Array, s: Scope) -> None:
-        """Define it if the rule is refreshed: set the slots from the full gradient `g`."""
+        """Set the slots from the full gradient `g`. Define this if the rule needs `refresh`."""
 
     def default_lr(self, size: int) -> float:
-        """Define it if `lr` may be None: the learning rate for `size` values."""
+        """Return the learning rate for parameters with `size` values. Define this if `lr` may be None."""
         raise TypeError(f"{type(self).__name__} needs an lr")
 
     def learning_rate(self, count: Number, size: int) -> Number:
-        """`k.lr`, after `count` steps on `size` values."""
+        """Return `k.lr` for the step that follows `count` steps, on parameters with `size` values."""
         lr = self.lr  # type: ignore[attr-defined]
         return self.default_lr(size) if lr is None else lr(count) if callable(lr) else lr
 
     def initial_arrays(
         self, shapes: list[tuple[int, ...]], match: Callable[[Tree, str], list[np.ndarray]]
     ) -> Mapping[str, list[np.ndarray]]:
-        """The slots that array hyperparameters fill. `match(tree, name)` gives a tree's array for each leaf."""
+        """Return the initial values of the slots that are filled from array hyperparameters, as a list for each slot.
+
+        Each list has an array for each leaf of the parameters, and `shapes` has those leaves' shapes.
+        `match(tree, name)` turns the hyperparameter `name`, whose value is `tree`, into such a list.
+        """
         return {}
 
     # Derived from the above
@@ -285,11 +319,14 @@ class Rule(Settings):
         return bool(routes_of(self).any.restart)
 
     def children(self) -> tuple["Rule", ...]:
-        """The rules that this one runs: a wrapper's `rule`, or the rules of `Routed`."""
+        """Return the rules that this one runs, which are a wrapper's `rule` or the rules of `Routed`."""
         return ()
 
     def is_on(self, name: str) -> bool:
-        """Whether a numeric field is not 0, or is an array that may not stay so. Branch on this, not on the field."""
+        """Return whether the numeric field `name` is in use. In a hook, branch on this and not on the field itself.
+
+        A field is in use if it is not 0, or if it was given as an array, whose value may change later.
+        """
         return name in given_arrays(self) or bool(getattr(self, name))
 
     def __post_init__(self) -> None:

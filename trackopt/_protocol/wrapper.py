@@ -56,15 +56,16 @@ class Composite(Rule):
 class Wrapper(Composite):
     """A rule that runs another one, with passes of its own before and after that rule's, in the same kernel.
 
-    A subclass is a frozen dataclass with a field `rule`, and no `lr`: `k.lr` and `k.t` are those of `rule`. Its passes
-    see its own slots and numbers, and never those of `rule`, which are stored with the prefix "rule.".
+    A subclass is a frozen dataclass with a field `rule`. It has no `lr`, since `k.lr` and `k.t` are those of `rule`.
+    Its passes see its own slots and numbers, and never those of `rule`, which are stored with the prefix "rule.".
+    `x` and `g` are shared by the wrapper and all the rules inside it.
 
     It may define these hooks of `Rule`: `check`, `why_unfit`, `scratch`, `initial_arrays`, `begin`, `point`,
-    `point_share`, `forget` and `has_momentum`; and `scalars`, `sums`, `settle` and `update`, which run after the step
-    of `rule`. `x` and `g` are shared by all rules of the nest.
+    `point_share`, `forget` and `has_momentum`. It may also define `scalars`, `sums`, `settle` and `update`, which run
+    after the step of `rule`.
 
-    Its `slots` and `carried` list all that the nest stores, so it names its own in `own_slots` and
-    `own_carried`.
+    A wrapper's `slots` and `carried` include those of the rules inside it. So it declares its own state in `own_slots`
+    and `own_carried`.
     """
 
     # Compact and Amended change how a rule runs, and not what it stores, so they are on its level and take its name.
@@ -73,7 +74,7 @@ class Wrapper(Composite):
 
     @property
     def own_slots(self) -> Sequence[str] | Mapping[str, Slot | str]:
-        """The arrays that the wrapper keeps for each parameter, in any form of `Rule.slots`.
+        """The arrays that the wrapper keeps for each parameter, in any form that `Rule.slots` accepts.
 
         If one is a `Slot` with `is_average`, `begin` also runs whenever the averages of the weights start anew.
         """
@@ -81,7 +82,7 @@ class Wrapper(Composite):
 
     @property
     def own_carried(self) -> Mapping[str, float]:
-        """The numbers that the wrapper carries, with their first values."""
+        """The numbers that the wrapper keeps from step to step, as a dict of their initial values."""
         return {}
 
     @property
@@ -110,7 +111,7 @@ class Wrapper(Composite):
 
     @property
     def keeps_rows(self) -> bool:
-        """Whether a sparse gradient may do what it does under `rule` alone. Otherwise it is refused."""
+        """Whether a sparse gradient is handled as `rule` alone would handle it. If not, it is refused."""
         return False
 
     def children(self) -> tuple[Rule, ...]:
@@ -118,7 +119,7 @@ class Wrapper(Composite):
         return () if inner is None else (inner,)
 
     def gradient(self, x: Array, g: Array) -> Array:
-        """The gradient that `rule` descends, after its `maximize` and coupled decay."""
+        """Return the gradient after the `maximize` and the coupled weight decay of `rule`."""
         return self._inner.gradient(x, g)
 
     def __post_init__(self) -> None:

@@ -11,25 +11,27 @@ DIVERGED = 1e12  # the growth of the gradient's norm at which a run is given up
 
 @dataclass(frozen=True)
 class Result:
-    """A run of `minimize`, with SciPy's names.
+    """The result of `minimize`. Its fields have SciPy's names where SciPy has one.
 
     Attributes:
-        x: The rule's `eval_params`. After a divergence, the last finite point.
-        success: For a `LinearModel`, whether `gap` is within `tol` of the least objective, relatively. For a `grad` of
+        x: The solution, which is the rule's `eval_params`. If the run diverged, it is the last finite point.
+        success: For a `LinearModel`, whether `gap` is at most `tol` times the objective's minimum. For a `grad` of
             your own, whether `grad_norm` is under `tol`.
         message: Why the run ended.
         nit: The number of steps.
-        njev: The number of batch gradients, those for full gradients included.
-        epochs: The number of finished epochs, or the iterations of a method that takes all samples at once.
-        grad_norm: The Euclidean norm of the full gradient at `x`: with L1 of the least subgradient, projected if
-            there are bounds, and for a `LinearModel` in standardised units. It is NaN if the run ended within an epoch.
-        fun: A `LinearModel`'s objective at `x`. None for a `grad` of your own.
-        backend: "llvm" if whole epochs ran natively, "arrays" for iterations on all samples, and otherwise "step",
-            with any reason.
-        method: The rule's name, or what was chosen: "newton", "l-bfgs", "row span", "working sets" or "saga".
-        gap: For a `LinearModel`, a bound on how far `fun` is above its least value. At worst it is `fun`.
+        njev: The number of batch gradients, including those that were taken to compute full gradients.
+        epochs: The number of finished epochs, or of iterations for a method that takes all samples at once.
+        grad_norm: The Euclidean norm of the full gradient at `x`. With an L1 penalty, it is the norm of the smallest
+            subgradient. With bounds, the gradient is projected first. For a `LinearModel` it is in standardised units.
+            It is NaN if the run ended in the middle of an epoch.
+        fun: A `LinearModel`'s objective at `x`. It is None for a `grad` of your own.
+        backend: How the run was computed. It is "llvm" if whole epochs ran in compiled code, and "arrays" if each
+            iteration took all samples at once. Otherwise it is "step", which may be followed by the reason.
+        method: The name of the rule that you gave, or of the method that `minimize` chose. That is "newton", "l-bfgs",
+            "row span", "working sets" or "saga".
+        gap: For a `LinearModel`, an upper bound on how far `fun` is above its minimum. At worst it equals `fun`.
         state: The state of the rule that was given as `optimizer`.
-        params: The training point that belongs to `state`.
+        params: The parameters that belong to `state`. They differ from `x` if the rule has a query point.
     """
 
     x: Tree

@@ -1,4 +1,4 @@
-"""Adam and its relatives. Where `torch.optim` has the rule, the numbers and defaults are its."""
+"""Adam and its relatives. Where `torch.optim` has the rule, the results and the defaults match torch's."""
 
 from dataclasses import KW_ONLY, dataclass
 
@@ -19,12 +19,12 @@ class Adam(Moments):
 
     Args:
         lr: The step size.
-        betas: `(b1, b2)`.
-        eps: Keeps the divisor above 0.
+        betas: The decay rates `(b1, b2)` of the moving averages.
+        eps: A small number that keeps the divisor above 0.
         weight_decay: Adds `weight_decay*x` to the gradient.
-        amsgrad: Divide by the largest `v` so far.
-        maximize: Climb the gradient.
-        decoupled_weight_decay: Subtract `lr*weight_decay*x` from the parameters instead.
+        amsgrad: Whether to use the largest `v` so far in place of the current one.
+        maximize: Whether to maximize the objective instead of minimizing it.
+        decoupled_weight_decay: Whether to subtract `lr*weight_decay*x` from the parameters instead, as AdamW does.
     """
 
     lr: LearningRate = 1e-3
@@ -54,12 +54,12 @@ class AdamW(Adam):
 
     Args:
         lr: The step size.
-        betas: `(b1, b2)`.
-        eps: Keeps the divisor above 0.
+        betas: The decay rates `(b1, b2)` of the moving averages.
+        eps: A small number that keeps the divisor above 0.
         weight_decay: Subtracts `lr*weight_decay*x` from the parameters.
-        amsgrad: Divide by the largest `v` so far.
-        maximize: Climb the gradient.
-        decoupled_weight_decay: False only to continue a run of Adam.
+        amsgrad: Whether to use the largest `v` so far in place of the current one.
+        maximize: Whether to maximize the objective instead of minimizing it.
+        decoupled_weight_decay: Set it to False only to continue a run that was started with Adam.
     """
 
     weight_decay: float = 1e-2
@@ -77,11 +77,11 @@ class RAdam(Moments):
 
     Args:
         lr: The step size.
-        betas: `(b1, b2)`.
-        eps: Keeps the divisor above 0.
+        betas: The decay rates `(b1, b2)` of the moving averages.
+        eps: A small number that keeps the divisor above 0.
         weight_decay: Adds `weight_decay*x` to the gradient.
-        decoupled_weight_decay: Subtract `lr*weight_decay*x` from the parameters instead.
-        maximize: Climb the gradient.
+        decoupled_weight_decay: Whether to subtract `lr*weight_decay*x` from the parameters instead, as AdamW does.
+        maximize: Whether to maximize the objective instead of minimizing it.
     """
 
     lr: LearningRate = 1e-3
@@ -115,15 +115,15 @@ class AdaBound(Moments):
 
     Args:
         lr: Adam's step size.
-        betas: `(b1, b2)`.
-        final_lr: SGD's step size while `lr` is `base_lr`.
+        betas: The decay rates `(b1, b2)` of the moving averages.
+        final_lr: The step size of SGD that the bounds close in on. A schedule scales it by `lr/base_lr`.
         gamma: How fast the bounds close.
-        eps: Keeps the divisor above 0.
+        eps: A small number that keeps the divisor above 0.
         weight_decay: Adds `weight_decay*x` to the gradient.
-        amsbound: Divide by the largest `v` so far.
+        amsbound: Whether to use the largest `v` so far in place of the current one.
         base_lr: The `lr` that a schedule starts from. It defaults to `lr`, and `dataclasses.replace` keeps it.
-        maximize: Climb the gradient.
-        decoupled_weight_decay: Subtract `lr*weight_decay*x` from the parameters instead.
+        maximize: Whether to maximize the objective instead of minimizing it.
+        decoupled_weight_decay: Whether to subtract `lr*weight_decay*x` from the parameters instead, as AdamW does.
     """
 
     lr: LearningRate = 1e-3

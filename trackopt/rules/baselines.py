@@ -21,11 +21,11 @@ class SGD(Decayed):
 
     Args:
         lr: The step size.
-        momentum: The share of `b` that is kept. At 0 nothing is stored.
+        momentum: The share of `b` that each step keeps. If it is 0, the rule stores no array.
         dampening: The share of `g` that is left out of `b`.
         weight_decay: Adds `weight_decay*x` to the gradient.
-        nesterov: Look one step ahead. It needs momentum and no dampening.
-        maximize: Climb the gradient.
+        nesterov: Whether to use Nesterov momentum. It needs a `momentum` above 0 and a `dampening` of 0.
+        maximize: Whether to maximize the objective instead of minimizing it.
     """
 
     lr: LearningRate = 1e-3
@@ -54,7 +54,7 @@ class SGD(Decayed):
 
     @property
     def takes_dense_step(self) -> bool:
-        return self.is_on("momentum") or self.is_on("weight_decay")  # either moves the rows that are not named
+        return self.is_on("momentum") or self.is_on("weight_decay")  # either one moves rows that have no gradient
 
     def check(self) -> None:
         super().check()
@@ -86,9 +86,9 @@ class Adagrad(Decayed):
         lr: The step size.
         lr_decay: How fast the step size falls.
         weight_decay: Adds `weight_decay*x` to the gradient.
-        initial_accumulator_value: The first `v`.
-        eps: Keeps the divisor above 0.
-        maximize: Climb the gradient.
+        initial_accumulator_value: The value that `v` starts from.
+        eps: A small number that keeps the divisor above 0.
+        maximize: Whether to maximize the objective instead of minimizing it.
     """
 
     lr: LearningRate = 1e-2
@@ -107,7 +107,7 @@ class Adagrad(Decayed):
 
     @property
     def takes_dense_step(self) -> bool:
-        return self.is_on("weight_decay")  # it moves the rows that are not named
+        return self.is_on("weight_decay")  # it moves rows that have no gradient
 
     def check(self) -> None:
         super().check()
@@ -138,11 +138,12 @@ class RMSprop(Decayed):
     Args:
         lr: The step size.
         alpha: The share of `v` that is kept.
-        eps: Keeps the divisor above 0.
+        eps: A small number that keeps the divisor above 0.
         weight_decay: Adds `weight_decay*x` to the gradient.
         momentum: The share of `b` that is kept.
-        centered: Divide by the standard deviation: subtract the squared moving average of `g` from `v`.
-        maximize: Climb the gradient.
+        centered: Whether to divide by the gradient's standard deviation. The square of the moving average of `g` is
+            then subtracted from `v`.
+        maximize: Whether to maximize the objective instead of minimizing it.
     """
 
     lr: LearningRate = 1e-2
@@ -193,9 +194,9 @@ class Adadelta(Decayed):
     Args:
         lr: A factor on the step.
         rho: The share of `v` and `u` that is kept.
-        eps: Keeps the divisor above 0, and sets the size of the first steps.
+        eps: A small number that keeps the divisor above 0, and sets the size of the first steps.
         weight_decay: Adds `weight_decay*x` to the gradient.
-        maximize: Climb the gradient.
+        maximize: Whether to maximize the objective instead of minimizing it.
     """
 
     lr: LearningRate = 1.0

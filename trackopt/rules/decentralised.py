@@ -58,7 +58,7 @@ class DSGT(Decentralised):
 
     Args:
         lr: The step size.
-        mix: Maps an array to its average over neighbours, with doubly stochastic weights.
+        mix: A function that averages an array over the agent's neighbours. Its weights must be doubly stochastic.
     """
 
     slots = ("s", "g_prev")
@@ -89,10 +89,10 @@ class GTAdam(Decentralised):
 
     Args:
         lr: The step size.
-        mix: Maps an array to its average over neighbours, with doubly stochastic weights.
-        betas: `(b1, b2)`.
-        eps: Added inside the root.
-        cap: The largest `v`.
+        mix: A function that averages an array over the agent's neighbours. Its weights must be doubly stochastic.
+        betas: The decay rates `(b1, b2)` of the moving averages.
+        eps: A small number that is added inside the square root.
+        cap: The upper limit of `v`.
     """
 
     betas: tuple[float, ...] = (0.9, 0.999)

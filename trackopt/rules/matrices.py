@@ -69,19 +69,22 @@ class Muon(WithAxes):
         lr: The step size.
         weight_decay: Subtracts `lr*weight_decay*x` from the parameters.
         momentum: The share of `m` that is kept.
-        nesterov: Look one step ahead.
-        ns_coefficients: `(a, b, c)`.
-        eps: The least `|u|` to divide by.
-        ns_steps: The steps of the Newton-Schulz iteration.
-        adjust_lr_fn: By default `scale` is `sqrt(max(1, outputs/inputs))`. With "match_rms_adamw" it is
-            `0.2*sqrt(max(outputs, inputs))`, so that AdamW's `lr` and decay fit. With "spectral_unclamped" it is
-            `sqrt(outputs/inputs)`.
-        ns_dtype: The iteration's precision. "bfloat16" is torch's, and several times as fast on hardware that has
-            it. None keeps full precision, so that backends agree. `trackopt.torch.Muon` has the first as its default.
-        axes: The `Axes` of every weight, or a function `axes(path, x)` that gives each one's, or None.
-        data_format: Where the outputs are of a weight without `axes`: on its first axis as in torch, or its last as in
-            Flax. All other axes are its inputs. By default a leaf named "kernel" has Flax's layout.
-        maximize: Climb the gradient.
+        nesterov: Whether to use Nesterov momentum.
+        ns_coefficients: The coefficients `(a, b, c)` of the Newton-Schulz iteration.
+        eps: A lower limit on the norm `|u|`, which keeps the divisor above 0.
+        ns_steps: The number of Newton-Schulz steps.
+        adjust_lr_fn: How `scale` depends on a matrix's shape. By default it is `sqrt(max(1, outputs/inputs))`. With
+            "match_rms_adamw" it is `0.2*sqrt(max(outputs, inputs))`, so that you can reuse AdamW's `lr` and weight
+            decay. With "spectral_unclamped" it is `sqrt(outputs/inputs)`.
+        ns_dtype: The precision of the iteration. None keeps full precision, so that all back ends agree. "bfloat16" is
+            what torch uses, and is several times as fast on hardware that supports it. `trackopt.torch.Muon`
+            defaults to "bfloat16".
+        axes: Which axes of a weight are its inputs, and which its outputs. Give one `Axes` for all weights, or a
+            function `axes(path, x)` that returns an `Axes` or None for each.
+        data_format: The layout of a weight that has no `axes`. Its outputs are on its first axis with
+            "channels_first", as in torch, and on its last with "channels_last", as in Flax. All other axes are its
+            inputs. By default a leaf named "kernel" has Flax's layout, and other leaves have torch's.
+        maximize: Whether to maximize the objective instead of minimizing it.
     """
 
     lr: LearningRate = 1e-3
@@ -166,21 +169,21 @@ class SOAP(WithAxes, Moments):
         x -= lr*sqrt(1 - b2^t)/(1 - b1^t) * QL @ (m/(sqrt(v) + eps)) @ QR'
         L = b2*L + (1-b2)*g@g';  R = b2*R + (1-b2)*g'@g
 
-    `QL` and `QR` follow the eigenvectors of `L` and `R`. As in the authors' code, the first call only finds them,
-    and `t` counts from the second.
+    `QL` and `QR` approximate the eigenvectors of `L` and `R`. As in the authors' code, the first step only computes
+    them and does not move the parameters, so `t` counts from the second step.
 
     Args:
         lr: The step size.
-        betas: `(b1, b2)`.
-        shampoo_beta: The share of `L` and `R` that is kept. None or -1 takes `b2`.
-        eps: Keeps the divisor above 0.
+        betas: The decay rates `(b1, b2)` of the moving averages.
+        shampoo_beta: The share of `L` and `R` that is kept. With None or -1 it is `b2`.
+        eps: A small number that keeps the divisor above 0.
         weight_decay: Subtracts `lr*weight_decay*x` from the parameters, after the step.
-        precondition_frequency: The steps between updates of `QL` and `QR`.
-        max_precond_dim: A longer side is not rotated. A side of `n` stores `2*n*n` values.
-        precondition_1d: Rotate vectors too.
-        axes: As Muon's, but the parts of a fused weight must be equal.
-        data_format: As Muon's.
-        maximize: Climb the gradient.
+        precondition_frequency: The number of steps between updates of `QL` and `QR`.
+        max_precond_dim: The longest side of a matrix that is rotated. A side of length `n` needs `2*n*n` stored values.
+        precondition_1d: Whether to rotate vectors too.
+        axes: The same as in `Muon`, except that the parts of a fused weight must have equal sizes.
+        data_format: The same as in `Muon`.
+        maximize: Whether to maximize the objective instead of minimizing it.
     """
 
     lr: LearningRate = 3e-3
@@ -332,10 +335,11 @@ class Adafactor(OnMatrices):
     Args:
         lr: The largest step, relative to the size of a tensor's values.
         beta2_decay: The power of `t` that gives a new gradient's share.
-        eps: `(eps1, eps2)`. An `eps1` of None is the precision of float32, or of float64 for such parameters.
+        eps: The pair `(eps1, eps2)`. If `eps1` is None, it is the machine epsilon of float32, or of float64 for
+            parameters in float64.
         d: The largest `rms(u)` that is not clipped.
         weight_decay: Subtracts `lr*weight_decay*x` from the parameters.
-        maximize: Climb the gradient.
+        maximize: Whether to maximize the objective instead of minimizing it.
     """
 
     lr: LearningRate = 1e-2

@@ -18,9 +18,9 @@ class Lion(Decayed):
 
     Args:
         lr: The step size.
-        betas: `(b1, b2)`.
+        betas: The decay rates `(b1, b2)` of the moving averages.
         weight_decay: Subtracts `lr*weight_decay*x` from the parameters.
-        maximize: Climb the gradient.
+        maximize: Whether to maximize the objective instead of minimizing it.
     """
 
     lr: LearningRate = 1e-4
@@ -58,11 +58,11 @@ class Adan(Moments):
 
     Args:
         lr: The step size.
-        betas: `(b1, b2, b3)`.
-        eps: Keeps the divisor above 0.
+        betas: The decay rates `(b1, b2, b3)` of the moving averages.
+        eps: A small number that keeps the divisor above 0.
         weight_decay: The strength of the proximal decay.
-        no_prox: Subtract `lr*weight_decay*x` instead, as AdamW does.
-        maximize: Climb the gradient.
+        no_prox: Whether to subtract `lr*weight_decay*x` from the parameters instead, as AdamW does.
+        maximize: Whether to maximize the objective instead of minimizing it.
     """
 
     lr: LearningRate = 1e-3
@@ -106,13 +106,15 @@ class AdEMAMix(Moments):
 
     Args:
         lr: The step size.
-        betas: `(b1, b2, b3)`.
+        betas: The decay rates `(b1, b2, b3)` of the moving averages.
         alpha: The weight of the slow average.
-        beta3_warmup: The steps over which its half-life grows evenly, from that of `b1`.
-        alpha_warmup: The steps over which `alpha` grows evenly, from 0. The paper takes the whole run for both.
-        eps: Keeps the divisor above 0.
+        beta3_warmup: The number of steps over which the slow average's half-life grows linearly, from that of `b1` to
+            that of `b3`.
+        alpha_warmup: The number of steps over which `alpha` grows linearly from 0. The paper sets both warm-ups to
+            the length of the whole run.
+        eps: A small number that keeps the divisor above 0.
         weight_decay: Subtracts `lr*weight_decay*x` from the parameters.
-        maximize: Climb the gradient.
+        maximize: Whether to maximize the objective instead of minimizing it.
     """
 
     lr: LearningRate = 1e-3

@@ -29,10 +29,11 @@ class Bayes(Rule):
     Args:
         lr: The step size. The default, `min(1/L, 2/(h*(1 + 2*k)))` with `h = (L+mu)/2` and
             `k = d*((L-mu)/(L+mu))^2` for `d` parameters, is small enough for the filter to keep averaging.
-        smoothness: `L`, an upper bound on the Hessian.
-        strong_convexity: `mu`, a lower bound on the Hessian.
-        variance: `C`, the gradient noise of one coordinate: a number, or a tree like the parameters.
-        covariance: `C` as a full matrix of at most 4,096 rows, over the flattened leaves in sorted order.
+        smoothness: `L`, an upper bound on the Hessian's eigenvalues.
+        strong_convexity: `mu`, a lower bound on the Hessian's eigenvalues.
+        variance: `C`, the variance of the gradient's noise in one coordinate. It is a number, or a tree like the
+            parameters. Give either this or `covariance`.
+        covariance: `C` as a full matrix of at most 4,096 rows. Its rows follow the flattened leaves, in sorted order.
     """
 
     lr: LearningRate | None = None
@@ -152,7 +153,8 @@ class IGT(Rule):
         w = momentum*w - lr*v;  x += w
         z = x + t*w
 
-    The parameters hold the query point `z`. Evaluate and export `x`, which `eval_params` gives.
+    The parameters hold `z`, the query point at which gradients are taken. The point to evaluate and export is `x`,
+    which `eval_params` returns.
 
     Args:
         lr: The step size.
@@ -199,20 +201,22 @@ class IGT(Rule):
 class AutoBayes(Rule):
     """The Bayes filter without its constants. This project's own rule: unpublished and unproved.
 
-    It estimates the noise `C` from the filter's innovations, and moves the mean by IGT's query point.
+    It estimates the noise `C` from the filter's innovations, the differences `r` between the gradients and their
+    mean `m`. It keeps that mean up to date as IGT does, by taking the gradients at a query point.
 
         x = z + c*S*m;  r = g(z) - m;  m += K*r
         C += max(0.01, 1/t) * (sum(S*r*r)/(1+K) - C)
         p = K + 0.01*sum(S*m*m)/C;  K = p/(1+p);  c = lr/p
         z = x - (lr + c)*S*m
 
-    The parameters hold the query point `z`. Evaluate and export `x`, which `eval_params` gives.
+    The parameters hold `z`, the query point at which gradients are taken. The point to evaluate and export is `x`,
+    which `eval_params` returns.
 
     Args:
         lr: The step size.
-        precondition: Take for `S` Adam's `1/(sqrt(vh) + eps)`, from a second array, and not 1.
-        beta2: Adam's `b2`, when preconditioned.
-        eps: Adam's `eps`, when preconditioned.
+        precondition: Whether `S` is Adam's `1/(sqrt(vh) + eps)`, which stores a second array. Otherwise `S` is 1.
+        beta2: Adam's `b2`. It is used only with `precondition`.
+        eps: Adam's `eps`. It is used only with `precondition`.
     """
 
     lr: LearningRate

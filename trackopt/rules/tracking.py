@@ -32,17 +32,20 @@ class AdaTrack(Moments):
         y = b3*y + (1-b3)*(g - g_prev);  yh = y/(1 - b3^t)
         x -= lr*(mh/(sqrt(vh + eps_root) + eps) + yh)        (mh and vh are Adam's)
 
-    Unlike Adam's term, `yh` grows with the loss, so a summed loss can diverge where Adam trains. `NAT` does not.
+    Unlike Adam's term, `yh` grows with the scale of the loss. So with a loss that is summed over the batch, AdaTrack
+    can diverge where Adam trains. `NAT` does not have this problem.
 
     Args:
         lr: The step size.
-        betas: `(b1, b2)`, with `b3 = b1` and Adam's two arrays, or `(b1, b2, b3)`, which stores a third.
-        eps: Added outside the root.
-        eps_root: Added inside the root.
-        start: The first `g_prev`: "zero", or the "first" gradient, which stores a third array.
+        betas: The decay rates of the moving averages. With `(b1, b2)`, `b3` equals `b1`, and the rule stores only
+            Adam's two arrays. With `(b1, b2, b3)` it stores a third.
+        eps: A small number that is added outside the square root.
+        eps_root: A small number that is added inside the square root.
+        start: What `g_prev` is on the first step. With "zero" it is 0. With "first" it is the first gradient, and the
+            rule stores a third array.
         weight_decay: Adds `weight_decay*x` to the gradient.
-        decoupled_weight_decay: Subtract `lr*weight_decay*x` from the parameters instead.
-        maximize: Climb the gradient.
+        decoupled_weight_decay: Whether to subtract `lr*weight_decay*x` from the parameters instead, as AdamW does.
+        maximize: Whether to maximize the objective instead of minimizing it.
     """
 
     lr: LearningRate = 1e-3
@@ -106,13 +109,15 @@ class RAT(AdaTrack):
 
     Args:
         lr: The step size.
-        betas: `(b1, b2)`, with `b3 = b1` and Adam's two arrays, or `(b1, b2, b3)`, which stores a third.
-        eps: Added outside the root.
-        eps_root: Added inside the root.
-        start: The first `g_prev`: "zero", or the "first" gradient, which stores a third array.
+        betas: The decay rates of the moving averages. With `(b1, b2)`, `b3` equals `b1`, and the rule stores only
+            Adam's two arrays. With `(b1, b2, b3)` it stores a third.
+        eps: A small number that is added outside the square root.
+        eps_root: A small number that is added inside the square root.
+        start: What `g_prev` is on the first step. With "zero" it is 0. With "first" it is the first gradient, and the
+            rule stores a third array.
         weight_decay: Adds `weight_decay*x` to the gradient.
-        decoupled_weight_decay: Subtract `lr*weight_decay*x` from the parameters instead.
-        maximize: Climb the gradient.
+        decoupled_weight_decay: Whether to subtract `lr*weight_decay*x` from the parameters instead, as AdamW does.
+        maximize: Whether to maximize the objective instead of minimizing it.
     """
 
     def scalars(self, xp: Namespace, k: Scope) -> None:
@@ -133,13 +138,15 @@ class NAT(AdaTrack):
 
     Args:
         lr: The step size.
-        betas: `(b1, b2)`, with `b3 = b1` and Adam's two arrays, or `(b1, b2, b3)`, which stores a third.
-        eps: Added outside the root.
-        eps_root: Added inside the root.
-        start: The first `g_prev`: "zero", or the "first" gradient, which stores a third array.
+        betas: The decay rates of the moving averages. With `(b1, b2)`, `b3` equals `b1`, and the rule stores only
+            Adam's two arrays. With `(b1, b2, b3)` it stores a third.
+        eps: A small number that is added outside the square root.
+        eps_root: A small number that is added inside the square root.
+        start: What `g_prev` is on the first step. With "zero" it is 0. With "first" it is the first gradient, and the
+            rule stores a third array.
         weight_decay: Subtracts `lr*weight_decay*x` from the parameters, as AdamW does.
-        decoupled_weight_decay: False adds `weight_decay*x` to the gradient instead, as Adam does.
-        maximize: Climb the gradient.
+        decoupled_weight_decay: Set it to False to add `weight_decay*x` to the gradient instead, as Adam does.
+        maximize: Whether to maximize the objective instead of minimizing it.
     """
 
     decoupled_weight_decay: bool = True
@@ -155,9 +162,10 @@ class Tracked(Wrapper):
     The gradient is tracked after any clipping and coupled weight decay, so `Tracked(Adam())` is `AdaTrack()`.
 
     Args:
-        rule: The rule to run, with its `lr`.
-        beta: AdaTrack's `b3`. None is the paper's plain sum (Eqs. 4 and 7): `g` minus the first `g_prev`.
-        start: The first `g_prev`: "zero", or the "first" gradient.
+        rule: The rule to wrap. It supplies the `lr`.
+        beta: AdaTrack's `b3`, the decay rate of `y`. With None, `yh` is the paper's plain sum of all changes (Eqs. 4
+            and 7), which equals `g` minus the first `g_prev`.
+        start: What `g_prev` is on the first step. With "zero" it is 0, and with "first" it is the first gradient.
     """
 
     rule: Rule

@@ -77,8 +77,8 @@ class SARAH(Estimator):
     With `lr = 1/(2*L)`, and a batch size and refresh period of `sqrt(n)`, it is SpiderBoost.
 
     Args:
-        lr: The step size of `x -= lr*v`.
-        rule: Or a rule that takes `v` as its gradient.
+        lr: The step size of the plain step `x -= lr*v`. Give either this or `rule`.
+        rule: A rule that takes the step instead, with `v` as its gradient.
     """
 
     own_slots = ("v", "anchor")
@@ -98,8 +98,8 @@ class SPIDER(Rule):
         v += g - h;  x -= lr*v*min(1, radius/|v|)
 
     Args:
-        lr: The step size; `1/(2*L*n0)` in the paper.
-        radius: The longest `v` that is not clipped; `2*eps` in the paper.
+        lr: The step size. The paper uses `1/(2*L*n0)`.
+        radius: The largest norm of `v` that is not clipped. The paper uses `2*eps`.
     """
 
     lr: LearningRate
@@ -137,8 +137,8 @@ class ROOTSGD(Estimator):
         v = g + (1 - 1/t)*(v - h)        (h at the previous x)
 
     Args:
-        lr: The step size of `x -= lr*v`.
-        rule: Or a rule that takes `v` as its gradient.
+        lr: The step size of the plain step `x -= lr*v`. Give either this or `rule`.
+        rule: A rule that takes the step instead, with `v` as its gradient.
     """
 
     own_slots = ("v", "anchor")
@@ -161,7 +161,7 @@ class STORM(Rule):
 
     Args:
         k: The scale of the step size.
-        w: Bounds the first step sizes.
+        w: An offset in the divisor, which limits the first step sizes.
         c: The scale of `a`, the share of `v` that is fresh.
         lr: A factor on the step size, for schedules.
     """
@@ -210,8 +210,8 @@ class SVRG(Estimator):
         v = g - h + full        (h and full at the x of the last refresh)
 
     Args:
-        lr: The step size of `x -= lr*v`.
-        rule: Or a rule that takes `v` as its gradient.
+        lr: The step size of the plain step `x -= lr*v`. Give either this or `rule`.
+        rule: A rule that takes the step instead, with `v` as its gradient.
     """
 
     own_slots = ("full", "anchor")
@@ -241,11 +241,12 @@ class SAGA(TableEstimator):
 
         v = g - h + mean;  mean += (g - h)/n        (h is this batch's last gradient, or 0)
 
-    It needs one fixed partition into `n` batches, weighted by their sizes. `trackopt.minimize` sees to that.
+    The data must be split into `n` batches that stay the same for the whole run, and each batch's gradient must be
+    weighted by its size. `trackopt.minimize` does that for you.
 
     Args:
-        lr: The step size of `x -= lr*v`.
-        rule: Or a rule that takes `v` as its gradient.
+        lr: The step size of the plain step `x -= lr*v`. Give either this or `rule`.
+        rule: A rule that takes the step instead, with `v` as its gradient.
     """
 
     def estimate(self, xp: Namespace, k: Scope, x: Array, pair: Pair, s: Scope) -> Array:
@@ -261,12 +262,12 @@ class SAG(TableEstimator):
 
         v = mean += (g - h)/n        (h is this batch's last gradient, or 0)
 
-    It needs one fixed partition into `n` batches, weighted by their sizes and drawn with replacement.
-    `trackopt.minimize` sees to that.
+    The data must be split into `n` batches that stay the same for the whole run. They must be drawn with replacement,
+    and each batch's gradient must be weighted by its size. `trackopt.minimize` does that for you.
 
     Args:
-        lr: The step size of `x -= lr*v`.
-        rule: Or a rule that takes `v` as its gradient.
+        lr: The step size of the plain step `x -= lr*v`. Give either this or `rule`.
+        rule: A rule that takes the step instead, with `v` as its gradient.
     """
 
     def estimate(self, xp: Namespace, k: Scope, x: Array, pair: Pair, s: Scope) -> Array:
@@ -283,12 +284,12 @@ class MARS(Moments):
 
     Args:
         lr: The step size.
-        betas: Adam's `(b1, b2)`.
-        eps: Keeps the divisor above 0.
+        betas: The decay rates `(b1, b2)` of Adam's moving averages.
+        eps: A small number that keeps the divisor above 0.
         weight_decay: Subtracts `lr*weight_decay*x` from the parameters.
         gamma: The strength of the correction.
-        exact: Take `h` on this batch at the previous `x`. Otherwise it is the previous step's gradient, 0 at
-            first, and a step needs one gradient.
+        exact: Whether `h` is a second gradient of this batch, taken at the previous `x`. Otherwise `h` is the previous
+            step's gradient, or 0 on the first step, and a step needs only one gradient.
     """
 
     lr: LearningRate = 3e-3

@@ -26,12 +26,13 @@ class Guarded(Wrapper):
         g *= min(1, max_norm/norm),  or if norm is not finite, nothing changes
 
     A step is also skipped if the gradient, after clipping, is so large that averages of its square would overflow.
-    It carries `last_norm`, and `skipped`, the number of steps skipped so far.
+    The state has `last_norm`, the latest norm before clipping, and `skipped`, the number of steps skipped so far.
 
     Args:
-        rule: The rule to run, with its `lr`.
-        max_norm: The longest gradient that is not clipped. None clips nothing.
-        patience: More skips in a row raise an error. Under a tracer, which cannot raise, the step goes through.
+        rule: The rule to wrap. It supplies the `lr`.
+        max_norm: The largest norm of the gradient that is not clipped. With None, nothing is clipped.
+        patience: How many steps in a row may be skipped. One more raises an error. Under a tracer such as `jax.jit`,
+            which cannot raise, that step is taken instead.
     """
 
     rule: Rule
@@ -96,13 +97,13 @@ class Averaged(Wrapper):
 
         a += c*(x - a),  c = (power+1)/(t+power),  or with decay  c = max(1 - decay, 1/t)
 
-    Each iterate enters at the start of the next step, or in `eval_params`, so a mask or a clamp that you apply after a
-    step is part of it. Until then its `c` is carried as `due`.
+    An iterate enters the average only at the start of the next step, or in `eval_params`. So if you mask or clamp the
+    parameters after a step, the average includes that change. Until then, the state keeps the iterate's `c` as `due`.
 
     Args:
-        rule: The rule to run, with its `lr`. If it has a query point, `x` is its `eval_params`.
-        power: Step `t` weighs about `t**power` (Shamir and Zhang, 2013). 0 gives the plain mean.
-        decay: Or the share of the average that each step keeps.
+        rule: The rule to wrap. It supplies the `lr`. If it has a query point, `x` is its `eval_params`.
+        power: Step `t` gets a weight of about `t**power` (Shamir and Zhang, 2013). A power of 0 gives the plain mean.
+        decay: The share of the average that each step keeps. If it is given, `power` is not used.
     """
 
     rule: Rule
@@ -150,13 +151,15 @@ class ScheduleFree(Wrapper):
         x += c*(z - x),  c = top^2/(sum of top^2 so far),  top = the largest lr so far
         y = (1-beta)*z + beta*x
 
-    The parameters hold the query point `y`. Evaluate and export `x`, which `eval_params` gives.
+    The parameters hold `y`, the query point at which gradients are taken. The point to evaluate and export is `x`,
+    which `eval_params` returns.
 
     Args:
-        rule: The rule to run, with its `lr`. With `AdamW(betas=(0, b2))` this is the paper's Schedule-Free AdamW.
+        rule: The rule to wrap. It supplies the `lr`. With `AdamW(betas=(0, b2))` you get the paper's Schedule-Free
+            AdamW.
         beta: How near `y` is to `x`. It takes the place of momentum.
-        inner_momentum: Let the rule have a momentum of its own as well. That often trains worse, so it is refused
-            unless you ask for it.
+        inner_momentum: Whether `rule` may have a momentum of its own as well. That often trains worse, so it is
+            refused unless you ask for it.
     """
 
     rule: Rule
@@ -194,7 +197,7 @@ class ScheduleFree(Wrapper):
         return recipe
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        """A pickled optimizer of release 0.2, which took any momentum, must open and go on."""
+        """A pickle from release 0.2 has no `inner_momentum`. That release allowed any momentum, so it is True."""
         vars(self).update({"inner_momentum": True} | state)
 
     def point(self, xp: Namespace, k: Scope, x: Array, s: Scope) -> Array:
@@ -239,8 +242,8 @@ class Proximal(Wrapper):
         x = sign(x)*max(|x| - lr*l1, 0)        (after the rule's step)
 
     Args:
-        rule: SGD without momentum, or SAGA, SVRG or another estimator that feeds it. Any other is refused, since it
-            would settle at a wrong point.
+        rule: The rule to wrap. It must be SGD without momentum, or an estimator such as SAGA or SVRG that steps with
+            such an SGD. Any other rule is refused, because it would converge to the wrong point.
         l1: The strength of the penalty.
     """
 
@@ -266,11 +269,14 @@ class Proximal(Wrapper):
 class Compact(Wrapper):
     """Any rule, with its means and squares in 8 bits, and 8 bits of residual for half-precision weights.
 
-    Rounding is dithered, so slow averages stay right. Tensors of fewer than 1,024 values stay exact. It changes
-    storage alone, and that of the wrappers round it too: the rule keeps its name, and takes exact state as it is.
+    The rounding is dithered, so that an average which changes slowly does not get stuck. Tensors of fewer than 1,024
+    values are stored exactly.
+
+    Only the storage changes, and it also changes for any wrappers around `Compact`. The rule keeps its name, and can
+    continue from a state that was stored exactly.
 
     Args:
-        rule: The rule to run, with its `lr`.
+        rule: The rule to wrap. It supplies the `lr`.
     """
 
     rule: Rule
@@ -285,13 +291,14 @@ class Compact(Wrapper):
 class Routed(Composite):
     """A rule for each parameter: other learning rates, decay on some only, or frozen ones.
 
-    Each label's rule runs as if its parameters were all there are. A wrapper round `Routed` sees them all,
-    but for the frozen ones, whose gradients are never read and may be None.
+    The function `by` gives each parameter a label, and each label's rule sees only the parameters with that label.
+    A wrapper around `Routed` sees all parameters except the frozen ones. The gradients of frozen parameters are never
+    read, and may be None.
 
     Args:
-        rules: For each label a rule, or None to freeze its parameters.
-        by: `by(path, x)` gives a parameter's label, from its path, such as "layer/w", or in torch its name.
-            It may look at the shape and dtype of `x`.
+        rules: A dict from each label to its rule, or to None to freeze the parameters with that label.
+        by: A function `by(path, x)` that returns a parameter's label. `path` is the parameter's path, such as
+            "layer/w", or in torch its name. The function may look at the shape and dtype of `x`.
     """
 
     rules: Mapping[Any, Rule | None]
