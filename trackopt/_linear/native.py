@@ -11,7 +11,7 @@ from trackopt._linear.design import Design, Weights, with_values
 from trackopt._linear.epoch import GRADIENTS, PARAMS, RIDGE, SHARE, VISITED, Epoch
 from trackopt._linear.stages import Stages
 from trackopt._linear.walk import Walk
-from trackopt._protocol.rule import Rule, layers, routes_of
+from trackopt._protocol.rule import Rule, has_schedule, innermost_of, routes_of
 from trackopt._recipe.checks import checked_lr
 from trackopt._recipe.source import can_change
 from trackopt._runs.draws import Draws
@@ -50,13 +50,10 @@ class NativeWalk(Walk):
             raise Untraceable("it has several rules" if design.adapter is NUMPY else "the arrays are not NumPy's")
         self.recipe, X = routes_of(rule).any, design.features
         self.trace()
-        *_, innermost = layers(rule)
         inner = rule.rule if isinstance(rule, Penalised) else None
-        is_plain = isinstance(inner, SAGA | SVRG) and inner.is_descent and not getattr(innermost, "weight_decay", 0)
-        self.is_lazy = is_sparse(X) and is_plain
-        self.has_schedule = (
-            callable(getattr(innermost, "lr", None)) or type(innermost).learning_rate is not Rule.learning_rate
-        )
+        has_decay = getattr(innermost_of(rule), "weight_decay", 0)
+        self.is_lazy = is_sparse(X) and isinstance(inner, SAGA | SVRG) and inner.is_descent and not has_decay
+        self.has_schedule = has_schedule(rule)
         self.table = np.zeros(design.targets.shape if self.recipe.n_batches else 0)
         self.data = {"values": X, "indices": np.zeros(0), "row_starts": np.zeros(0)}
         if is_sparse(X):

@@ -49,8 +49,8 @@ from trackopt.backends.arrays import Array, Namespace, is_array
 
 LearningRate = float | Callable[[Number], Number]
 _RESERVED = (PARAMS, RESIDUAL, DIFFERENCE, *GRADIENTS, "format", "step", "scalar", "rule", "query")
-_HOLDING = {"exact": Slot(), "mean": Slot(holds="mean"), "square": Slot(holds="square")}
-_NEED_NO_CARE = {float, bool, int, str}  # in a field whose default has the same type
+_SLOT_BY_KIND = {"exact": Slot(), "mean": Slot(holds="mean"), "square": Slot(holds="square")}
+_PLAIN_TYPES = {float, bool, int, str}
 AT_ANCHOR = own(Update(lambda xp, k, x, g, s: s.anchor))
 
 
@@ -294,7 +294,9 @@ class Rule(Settings):
     def learning_rate(self, count: Number, size: int) -> Number:
         """Return `k.lr` for the step that follows `count` steps, on parameters with `size` values."""
         lr = self.lr  # type: ignore[attr-defined]
-        return self.default_lr(size) if lr is None else lr(count) if callable(lr) else lr
+        if lr is None:
+            return self.default_lr(size)
+        return lr(count) if callable(lr) else lr
 
     def initial_arrays(
         self, shapes: list[tuple[int, ...]], match: Callable[[Tree, str], list[np.ndarray]]
@@ -332,11 +334,13 @@ class Rule(Settings):
     def __post_init__(self) -> None:
         for field in fields_of(type(self)):
             given = getattr(self, field.name)
-            if type(given) is not type(field.default) or type(given) not in _NEED_NO_CARE or field.name == "lr":
-                self._take_field(field, given)
+            is_plain = type(given) is type(field.default) and type(given) in _PLAIN_TYPES
+            if not is_plain or field.name == "lr":
+                self._normalise_field(field, given)
         self.check()
 
-    def _take_field(self, field: Field[object], given: Array) -> None:
+    def _normalise_field(self, field: Field[object], given: Array) -> None:
+        """Check a field and store it as plain Python values. If it came as arrays, also remember those."""
         if type(field.default) is tuple and is_array(given) and given.ndim == 1:
             given = tuple(given[i] for i in range(given.shape[0]))  # views, which follow the array
         value = plain(given)
@@ -459,9 +463,10 @@ def checked_slots(
     kind, name = type(rule), type(rule).__name__
     require_rule("rule", rule)
     slots = {}
-    for slot, form in (declared if isinstance(declared, Mapping) else dict.fromkeys(declared, "exact")).items():
-        found = _HOLDING.get(form) if isinstance(form, str) else form
-        if type(found) is not Slot or found.holds not in _HOLDING or isinstance(declared, str):
+    forms = declared if isinstance(declared, Mapping) else dict.fromkeys(declared, "exact")
+    for slot, form in forms.items():
+        found = _SLOT_BY_KIND.get(form) if isinstance(form, str) else form
+        if type(found) is not Slot or found.holds not in _SLOT_BY_KIND or isinstance(declared, str):
             raise TypeError(
                 f'{name}.slots must be a tuple of names, such as ("m",), '
                 'or a dict of "mean", "square", "exact" or trackopt.Slot'
@@ -494,14 +499,14 @@ def _check_pass(name: str, step: Pass, arrays: list[str]) -> None:
                 raise ValueError(f'a pass of {name} has `{option}`, so it must run over "tensor"')
         for option, allowed in (("reads", ["x", "g", *arrays]), ("writes", ["x", *arrays])):
             names = getattr(step, option)
-            if names is not None and (type(names) is not tuple or not all([own in allowed for own in names])):  # noqa: C419
+            if names is not None and (type(names) is not tuple or not all(array in allowed for array in names)):
                 raise ValueError(f"in {name}, the {option} of a pass must be a tuple among {allowed}, not {names!r}")
     if isinstance(step, (Sums, Whole)) and step.over not in ("all", "tensor"):
         raise ValueError(f'a pass of {name} must run over "all" or "tensor", not {step.over!r}')
 
 
 def given_arrays(rule: Rule) -> Mapping[str, object]:
-    """The numeric fields that were given as torch's or JAX's arrays, which may change or be traced, in that form."""
+    """The original arrays of the numeric fields that were given in torch or JAX. They may change, or be traced."""
     return rule.__dict__.get(GIVEN, {})
 
 
@@ -521,25 +526,40 @@ def recipe_of(rule: Rule) -> Recipe:
     return rule._recipe()._replace(source=source)
 
 
-def _givens(rule: Rule) -> Givens:
+def innermost_of(rule: Rule) -> Rule:
+    """The layer that has the `lr`, in a rule without `Routed`."""
     *_, innermost = layers(rule)
-    lr = getattr(innermost, "lr", None)
-    has_schedule = callable(lr) or type(innermost).learning_rate is not Rule.learning_rate
-    derived = [
-        name
-        for layer in layers(rule)
-        for name, value in vars(copy_of(layer)).items()
-        if given_arrays(layer)
-        and type(value) is float
-        and name not in [own.name for own in fields_of(type(layer)) if own.init]
-    ]
-    return Givens(list(given_in(rule, [])), given_arrays(innermost).get("lr"), has_schedule, lr is None, derived)
+    return innermost
+
+
+def has_schedule(rule: Rule) -> bool:
+    """Whether `k.lr` may depend on the step count, in a rule without `Routed`."""
+    innermost = innermost_of(rule)
+    return callable(getattr(innermost, "lr", None)) or type(innermost).learning_rate is not Rule.learning_rate
+
+
+def _givens(rule: Rule) -> Givens:
+    innermost = innermost_of(rule)
+    return Givens(
+        arrays=list(given_in(rule, [])),
+        lr=given_arrays(innermost).get("lr"),
+        has_schedule=has_schedule(rule),
+        has_default_lr=getattr(innermost, "lr", None) is None,
+        derived=[name for layer in layers(rule) if given_arrays(layer) for name in _derived_floats(layer)],
+    )
+
+
+def _derived_floats(rule: Rule) -> list[str]:
+    """The names of the floats that the rule computed when it was made, and did not get as arguments."""
+    arguments = [field.name for field in fields_of(type(rule)) if field.init]
+    return [name for name, value in vars(copy_of(rule)).items() if type(value) is float and name not in arguments]
 
 
 def routes_of(rule: Rule) -> Routes:
     routes = rule.__dict__.get(CACHED)
     if routes is None:
-        copy = copy_of(rule)  # so that the rule is in no cycle, and frees what its fields hold at once
+        # The recipes refer to a copy. Otherwise the rule would be in a reference cycle, which delays freeing it.
+        copy = copy_of(rule)
         branches = copy._branches()
         by_label = {label: Route(recipe_of(b.rule), b.pools) for label, b in branches.items() if b.rule is not None}
         label = None if "" in branches else copy._label

@@ -96,12 +96,12 @@ class Wrapper(Composite):
 
         By default they are those of `scalars`, `sums`, `settle` and `update` that are defined, and not in `before`.
         """
-        undefined = (Rule.scalars, Rule.settle, Rule.update)
-        taken = [getattr(step, "function", None) for step in self.before]
+        default_hooks = (Rule.scalars, Rule.settle, Rule.update)
+        used_before = [getattr(step, "function", None) for step in self.before]
         return [
             step
             for step in self.passes
-            if getattr(step.function, "__func__", None) not in undefined and step.function not in taken
+            if getattr(step.function, "__func__", None) not in default_hooks and step.function not in used_before
         ]
 
     @property
@@ -190,7 +190,7 @@ class Wrapper(Composite):
 
 
 def _couples_parameters(passes: Sequence[Pass]) -> bool:
-    """A guard's sum only decides whether to go on, so each parameter may keep its own count."""
+    """Whether these passes need one count for all parameters. A guard's sum does not: it only decides on a skip."""
     return Skip not in map(type, passes) and any([getattr(step, "over", None) == "all" for step in passes])  # noqa: C419
 
 

@@ -1,4 +1,4 @@
-"""Wrappers that the fronts put round a user's rule."""
+"""Wrappers that the fronts put around a user's rule."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ PENALTIES = ("l1", "l2")
 
 @dataclass(frozen=True)
 class Amended(Wrapper):
-    """A rule with the options of every torch optimizer, where it has none of its own. Its state stays the same."""
+    """Adds torch's `weight_decay` and `maximize` to a rule that lacks them. The rule's state stays the same."""
 
     rule: Rule
     weight_decay: float = 0.0
@@ -45,7 +45,10 @@ class Amended(Wrapper):
 
 @dataclass(frozen=True)
 class Penalised(Wrapper):
-    """Applies penalties that differ from weight to weight, and keeps them out of a table of gradients."""
+    """Applies penalties that differ from weight to weight, and keeps them out of a table of gradients.
+
+    Plain descent gets a proximal step for both penalties. Any other rule gets only L2, added to its gradient.
+    """
 
     rule: Rule
 

@@ -1,7 +1,7 @@
 """Turns a full covariance into a diagonal one, by a change of basis around the step.
 
-The eigenvectors are dealt out over the parameters' own shapes. The slot "mode" says which one each element
-stands for, and "basis" has each element's row of the eigenvector matrix, so the order of leaves never matters.
+Each element of the parameters stands for one eigenvector, whose index is in the slot "mode". The slot "basis" has each
+element's row of the eigenvector matrix. Both travel with their leaf, so the order of the leaves never matters.
 """
 
 from itertools import accumulate
@@ -57,28 +57,28 @@ def initial_arrays(covariance: Any, shapes: list[tuple[int, ...]]) -> dict[str, 
 
 
 def into_basis(xp: Namespace, leaves: list[Array], ss: list[Scope]) -> list[Array]:
-    basis = _rows(xp, [s.basis for s in ss])
+    basis = _stacked_rows(xp, [s.basis for s in ss])
     if basis.shape[0] != basis.shape[1]:
         raise ValueError("a covariance spans all its parameters, so none can be frozen")
-    rotated = xp.matmul(xp.astype(_joined(xp, leaves), basis.dtype), basis)
-    return _dealt(xp, xp.take(rotated, xp.astype(_joined(xp, [s.mode for s in ss]), xp.int32)), leaves)
+    rotated = xp.matmul(xp.astype(_flattened(xp, leaves), basis.dtype), basis)
+    return _split_like(xp, xp.take(rotated, xp.astype(_flattened(xp, [s.mode for s in ss]), xp.int32)), leaves)
 
 
 def out_of_basis(xp: Namespace, leaves: list[Array], ss: list[Scope]) -> list[Array]:
-    by_mode = xp.take(_joined(xp, leaves), xp.argsort(_joined(xp, [s.mode for s in ss])))
-    return _dealt(xp, xp.matmul(_rows(xp, [s.basis for s in ss]), by_mode), leaves)
+    by_mode = xp.take(_flattened(xp, leaves), xp.argsort(_flattened(xp, [s.mode for s in ss])))
+    return _split_like(xp, xp.matmul(_stacked_rows(xp, [s.basis for s in ss]), by_mode), leaves)
 
 
-def _rows(xp: Namespace, leaves: list[Array]) -> Array:
+def _stacked_rows(xp: Namespace, leaves: list[Array]) -> Array:
     parts = [xp.reshape(leaf, (prod(leaf.shape[:-1]), leaf.shape[-1])) for leaf in leaves]
     return xp.concat(parts) if len(parts) > 1 else parts[0]
 
 
-def _joined(xp: Namespace, leaves: list[Array]) -> Array:
+def _flattened(xp: Namespace, leaves: list[Array]) -> Array:
     return xp.concat([xp.reshape(leaf, (-1,)) for leaf in leaves])
 
 
-def _dealt(xp: Namespace, vector: Array, likes: list[Array]) -> list[Array]:
+def _split_like(xp: Namespace, vector: Array, likes: list[Array]) -> list[Array]:
     edges = [0, *accumulate(prod(like.shape) for like in likes)]
     return [
         xp.astype(xp.reshape(vector[first:end], like.shape), like.dtype) if end > first else xp.zeros_like(like)

@@ -11,13 +11,13 @@ from trackopt.backends.arrays import Array, Namespace
 
 DataFormat = Literal["channels_first", "channels_last"]
 GivenAxes = Axes | Callable[[str, Array], Axes | None] | None
-# The three-axis kernels of Flax's attention
-_OF_FLAX = ("kernel", "lora_a", "lora_b")
-_IN_ATTENTION = {**dict.fromkeys(("query", "key", "value"), Axes(0, (1, 2))), "out": Axes((0, 1), 2)}
+_FLAX_WEIGHTS = ("kernel", "lora_a", "lora_b")
+# The three-axis kernels of Flax's attention, by the name of their layer
+_ATTENTION_AXES = {**dict.fromkeys(("query", "key", "value"), Axes(0, (1, 2))), "out": Axes((0, 1), 2)}
 
 
 def axes_in_format(rank: int, data_format: DataFormat) -> Axes:
-    """A convolution's, or a vector's, which is one column or one row."""
+    """The axes of a weight that is laid out as a convolution is. A vector is one column or one row."""
     if data_format == "channels_first":
         return Axes(range(1, rank), range(min(rank, 1)))
     return Axes(range(rank - 1), rank - 1) if rank > 1 else Axes(range(rank), ())
@@ -25,17 +25,17 @@ def axes_in_format(rank: int, data_format: DataFormat) -> Axes:
 
 def axes_by_name(path: str, shape: Shape) -> Axes:
     """Flax's layout for a leaf named "kernel", and otherwise torch's."""
-    names = ["", "", *[name for name in re.split(r"[/.]", path) if name]]
-    if names[-2] in _OF_FLAX and names[-1] in ("value", "raw_value"):  # the array in a variable of Flax NNX
+    names = ["", "", *[name for name in re.split(r"[/.]", path) if name]]  # padded, so that names[-2] exists
+    if names[-2] in _FLAX_WEIGHTS and names[-1] in ("value", "raw_value"):  # the array in a variable of Flax NNX
         names.pop()
-    is_flax = names[-1] in _OF_FLAX
+    is_flax = names[-1] in _FLAX_WEIGHTS
     if len(shape) == 4 and is_flax and names[-2] in ("query", "key", "value") and min(shape) > 1:
         raise ValueError(
             f"its shape {shape} could be the attention of scanned layers or a convolution. Give the rule axes, "
             'such as trackopt.Axes(inputs=1, outputs=(2, 3)), or data_format="channels_last" for a convolution'
         )
-    if len(shape) == 3 and is_flax and names[-2] in _IN_ATTENTION:
-        return _IN_ATTENTION[names[-2]]
+    if len(shape) == 3 and is_flax and names[-2] in _ATTENTION_AXES:
+        return _ATTENTION_AXES[names[-2]]
     data_format: DataFormat = "channels_last" if is_flax else "channels_first"
     if len(shape) == 3 and min(shape) > 1:
         stack = Axes(1, 2) if is_flax else Axes(2, 1)
@@ -48,12 +48,12 @@ def axes_by_name(path: str, shape: Shape) -> Axes:
 
 
 def reshaped(xp: Namespace, array: Array, shape: Shape) -> Array:
-    """It makes no view where nothing changes, since a pass's result that is a view has to be copied."""
+    """Reshape only if the shape differs. A needless view would force a copy of the pass's result."""
     return array if tuple(array.shape) == tuple(shape) else xp.reshape(array, shape)
 
 
 class Matrices:
-    """The matrices in a weight of one shape. Their sides are in the order in which they lie, so most need no copy.
+    """The matrices in a weight of one shape. Their sides keep the weight's order of axes, so most need no copy.
 
     Attributes:
         count: How many a weight holds. Parts of unequal sizes count as one.
@@ -63,12 +63,14 @@ class Matrices:
 
     def __init__(self, shape: Shape, axes: Axes) -> None:
         stacked, inputs, outputs = axes.stacked(len(shape)), axes.inputs, axes.outputs
-        self.output_side = int(bool(inputs and outputs) and inputs[0] < outputs[0])
+        self.output_side = 1 if inputs and outputs and inputs[0] < outputs[0] else 0
         self.n_parts = axes.parts if isinstance(axes.parts, int) else 1
-        self.shape, self.is_single = tuple(shape), not stacked and self.n_parts == 1
+        self.shape = tuple(shape)
+        self.is_single = not stacked and self.n_parts == 1
         self.order = (*stacked, *inputs, *outputs) if self.output_side else (*stacked, *outputs, *inputs)
-        n_inputs, n_outputs, n_stacked = (prod([shape[axis] for axis in own]) for own in (inputs, outputs, stacked))
-        self.count, n_outputs = n_stacked * self.n_parts, n_outputs // self.n_parts
+        n_inputs = prod([shape[axis] for axis in inputs])
+        n_outputs = prod([shape[axis] for axis in outputs]) // self.n_parts
+        self.count = prod([shape[axis] for axis in stacked]) * self.n_parts
         self.sides = (n_inputs, n_outputs) if self.output_side else (n_outputs, n_inputs)
 
     def of(self, xp: Namespace, weights: Array) -> Array:

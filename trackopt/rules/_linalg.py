@@ -7,17 +7,25 @@ def orthogonalised(
     xp: Namespace, a: Array, coefficients: tuple[float, ...], steps: int, eps: float, scale: float
 ) -> Array:
     """`a` with its singular values taken near `scale` by a quintic Newton-Schulz iteration, in its own dtype."""
-    adapter, (first, third, fifth) = adapter_for(a), coefficients
-    dtype, (short, long), is_tall = adapter.dtype_name(a), sorted(a.shape[1:]), a.shape[1] > a.shape[2]
-    a, product = adapter.divided(a, xp.maximum(adapter.norms(a), eps)), adapter.multiplier(a)
+    first, third, fifth = coefficients  # of these powers of the singular values
+    adapter = adapter_for(a)
+    dtype, product = adapter.dtype_name(a), adapter.multiplier(a)
+    short, long = sorted(a.shape[1:])
+    is_tall = a.shape[1] > a.shape[2]
+    a = adapter.divided(a, xp.maximum(adapter.norms(a), eps))
 
     def times(left: Array, right: Array, *added: Array, is_symmetric: bool = False) -> Array:
         """A tall matrix is iterated from the right, so that its Gram matrix is the smaller one."""
-        return product(*((right, left) if is_tall else (left, right)), *added, is_symmetric=is_symmetric)
+        if is_tall:
+            left, right = right, left
+        return product(left, right, *added, is_symmetric=is_symmetric)
 
     # Polynomials of one Gram matrix commute, so their products are symmetric, but for half precision's rounding.
     commutes = not adapter.is_half(a)
-    runs = _runs(steps, longest=1 if 2 * long <= 3 * short else 3 if commutes else 2)
+    # For an oblong matrix it is cheaper to take several steps on one Gram matrix. Longer runs would lose accuracy.
+    is_nearly_square = 2 * long <= 3 * short
+    longest_run = 3 if commutes else 2
+    runs = _run_lengths(steps, longest=1 if is_nearly_square else longest_run)
     if max(runs, default=1) > 1:
         index = adapter.count_up(short, a)
         linear = first * adapter.cast(index[:, None] == index[None, :], dtype if commutes else "float32")
@@ -37,9 +45,11 @@ def orthogonalised(
     return a if runs else adapter.cast(scale * a, dtype)
 
 
-def _runs(steps: int, longest: int) -> list[int]:
-    """How many steps to take on each Gram matrix, which is cheaper for an oblong matrix. More would lose accuracy."""
-    return [steps % longest] * bool(steps % longest) + [longest] * (steps // longest)
+def _run_lengths(steps: int, longest: int) -> list[int]:
+    """Split the steps into runs of the longest length, after one shorter run for any that are left over."""
+    n_full, left_over = divmod(steps, longest)
+    full_runs = [longest] * n_full
+    return [left_over, *full_runs] if left_over else full_runs
 
 
 def transposed(xp: Namespace, a: Array) -> Array:
@@ -47,7 +57,7 @@ def transposed(xp: Namespace, a: Array) -> Array:
 
 
 # Where gradients have not yet spanned a matrix, LAPACK's basis is made of rounding errors, and no two libraries
-# or shardings would agree on it. Both functions fill that space by a rule, and fix each vector's sign.
+# or shardings would agree on it. So the next two functions choose that part of the basis, and each vector's sign.
 
 
 def eigenbasis(xp: Namespace, gram: Array) -> Array:
@@ -57,7 +67,8 @@ def eigenbasis(xp: Namespace, gram: Array) -> Array:
     values, vectors = xp.linalg.eigh(fixed)
     largest = values[:, None, -1:]
     is_null = values[:, None, :] <= _noise(xp, gram) * largest
-    null, inverted = xp.where(is_null, vectors, 0.0), vectors / xp.where(is_null, xp.inf, values[:, None, :])
+    null = xp.where(is_null, vectors, 0.0)
+    inverted = vectors / xp.where(is_null, xp.inf, values[:, None, :])
     # This subtracts 0. It gives the null space its derivative, which eigh's own does not where eigenvalues tie.
     null = null - xp.matmul(inverted, xp.matmul(transposed(xp, vectors), xp.matmul(gram - fixed, null)))
     rank = (xp.astype(adapter_for(gram).count_up(size, gram), gram.dtype) + 1) / size
@@ -82,17 +93,17 @@ def improved_basis(xp: Namespace, gram: Array, basis: Array) -> tuple[Array, Arr
 
 
 def reordered(xp: Namespace, a: Array, order: Array, axis: int) -> Array:
-    """`order` has a row for each matrix."""
+    """Permute each matrix's rows (axis 1) or columns (axis 2). `order` has a row of indices for each matrix."""
     return xp.take_along_axis(a, xp.broadcast_to(order if axis == 2 else transposed(xp, order), a.shape), axis=axis)
 
 
 def diagonals(xp: Namespace, a: Array) -> Array:
-    """Each matrix's, as a row."""
+    """Each matrix's diagonal, as a row."""
     return xp.linalg.diagonal(a)[:, None, :]
 
 
 def _scaled(xp: Namespace, gram: Array) -> Array:
-    """To a size that LAPACK can work at. It would raise on NaN, which the parameters show anyway."""
+    """Scale the largest diagonal entry to 1. NaN becomes 0, since LAPACK would raise and the parameters show it."""
     largest = xp.max(diagonals(xp, gram), axis=2, keepdims=True)
     gram = gram / xp.where(largest == 0, 1.0, largest)
     return xp.where(xp.isfinite(gram), gram, 0.0)

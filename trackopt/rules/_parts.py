@@ -55,10 +55,14 @@ class Decayed(Rule):
 
     def gradient(self, x: Array, g: Array) -> Array:
         g = -g if self.maximize else g
-        return g + self.weight_decay * x if self.is_on("weight_decay") and not self.decoupled_weight_decay else g
+        if self.is_on("weight_decay") and not self.decoupled_weight_decay:
+            return g + self.weight_decay * x
+        return g
 
     def decayed(self, k: Scope, x: Array) -> Array:
-        return x - k.lr * self.weight_decay * x if self.is_on("weight_decay") and self.decoupled_weight_decay else x
+        if self.is_on("weight_decay") and self.decoupled_weight_decay:
+            return x - k.lr * self.weight_decay * x
+        return x
 
 
 class Moments(Decayed):

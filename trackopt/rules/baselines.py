@@ -157,8 +157,11 @@ class RMSprop(Decayed):
 
     @property
     def slots(self) -> dict[str, Slot]:
-        averages = {"v": Slot(), "m": Slot()} if self.centered else {"v": Slot(holds="square")}  # v - m*m would cancel
-        return averages | ({"momentum": _MOMENTUM} if self.is_on("momentum") else {})
+        # Centred averages stay exact, since v - m*m would magnify their rounding.
+        slots = {"v": Slot(), "m": Slot()} if self.centered else {"v": Slot(holds="square")}
+        if self.is_on("momentum"):
+            slots["momentum"] = _MOMENTUM
+        return slots
 
     @property
     def has_momentum(self) -> bool:

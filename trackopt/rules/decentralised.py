@@ -27,8 +27,12 @@ class Decentralised(Rule):
         """The neighbour averages. A mix that has `many` gets all arrays at once."""
         if hasattr(self.mix, "many"):
             means = self.mix.many(arrays)
-        else:  # a copy, since the function may return one buffer every time
-            means = [xp.astype(mean := self.mix(array), array.dtype, copy=mean is not array) for array in arrays]
+        else:
+            means = []
+            for array in arrays:
+                mean = self.mix(array)
+                # It is copied, since the function may return the same buffer every time.
+                means.append(xp.astype(mean, array.dtype, copy=mean is not array))
         for array, mean in zip(arrays, means, strict=True):
             if mean.shape != array.shape:
                 raise ValueError(f"mix turned the shape {tuple(array.shape)} into {tuple(mean.shape)}")
@@ -65,8 +69,12 @@ class DSGT(Decentralised):
 
     @property
     def passes(self) -> tuple[Pass, ...]:
-        before, after = (Whole(function, "all", copy=False) for function in (self.before, self.after))
-        return before, Update(self.update), after, Update(self.track)  # last, so that it writes the slots in place
+        return (
+            Whole(self.before, "all", copy=False),
+            Update(self.update),
+            Whole(self.after, "all", copy=False),
+            Update(self.track),  # last, so that it writes the slots in place
+        )
 
     def before(self, xp: Namespace, ks: Each, xs: Each, gs: Each, ss: Each) -> Each:
         self.mix_trackers(xp, ss, [])
@@ -116,7 +124,8 @@ class GTAdam(Decentralised):
 
     def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
         self.track(xp, k, x, g, s)
-        (b1, b2), tracked = self.betas, s.s
+        b1, b2 = self.betas
+        tracked = s.s
         s.m = b1 * s.m + (1 - b1) * tracked
         s.v = xp.minimum(b2 * s.v + (1 - b2) * tracked * tracked, self.cap)
         return x - k.lr * (s.m / xp.sqrt(s.v + self.eps))

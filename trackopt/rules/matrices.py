@@ -34,7 +34,7 @@ class OnMatrices(Decayed):
 
 
 class WithAxes(OnMatrices):
-    """A rule that is told each weight's inputs and outputs, or finds them from its name and shape."""
+    """A rule that is told each weight's input and output axes, or finds them from the weight's name and shape."""
 
     axes: GivenAxes
     data_format: DataFormat | None
@@ -124,7 +124,7 @@ class Muon(WithAxes):
         if not isinstance(self.ns_coefficients, tuple) or len(self.ns_coefficients) != 3:
             raise ValueError(f"ns_coefficients must be 3 numbers, not {self.ns_coefficients!r}")
         for place, coefficient in enumerate(self.ns_coefficients):
-            require(f"ns_coefficients[{place}]", coefficient, -inf if place else 0, bounds="()")
+            require(f"ns_coefficients[{place}]", coefficient, low=0 if place == 0 else -inf, bounds="()")
         require_one_of("adjust_lr_fn", self.adjust_lr_fn, (None, *_SCALES))
         require_one_of("ns_dtype", self.ns_dtype, (None, "bfloat16"))
 
@@ -153,7 +153,8 @@ class Muon(WithAxes):
         return x
 
     def orthogonal(self, xp: Namespace, u: Array, output_side: int) -> Array:
-        scale = _SCALES[self.adjust_lr_fn or "original"](u.shape[1 + output_side], u.shape[2 - output_side])
+        n_outputs, n_inputs = u.shape[1 + output_side], u.shape[2 - output_side]
+        scale = _SCALES[self.adjust_lr_fn or "original"](n_outputs, n_inputs)
         return orthogonalised(xp, u, self.ns_coefficients, self.ns_steps, self.eps, scale)
 
     def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
@@ -208,7 +209,8 @@ class SOAP(WithAxes, Moments):
 
     @property
     def passes(self) -> tuple[Pass, ...]:
-        whole, grams, bases = partial(Whole, copy=False, stacked=True), ("L", "R"), ("QL", "QR")
+        whole = partial(Whole, copy=False, stacked=True)
+        grams, bases = ("L", "R"), ("QL", "QR")
         return (
             Numbers(self.scalars),
             whole(self.rotate, reads=("g", *grams, *bases), writes=("r", *grams)),
@@ -235,30 +237,32 @@ class SOAP(WithAxes, Moments):
         return axes
 
     def side_shape(self, side: int, shape: Shape, axes: Axes) -> Shape:
+        """The shape of the square slots of one side. They are empty if that side is not rotated."""
         matrices = Matrices(shape, axes)
         n = matrices.sides[side]
-        if not ((len(shape) > 1 or self.precondition_1d) and 1 < n <= self.max_precond_dim and 0 not in shape):
+        is_plain_vector = len(shape) <= 1 and not self.precondition_1d
+        if is_plain_vector or 0 in shape or not 1 < n <= self.max_precond_dim:
             return 0, 0
         return (n, n) if matrices.is_single else (matrices.count, n, n)
 
     def scalars(self, xp: Namespace, k: Scope) -> None:
         t = xp.maximum(k.t - 1, 1.0)
-        k.first, k.due = k.t == 1, (k.t > 1) & (t % self.precondition_frequency == 0)
+        k.first = k.t == 1
+        k.due = (k.t > 1) & (t % self.precondition_frequency == 0)
         k.step = k.lr * bias(xp, self.betas[1], t) ** 0.5 / bias(xp, self.betas[0], t)
 
     def rotate(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
         s.r = self.gradient(x, g)
         if _is_used(s.L) or _is_used(s.R):
             matrices, product = Matrices(g.shape[1:], k.axes), adapter_for(g).multiplier(g)
-            r, beta = matrices.of(xp, s.r), self.betas[1] if self.shampoo_beta is None else self.shampoo_beta
+            r = matrices.of(xp, s.r)
+            beta = self.betas[1] if self.shampoo_beta is None else self.shampoo_beta
             if _is_used(s.L):
-                s.L = reshaped(
-                    xp, product(r, transposed(xp, r), _each(xp, s.L), beta, 1 - beta, is_symmetric=True), s.L.shape
-                )
+                gram = product(r, transposed(xp, r), _as_stack(xp, s.L), beta, 1 - beta, is_symmetric=True)
+                s.L = reshaped(xp, gram, s.L.shape)
             if _is_used(s.R):
-                s.R = reshaped(
-                    xp, product(transposed(xp, r), r, _each(xp, s.R), beta, 1 - beta, is_symmetric=True), s.R.shape
-                )
+                gram = product(transposed(xp, r), r, _as_stack(xp, s.R), beta, 1 - beta, is_symmetric=True)
+                s.R = reshaped(xp, gram, s.R.shape)
             s.r = matrices.as_weights(xp, _rotated(xp, r, s))
         return x
 
@@ -273,17 +277,17 @@ class SOAP(WithAxes, Moments):
             r = _rotated(xp, matrices.of(xp, s.r), s, back=True)
             # Rounding leaks a little into a row or a column that has never had a gradient, and Adam would magnify that.
             if _is_used(s.L):
-                r = r * xp.astype(transposed(xp, diagonals(xp, _each(xp, s.L))) != 0, r.dtype)
+                r = r * xp.astype(transposed(xp, diagonals(xp, _as_stack(xp, s.L))) != 0, r.dtype)
             if _is_used(s.R):
-                r = r * xp.astype(diagonals(xp, _each(xp, s.R)) != 0, r.dtype)
+                r = r * xp.astype(diagonals(xp, _as_stack(xp, s.R)) != 0, r.dtype)
             s.r = matrices.as_weights(xp, r)
         return x
 
     def find_bases(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
         if _is_used(s.L):
-            s.QL = reshaped(xp, eigenbasis(xp, _each(xp, s.L)), s.L.shape)
+            s.QL = reshaped(xp, eigenbasis(xp, _as_stack(xp, s.L)), s.L.shape)
         if _is_used(s.R):
-            s.QR = reshaped(xp, eigenbasis(xp, _each(xp, s.R)), s.R.shape)
+            s.QR = reshaped(xp, eigenbasis(xp, _as_stack(xp, s.R)), s.R.shape)
         return x
 
     def turn_bases(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
@@ -291,10 +295,10 @@ class SOAP(WithAxes, Moments):
             matrices = Matrices(x.shape[1:], k.axes)
             m, v = _rotated(xp, matrices.of(xp, s.m), s, back=True), matrices.of(xp, s.v)
             if _is_used(s.L):
-                basis, order = improved_basis(xp, _each(xp, s.L), _each(xp, s.QL))
+                basis, order = improved_basis(xp, _as_stack(xp, s.L), _as_stack(xp, s.QL))
                 s.QL, v = reshaped(xp, basis, s.QL.shape), reordered(xp, v, order, axis=1)
             if _is_used(s.R):
-                basis, order = improved_basis(xp, _each(xp, s.R), _each(xp, s.QR))
+                basis, order = improved_basis(xp, _as_stack(xp, s.R), _as_stack(xp, s.QR))
                 s.QR, v = reshaped(xp, basis, s.QR.shape), reordered(xp, v, order, axis=2)
             s.m, s.v = matrices.as_weights(xp, _rotated(xp, m, s)), matrices.as_weights(xp, v)
         return x
@@ -308,8 +312,8 @@ def _is_used(side: Array) -> bool:
     return side.shape[-1] > 0
 
 
-def _each(xp: Namespace, side: Array) -> Array:
-    """A stack of one of SOAP's square slots, with a matrix for each of the weights' matrices."""
+def _as_stack(xp: Namespace, side: Array) -> Array:
+    """One of SOAP's square slots as a flat stack, with an entry for each of the weights' matrices."""
     return reshaped(xp, side, (prod(side.shape[:-2]), *side.shape[-2:]))
 
 
@@ -317,9 +321,9 @@ def _rotated(xp: Namespace, a: Array, s: Scope, back: bool = False) -> Array:
     """`QL' @ a @ QR`, or `QL @ a @ QR'` to go back."""
     product = adapter_for(a).multiplier(a)
     if _is_used(s.QL):
-        a = product(_each(xp, s.QL) if back else transposed(xp, _each(xp, s.QL)), a)
+        a = product(_as_stack(xp, s.QL) if back else transposed(xp, _as_stack(xp, s.QL)), a)
     if _is_used(s.QR):
-        a = product(a, transposed(xp, _each(xp, s.QR)) if back else _each(xp, s.QR))
+        a = product(a, transposed(xp, _as_stack(xp, s.QR)) if back else _as_stack(xp, s.QR))
     return a
 
 
@@ -359,9 +363,13 @@ class Adafactor(OnMatrices):
 
     @property
     def passes(self) -> tuple[Pass, ...]:
-        factor = Whole(self.factor, copy=False, reads=("g", "row", "col"), stacked=True)
-        factors = Numbers(self.scalars), factor
-        return *factors, Sums(self.sums, "tensor"), Numbers(self.settle), Update(self.update)
+        return (
+            Numbers(self.scalars),
+            Whole(self.factor, copy=False, reads=("g", "row", "col"), stacked=True),
+            Sums(self.sums, "tensor"),
+            Numbers(self.settle),
+            Update(self.update),
+        )
 
     def check(self) -> None:
         super().check()
@@ -380,7 +388,8 @@ class Adafactor(OnMatrices):
         s.row_root = s.col_root = 1.0
         if x.ndim > 2 and prod(x.shape):  # the first axis is the stack's
             of_rows, of_columns = adapter_for(g).mean_squares(g)
-            s.row, s.col = s.row + k.fresh * (of_rows - s.row), s.col + k.fresh * (of_columns - s.col)
+            s.row = s.row + k.fresh * (of_rows - s.row)
+            s.col = s.col + k.fresh * (of_columns - s.col)
             s.row_root = xp.sqrt(s.row / xp.maximum(xp.mean(s.row, axis=-2, keepdims=True), s.floor))
             s.col_root = xp.sqrt(s.col)
         return x

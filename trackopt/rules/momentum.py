@@ -41,10 +41,12 @@ class Lion(Decayed):
         object.__setattr__(self, "betas", require_betas(self.betas))
 
     def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
-        (b1, b2), g = self.betas, self.gradient(x, g)
+        b1, b2 = self.betas
+        g = self.gradient(x, g)
         blend = b1 * s.m + (1 - b1) * g
         s.m = b2 * s.m + (1 - b2) * g
-        # torch's sign of NaN is 0, and an infinite m would fix the direction for good: neither would show.
+        # A blend that is not finite must show in x. The sign would hide it: torch's sign of NaN is 0, and an
+        # infinite m would silently fix the direction for good.
         return self.decayed(k, x) - k.lr * xp.where(xp.isfinite(blend), xp.sign(blend), blend)
 
 
@@ -74,19 +76,23 @@ class Adan(Moments):
     maximize: bool = False
 
     slots = {**MOMENTS, "y": "mean", "g_prev": "exact"}  # noqa: RUF012
-    steps_rows = False  # a row's first step would not find its g_prev
+    steps_rows = False  # a row that first appears after step 1 would have no g_prev
     beta_counts = (3,)
     decoupled_weight_decay = True
 
     def scalars(self, xp: Namespace, k: Scope) -> None:
         b1, b2, b3 = self.betas
-        k.first, k.shrink = k.t == 1, 1 / (1 + k.lr * self.weight_decay)
-        k.m_step, k.y_step = k.lr / bias(xp, b1, k.t), k.lr * b2 / bias(xp, b2, k.t)
+        k.first = k.t == 1
+        k.shrink = 1 / (1 + k.lr * self.weight_decay)
+        k.m_step = k.lr / bias(xp, b1, k.t)
+        k.y_step = k.lr * b2 / bias(xp, b2, k.t)
         k.root_scale = 1 / bias(xp, b3, k.t) ** 0.5
 
     def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
-        (b1, b2, b3), g = self.betas, self.gradient(x, g)
-        change, s.g_prev = xp.where(k.first, 0.0, g - s.g_prev), g
+        b1, b2, b3 = self.betas
+        g = self.gradient(x, g)
+        change = xp.where(k.first, 0.0, g - s.g_prev)
+        s.g_prev = g
         ahead = g + b2 * change
         s.m = b1 * s.m + (1 - b1) * g
         s.y = b2 * s.y + (1 - b2) * change
@@ -94,7 +100,8 @@ class Adan(Moments):
         move = self.normalised(xp, k, k.m_step * s.m + k.y_step * s.y, s.v)
         if self.no_prox or not self.is_on("weight_decay"):
             return self.decayed(k, x) - move
-        return x - k.shrink * (move + k.lr * self.weight_decay * x)  # a shrink near 1 would round in float32
+        # This equals shrink*(x - move), which in float32 would lose most of the decay when shrink is near 1.
+        return x - k.shrink * (move + k.lr * self.weight_decay * x)
 
 
 @dataclass(frozen=True)
@@ -144,12 +151,21 @@ class AdEMAMix(Moments):
 
     def scalars(self, xp: Namespace, k: Scope) -> None:
         super().scalars(xp, k)
-        closed, grown = (k.t / xp.maximum(k.t, 0 if n is None else n) for n in (self.beta3_warmup, self.alpha_warmup))
-        k.fresh = -xp.expm1(1 / ((1 - closed) / log_beta(xp, self.betas[0]) + closed / log_beta(xp, self.betas[2])))
-        k.slow_step = k.lr * self.alpha * grown
+        beta3_progress = _warmup_progress(xp, k.t, self.beta3_warmup)
+        alpha_progress = _warmup_progress(xp, k.t, self.alpha_warmup)
+        # A half-life is proportional to 1/log(beta), so that is what the warm-up interpolates.
+        from_b1 = (1 - beta3_progress) / log_beta(xp, self.betas[0])
+        from_b3 = beta3_progress / log_beta(xp, self.betas[2])
+        k.fresh = -xp.expm1(1 / (from_b1 + from_b3))
+        k.slow_step = k.lr * self.alpha * alpha_progress
 
     def update(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
         g = self.gradient(x, g)
         self.average(g, s)
         s.slow = s.slow + k.fresh * (g - s.slow)
         return self.decayed(k, x) - self.normalised(xp, k, k.m_step * s.m + k.slow_step * s.slow, s.v)
+
+
+def _warmup_progress(xp: Namespace, t: Array, steps: float | None) -> Array:
+    """`min(t/steps, 1)`, which is always 1 without a warm-up."""
+    return t / xp.maximum(t, 0 if steps is None else steps)

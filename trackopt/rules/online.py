@@ -66,8 +66,12 @@ class Bayes(Rule):
         *numbers, update = super().passes
         if not self.is_full:
             return *numbers, update
-        rotations = [Whole(function, "all", copy=False) for function in (self.into_basis, self.out_of_basis)]
-        return *numbers, rotations[0], Update(self.update_in_basis), rotations[1]
+        return (
+            *numbers,
+            Whole(self.into_basis, "all", copy=False),
+            Update(self.update_in_basis),
+            Whole(self.out_of_basis, "all", copy=False),
+        )
 
     @property
     def carried(self) -> Mapping[str, float]:
@@ -87,7 +91,8 @@ class Bayes(Rule):
         high, low = self.smoothness, self.strong_convexity
         doubt = size * ((high - low) / (high + low)) ** 2
         stable, averaging = 1 / high, 4 / ((high + low) * (1 + 2 * doubt))
-        return stable * (stable <= averaging) + averaging * (stable > averaging)  # the least, also under a tracer
+        # This is their minimum. `min` would branch on them, which fails if they are being traced.
+        return stable * (stable <= averaging) + averaging * (stable > averaging)
 
     def scalars(self, xp: Namespace, k: Scope) -> None:
         k.first = k.t == 1
@@ -232,7 +237,10 @@ class AutoBayes(Rule):
 
     @property
     def carried(self) -> Mapping[str, float]:
-        return {"K": 1.0, "C": 0.0, "c": 0.0, **({"root_scale": 1.0} if self.precondition else {})}
+        carried = {"K": 1.0, "C": 0.0, "c": 0.0}
+        if self.precondition:
+            carried["root_scale"] = 1.0
+        return carried
 
     def check(self) -> None:
         require("beta2", self.beta2, 0, 1)

@@ -72,7 +72,7 @@ class AdaTrack(Moments):
 
     @property
     def b3(self) -> float:
-        return self.betas[2 if len(self.betas) == 3 else 0]
+        return self.betas[2] if len(self.betas) == 3 else self.betas[0]
 
     def check(self) -> None:
         super().check()

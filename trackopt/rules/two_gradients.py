@@ -308,7 +308,8 @@ class MARS(Moments):
 
     @property
     def slots(self) -> dict[str, str]:
-        return {**MOMENTS, "anchor" if self.exact else "g_prev": "exact"}
+        previous = "anchor" if self.exact else "g_prev"
+        return {**MOMENTS, previous: "exact"}
 
     @property
     def second_gradient(self) -> Literal["previous"] | None:
@@ -324,7 +325,8 @@ class MARS(Moments):
 
     def corrected(self, xp: Namespace, k: Scope, x: Array, g: Array, s: Scope) -> Array:
         if self.exact:
-            (g, h), s.anchor = g, x
+            g, h = g
+            s.anchor = x
         else:
             h, s.g_prev = s.g_prev, g
         b1 = self.betas[0]

@@ -189,7 +189,8 @@ class ScheduleFree(Wrapper):
         if inner.point:
             raise ValueError(f"ScheduleFree cannot wrap {inner.name}, whose parameters are not the point to evaluate")
         if isinstance(self.rule, Adam) and "betas" not in given_arrays(self.rule) and self.rule.betas[0] == 0:
-            return recipe._replace(  # m is then g, and need not be stored
+            # With b1 = 0, Adam's m is just g. So it becomes a scratch array, which each step starts at 0.
+            return recipe._replace(
                 slots={name: slot for name, slot in recipe.slots.items() if name != "rule.m"},
                 scratch=(*recipe.scratch, "rule.m"),
                 step=((1, Assign(lambda xp, k, x, g, s: setattr(s, "m", 0.0))), *recipe.step),
@@ -232,6 +233,7 @@ class ScheduleFree(Wrapper):
 
 
 def thresholded(xp: Namespace, x: Array, by: Array) -> Array:
+    """Soft thresholding: move `x` towards 0 by `by`, and stop at 0."""
     return x - xp.where(x > by, by, xp.where(x < -by, -by, x))
 
 
@@ -335,15 +337,17 @@ class Routed(Composite):
         return f"Routed({','.join(names)})"
 
     def _branches(self) -> dict[str, Branch]:
-        return {
-            _joined(label, inner): Branch(branch.rule, tuple(_joined(label, pool) for pool in branch.pools))
-            for label, rule in self.rules.items()
-            for inner, branch in (rule._branches() if rule else {"": Branch(None, ())}).items()
-        }
+        branches = {}
+        for label, rule in self.rules.items():
+            inner_branches = {"": Branch(None, ())} if rule is None else rule._branches()
+            for inner_label, branch in inner_branches.items():
+                pools = tuple(_joined(label, pool) for pool in branch.pools)
+                branches[_joined(label, inner_label)] = Branch(branch.rule, pools)
+        return branches
 
     @cached_property
     def _names(self) -> dict[Hashable, str]:
-        """Each label as its key in `rules` spells it: True and 1 are one key, but not one string."""
+        """Each label's string, as spelt in `rules`. `by` may return an equal key that prints otherwise: 1 for True."""
         return {label: str(label) for label in self.rules}
 
     @cached_property
