@@ -46,7 +46,7 @@ def penalty_gap(problem: Problem, at: Position, allowed: float) -> float:
     """From the residuals as they are, which needs a penalty. It costs a pass only if it may be within `allowed`."""
     if not (problem.l1 or problem.l2):
         return at.value
-    loss, curvatures = problem.loss, problem.loss.hessian_weights(np, at.residuals, problem.targets)
+    loss, curvatures = problem.loss, problem.hessian_weights(at)
     gap = _gap_of(problem, at, curvatures, np.zeros(()), problem.centred(at.gradient))
     if gap > allowed or not problem.features.constant:
         return min(gap if gap <= allowed else np.inf, at.value)
@@ -66,7 +66,7 @@ def support_gap(problem: Problem, at: Position, most_cost: float) -> float:
     if hessian_cost(inner) > most_cost:
         return at.value
     x, is_intercept = at.x[:, columns], columns < 0
-    curvatures = problem.loss.hessian_weights(np, at.residuals, problem.targets)
+    curvatures = problem.hessian_weights(at)
     gradient = at.gradient[:, columns] + inner.ridge * x + problem.l1 * np.sign(x) * ~is_intercept
     hessian, step = hessian_of(inner, curvatures), np.zeros(x.shape)
     free = np.intersect1d(free_weights(inner, hessian), np.flatnonzero((x != 0) | is_intercept))
@@ -131,7 +131,7 @@ def newton_gap(problem: Problem, at: Position, inverse: Inverse, allowed: float)
         change = loss.hessian_times(np, inverse.curvatures, problem.features.times(step))
         is_out = loss.out_of_reach(np, flat.residuals, problem.targets, change) & (problem.shares > 0)
         if not is_out.any():
-            own = loss.divergence(np, loss.hessian_weights(np, flat.residuals, problem.targets), change)
+            own = loss.divergence(np, problem.hessian_weights(flat), change)
             gap = (
                 at.value
                 - flat.value
@@ -142,7 +142,7 @@ def newton_gap(problem: Problem, at: Position, inverse: Inverse, allowed: float)
         flat = problem.at(at.x, loss.flattened(np, flat.margins, problem.targets, is_out))
         if at.value - flat.value > allowed:
             return at.value, None
-        inverse = inverse_at(problem, loss.hessian_weights(np, flat.residuals, problem.targets))
+        inverse = inverse_at(problem, problem.hessian_weights(flat))
     return at.value, None if flat is at else step
 
 
@@ -155,7 +155,7 @@ def sample_gap(problem: Problem, at: Position, sample: Problem, rows: slice) -> 
     n_redundant = 0 if n_classes == 1 else problem.features.constant if problem.l2 else n_inputs
     if len(inverse.root) < n_classes * n_inputs - n_redundant:
         return at.value  # these rows cannot balance every direction
-    step = -inverse.times(at.gradient + problem.ridge * at.x) / share
+    step = -inverse.times(problem.smooth_gradient(at)) / share
     change = loss.hessian_times(np, curvatures, sample.features.times(step))
     if loss.out_of_reach(np, residuals, sample.targets, change).any():
         return at.value
@@ -174,6 +174,6 @@ def gap_at(problem: Problem, at: Position, allowed: float) -> float:
         return min(gap, support_gap(problem, at, most_cost=10 * pass_cost(problem)))
     is_affordable = hessian_cost(problem) < (20 * pass_cost(problem) if problem.l2 else np.inf)
     if gap > allowed and is_affordable:
-        inverse = inverse_at(problem, problem.loss.hessian_weights(np, at.residuals, problem.targets))
+        inverse = inverse_at(problem, problem.hessian_weights(at))
         gap = min(gap, newton_gap(problem, at, inverse, allowed)[0])
     return gap

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from trackopt._linear.data import is_sparse
 from trackopt._linear.losses import Loss, Softmax
+from trackopt._state.keys import State
 from trackopt.backends.arrays import NUMPY, Adapter, Array, to_float64
 
 Weights = dict[str, Array]  # "coef", and "intercept" if there is one
@@ -124,6 +125,11 @@ class Design(NamedTuple):
 
 def on_host(array: Array) -> np.ndarray:
     return array if type(array) is np.ndarray else to_float64(array)
+
+
+def as_state(slots: dict[str, Weights]) -> State:
+    """Some slots under the keys that they have in a rule's state."""
+    return {f"{slot}/{leaf}": array for slot, tree in slots.items() for leaf, array in tree.items()}
 
 
 def less(X: Any, shift: np.ndarray) -> Any:

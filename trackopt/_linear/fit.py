@@ -7,7 +7,7 @@ from math import inf, nan
 import numpy as np
 
 from trackopt._linear import certificates
-from trackopt._linear.design import Design
+from trackopt._linear.design import Design, as_state
 from trackopt._linear.native import walk_for
 from trackopt._linear.objective import Objective, Point, Units, target_spread
 from trackopt._linear.reports import Report
@@ -72,8 +72,7 @@ class Fit(ABC):
 
     def filled(self, state: State, slots: dict[str, np.ndarray]) -> State:
         """The state with these slots set, each from a matrix like the weights."""
-        trees = {name: self.objective.design.tree(matrix) for name, matrix in slots.items()}
-        arrays = {f"{name}/{key}": array for name, tree in trees.items() for key, array in tree.items()}
+        arrays = as_state({name: self.objective.design.tree(matrix) for name, matrix in slots.items()})
         return {key: arrays.get(key, array) for key, array in state.items()}  # a frozen leaf has no slots
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from trackopt._linear import epoch
 from trackopt._linear.data import is_sparse
-from trackopt._linear.design import Design, Weights, with_values
+from trackopt._linear.design import Design, Weights, as_state, with_values
 from trackopt._linear.epoch import GRADIENTS, PARAMS, RIDGE, SHARE, VISITED, Epoch
 from trackopt._linear.stages import Stages
 from trackopt._linear.walk import Walk
@@ -181,4 +181,4 @@ class _Cells:
             name: walk.design.tree(self.views[name] * (walk.share if self.is_scaled(name) else 1)) for name in stored
         }
         x = trees.pop(PARAMS)
-        return {f"{name}/{key}": array for name, tree in trees.items() for key, array in tree.items()}, x
+        return as_state(trees), x

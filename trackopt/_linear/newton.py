@@ -34,7 +34,8 @@ class Newton(Solver):
         self.took_detour = False
         # Without a penalty, a direction in which all samples are flat would get huge steps.
         self.is_damped = not self.is_quadratic and problem.l2 < 1e-12
-        self.n_idle, self.has_hessian, self.n_tries = 0, False, 0
+        self.has_hessian = False
+        self.n_tries = 0  # to certify from the sample
         self.sample: tuple[Problem, slice] | None = None
         self.first_guess: Callable[[np.ndarray], np.ndarray] | None = None
         self.guess_is_due = 0  # the iteration at which it is renewed
@@ -46,6 +47,11 @@ class Newton(Solver):
     def method(self) -> str:
         return "newton" if self.has_hessian or not self.iterations else "l-bfgs"
 
+    @property
+    def _exact_inverse(self) -> Inverse | None:
+        """The last inverse, unless it is damped or comes from a sample. Only such a one can certify."""
+        return None if self.inverse is None or self.inverse.curvatures is None else self.inverse
+
     def _from_a_sample(self, problem: Problem) -> np.ndarray | None:
         """The fit of some rows is a good start, and its Hessian nearly that of all."""
         stride = problem.features.n_rows // (_ROWS_A_WEIGHT * problem.shape[0] * problem.shape[1] + 1000)
@@ -54,7 +60,7 @@ class Newton(Solver):
         sample = Newton(problem.on(problem.features.every(stride), slice(None, None, stride)), None, tol=1e-2)
         while not sample.has_ended and sample.iterations < 10:
             sample.iterate()
-        curvatures = problem.loss.hessian_weights(np, sample.at.residuals, sample.problem.targets)
+        curvatures = sample.problem.hessian_weights(sample.at)
         if sample.hessian_cost < np.inf:
             self.inverse = inverse_at(sample.problem, curvatures)._replace(curvatures=None)
             self.credit, self.has_hessian = -2 * self.hessian_cost, True
@@ -63,22 +69,22 @@ class Newton(Solver):
 
     def _iterate(self) -> None:
         problem, at = self.problem, self.at
-        is_exact = self.inverse is not None and self.inverse.curvatures is not None and self.is_quadratic
+        is_exact = self.is_quadratic and self._exact_inverse is not None  # a quadratic's Hessian never changes
         is_fresh = is_exact or self.credit >= self.hessian_cost
         if is_fresh and not is_exact:
             self._renew()
         self.credit += self.pass_cost
-        gradient = at.gradient + problem.ridge * at.x
+        gradient = problem.smooth_gradient(at)
         self.took_detour = self.detour is not None and not self.took_detour  # it may be blocked, so the two alternate
         step = self.detour if self.detour is not None and self.took_detour else -self._inverse_times(gradient)
         slope, self.detour = float(np.vdot(step, gradient)), None
         new = problem.searched(at, step, problem.features.times(step), min(slope, 0.0))
-        self.n_idle += new is None or new.value >= at.value * (1 - 4 * EPS)
+        self.count_if_idle(new)
         if new is None:
             self.pairs.clear()
         else:
             self.at, moved = new, new.x - at.x
-            change = new.gradient + problem.ridge * new.x - gradient
+            change = problem.smooth_gradient(new) - gradient
             if (curvature := float(np.vdot(moved, change))) > 0 and not (is_fresh and self.is_quadratic):
                 self.pairs.append((moved, change, curvature))
         self.is_damped &= not is_fresh or self.at.value < 0.99 * at.value
@@ -89,7 +95,7 @@ class Newton(Solver):
         self.is_stuck = self.n_idle > _MOST_IDLE or (self.n_idle > 2 and not certificates.can_be_certified(problem))
 
     def _renew(self) -> None:
-        curvatures = self.problem.loss.hessian_weights(np, self.at.residuals, self.problem.targets)
+        curvatures = self.problem.hessian_weights(self.at)
         if self.is_damped:
             self.inverse = inverse_at(self.problem, curvatures + _DAMPING * self.at.value)._replace(curvatures=None)
         else:
@@ -100,21 +106,21 @@ class Newton(Solver):
 
     def _certify(self, allowed: float) -> None:
         problem, self.is_damped = self.problem, False
-        has_own = self.inverse is not None and self.inverse.curvatures is not None
+        has_exact = self._exact_inverse is not None
         if self.sample is not None and self.n_tries < _MOST_SAMPLE_TRIES:
             self.gap, self.n_tries = certificates.sample_gap(problem, self.at, *self.sample), self.n_tries + 1
             if self.gap < min(self.at.value, 1000 * allowed):
                 return
-        if not (has_own and self.is_quadratic):
+        if not (has_exact and self.is_quadratic):
             self.gap = certificates.penalty_gap(problem, self.at, allowed)
         if self.gap <= allowed or self.hessian_cost == np.inf:
             return
         if not problem.l2 or self.hessian_cost < 4 * self.pass_cost:
             self.credit = self.hessian_cost  # nothing else will certify it, or nothing sooner
-            if not has_own:
+            if not has_exact:
                 self._renew()
-        if self.inverse is not None and self.inverse.curvatures is not None:
-            gap, self.detour = certificates.newton_gap(problem, self.at, self.inverse, allowed)
+        if self._exact_inverse is not None:
+            gap, self.detour = certificates.newton_gap(problem, self.at, self._exact_inverse, allowed)
             self.gap = min(self.gap, gap)
 
     def _inverse_times(self, gradient: np.ndarray) -> np.ndarray:

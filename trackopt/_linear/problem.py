@@ -61,6 +61,13 @@ class Problem:
         value = self.value(x, margins) if value is None else value
         return Position(x, margins, residuals, value, self.features.gathered(self.shares * residuals))
 
+    def hessian_weights(self, at: Position) -> np.ndarray:
+        return self.loss.hessian_weights(np, at.residuals, self.targets)
+
+    def smooth_gradient(self, at: Position) -> np.ndarray:
+        """The gradient of the loss and the ridge, which is all but the L1 term."""
+        return at.gradient + self.ridge * at.x
+
     def margins(self, x: np.ndarray) -> np.ndarray:
         if x[:, :-1].any():
             return self.features.times(x)
@@ -125,7 +132,7 @@ class Problem:
 
     def gradient_norm(self, at: Position) -> float:
         """Of the least subgradient, in units in which no feature's scale or offset counts."""
-        g = self.centred(at.gradient + self.ridge * at.x)
+        g = self.centred(self.smooth_gradient(at))
         if self.l1:
             g[:, :-1] = least_subgradient(np, at.x[:, :-1], g[:, :-1], self.l1)
         spread = (2 * self.null[1]) ** 0.5 if isinstance(self.loss, Squared) else 1.0

@@ -5,19 +5,22 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from trackopt._linear import certificates
-from trackopt._linear.problem import Position, Problem
+from trackopt._linear.problem import EPS, Position, Problem
 
 
 class Solver(ABC):
-    """A method under way.
+    """A running method that takes all samples at once.
 
     Attributes:
         gap: A bound on how far the objective is above its least value.
         is_stuck: Whether it can get no further.
+        n_idle: The number of iterations whose gain was under the objective's rounding.
     """
 
     def __init__(self, problem: Problem, start: np.ndarray | None, tol: float) -> None:
-        self.problem, self.tol, self.iterations, self.is_stuck = problem, tol, 0, False
+        self.problem, self.tol = problem, tol
+        self.iterations = self.n_idle = 0
+        self.is_stuck = False
         self.at = problem.start(start)
         self.gap = self.at.value
         if self.at.x is not problem.null[0] and problem.gradient_norm(self.at) ** 2 < tol:
@@ -34,6 +37,11 @@ class Solver(ABC):
     def iterate(self) -> None:
         self._iterate()
         self.iterations += 1
+
+    def count_if_idle(self, new: Position | None) -> None:
+        """Call it with the result of a line search, before `at` moves there."""
+        if new is None or new.value >= self.at.value * (1 - 4 * EPS):
+            self.n_idle += 1
 
     def allowed_gap(self) -> float:
         return certificates.allowed_gap(self.problem, self.at, self.tol)

@@ -7,7 +7,7 @@ import numpy as np
 from trackopt._linear import certificates
 from trackopt._linear.hessians import MOST_WEIGHTS, free_weights, hessian_cost, hessian_of, pass_cost
 from trackopt._linear.losses import Squared
-from trackopt._linear.problem import EPS, Problem
+from trackopt._linear.problem import Problem
 from trackopt._linear.quadratic import least_of_quadratic
 from trackopt._linear.solver import Solver
 
@@ -20,7 +20,8 @@ class WorkingSets(Solver):
 
     def __init__(self, problem: Problem, start: np.ndarray | None, tol: float) -> None:
         super().__init__(problem, start, tol)
-        self.chosen, self.n_idle, self.has_outgrown = np.zeros(0, np.int64), 0, False
+        self.chosen = np.zeros(0, np.int64)
+        self.has_outgrown = False
         self.inner: Problem | None = None
         self.hessian: np.ndarray | None = None
 
@@ -57,7 +58,7 @@ class WorkingSets(Solver):
             self.is_stuck = True
             return
         if self.hessian is None or not isinstance(problem.loss, Squared):
-            self.hessian = hessian_of(inner, problem.loss.hessian_weights(np, at.residuals, problem.targets))
+            self.hessian = hessian_of(inner, problem.hessian_weights(at))
         columns = np.append(self.chosen, -1)
         x = at.x[:, columns]
         gradient = at.gradient[:, columns] + inner.ridge * x
@@ -66,7 +67,7 @@ class WorkingSets(Solver):
         step[:, columns] = target - x
         slope = float(np.vdot(gradient, target - x) + problem.l1 * (np.abs(target) - np.abs(x))[:, :-1].sum())
         new = problem.searched(at, step, inner.features.times(target - x), min(slope, 0.0))
-        self.n_idle += new is None or new.value >= at.value * (1 - 4 * EPS)
+        self.count_if_idle(new)
         self.at, self.is_stuck = new or at, self.n_idle > _MOST_IDLE
         self.gap = certificates.penalty_gap(problem, self.at, allowed := self.allowed_gap())
         if self.gap > allowed and -slope < 1e-6 * allowed:  # it is there, but the gradient's rounding hides that
