@@ -67,7 +67,8 @@ def checked_weights(weights: Array | ArrayLike) -> np.ndarray:
     if (hops < 0).any():
         raise ValueError(f"the graph is disconnected: agent 0 cannot reach agent {np.argmin(hops)}")
     sources, targets = np.nonzero(matrix)
-    if np.gcd.reduce(hops[sources] + 1 - hops[targets]) != 1:
+    period = np.gcd.reduce(hops[sources] + 1 - hops[targets])  # the common divisor of all cycles' lengths
+    if period != 1:
         raise ValueError("weights are periodic, so the agents would never agree: give each agent some weight")
     return matrix
 

@@ -148,9 +148,10 @@ class LogisticRegression(ClassifierMixin, SparseCoefMixin, BaseEstimator):  # ty
         C = 1.0 if isinstance(self.C, str) else self.C
         if not isinstance(self.alpha, str) and C != 1:
             raise ValueError(f"give C or alpha, not both: C={C!r}, alpha={self.alpha!r}")
+        if self.penalty is None:
+            return 0.0, 0.0
         strength = 1 / (C * total_weight) if isinstance(self.alpha, str) else self.alpha
-        strength *= self.penalty is not None
-        l1_share = {"l1": 1.0, "l2": 0.0}.get(self.penalty or "", self.l1_ratio or 0.0)
+        l1_share = {"l1": 1.0, "l2": 0.0}.get(self.penalty, self.l1_ratio or 0.0)
         return strength * (1 - l1_share), strength * l1_share
 
     def _last_fit(self, n_classes: int, n_features: int) -> Weights | None:

@@ -22,8 +22,9 @@ from trackopt.rules._amendments import Penalised
 from trackopt.rules.two_gradients import SAGA
 
 EPOCHS_A_ROUND = 2
-VISITS_A_ROUND = 200_000  # of a weight, at least: a native round then takes as long as the Python round it
-EVEN_SHARE = 0.5  # of the draws, which do not follow the curvature
+# A round visits at least this many weights, so that its native loop takes as long as the Python around it.
+VISITS_A_ROUND = 200_000
+EVEN_SHARE = 0.5  # the share of the draws that do not follow the curvature
 SAMPLES_A_FEATURE = 10
 NEAR_ENTERING = 0.7  # of l1. A sparse feature whose gradient is under that is set aside for now.
 FIRST_SCREENING = 8  # epochs
@@ -35,11 +36,16 @@ def _scales(units: Units, weights: np.ndarray) -> np.ndarray:
 
     Levelling all of a million rare features would leave each a millionth of a step. So only the largest are lowered.
     """
-    own = np.sort(units.curvature[~units.is_constant])
-    is_settled = np.count_nonzero(weights) * own >= SAMPLES_A_FEATURE * (
-        np.cumsum(own) + own * np.arange(len(own))[::-1]
-    )
-    level = own[np.argmax(is_settled) if is_settled.any() else -1] if len(own) else 1.0
+    rising = np.sort(units.curvature[~units.is_constant])
+    # For each level, the sum of the curvatures once the larger ones have been lowered to it.
+    totals = np.cumsum(rising) + rising * np.arange(len(rising))[::-1]
+    has_enough_samples = np.count_nonzero(weights) * rising >= SAMPLES_A_FEATURE * totals
+    if has_enough_samples.any():
+        level = rising[np.argmax(has_enough_samples)]
+    elif len(rising):
+        level = rising[-1]
+    else:
+        level = 1.0
     return np.maximum(units.curvature, level) ** -0.5
 
 
@@ -64,9 +70,13 @@ class Automatic(Fit):
         super().__init__(report, design)
         self.random, self.steps_an_epoch = np.random.default_rng(seed), len(design.weights)
         visits = design.shape[0] * (problem.features.n_values + self.steps_an_epoch)
-        self.round, self.left, self.original = max(EPOCHS_A_ROUND, ceil(VISITS_A_ROUND / visits)), 0, self.objective
-        self.whole, self.kept, self.screened_at = design, np.arange(design.shape[1]), FIRST_SCREENING // 2
-        self.standardise(self.units, problem.for_users(problem.null[0] if start is None else problem.start(start).x))
+        self.round = max(EPOCHS_A_ROUND, ceil(VISITS_A_ROUND / visits))  # its length in epochs
+        self.epochs_left = 0  # of this round
+        self.whole = design  # with all features
+        self.kept = np.arange(design.shape[1])  # the columns that screening has not set aside
+        self.original = self.objective  # on the kept columns, in the user's units
+        self.screened_at = FIRST_SCREENING // 2
+        self.standardise(self.units, problem.for_users(problem.null.x if start is None else problem.start(start).x))
         self.gradients = self.steps_an_epoch
         self.result = self.judged(self.start)
 
@@ -81,12 +91,17 @@ class Automatic(Fit):
         squares = with_values(X, X.data**2).sum(axis=1) if is_sparse(X) else np.vecdot(X, X)
         self.lengths = squares + design.constant**2
         # The step size is folded into the gradients and the penalties, so that one rule serves every round.
-        rule, self.x = Penalised(SAGA(1.0)), design.tree(np.zeros(()))
+        rule = Penalised(SAGA(1.0))
+        self.x = design.tree(np.zeros(()))
         self.state = rule.init(self.x, n_batches=len(self.lengths))
-        self.walk, start = NativeWalk(design, rule), x.copy()
+        self.walk = NativeWalk(design, rule)
+        start = x.copy()
         start[:, -1] += x @ units.centre
         self.start = self.objective.at(start * ~units.is_constant / self.scales)
-        self.previous, self.streak, self.caution, self.lr = self.start.x, 0, 1.0, inf
+        self.previous = self.start.x  # where the last round ended, before momentum
+        self.streak = 0  # rounds in a row that kept their direction, which sets the momentum
+        self.caution = 1.0  # divides the step size, and doubles after a round that made things worse
+        self.lr = inf
 
     def follow_curvature(self) -> None:
         """Standardise anew if the curvature that has been met asks for scales that are ten times off."""
@@ -101,13 +116,15 @@ class Automatic(Fit):
 
     def screen(self) -> None:
         """Under L1, go on with the sparse features that are in use or nearly so. Certificates still see them all."""
-        is_due = self.epochs >= 2 * self.screened_at or self.last_try[1] > self.screened_at
+        is_due = self.epochs >= 2 * self.screened_at or self.last_try_epochs > self.screened_at
         if not (is_due and self.model.l1 and is_sparse(self.whole.features)):
             return
-        self.screened_at, x, n_features = self.epochs, self.coefficients(self.start.x), self.model.n_features
+        self.screened_at = self.epochs
+        x, n_features = self.coefficients(self.start.x), self.model.n_features
         pulls = np.abs(self.problem.at(self.problem.from_users(x)).gradient[:, :n_features]).max(axis=0) / self.model.l1
         wanted = np.flatnonzero((pulls > NEAR_ENTERING) | x[:, :n_features].any(axis=0))
-        if 0 < len(wanted) < len(self.kept) / 2 or not np.isin(np.flatnonzero(pulls > 1), self.kept).all():
+        is_much_smaller = 0 < len(wanted) < len(self.kept) / 2
+        if is_much_smaller or not np.isin(np.flatnonzero(pulls > 1), self.kept).all():  # or one must come back
             design = self.whole._replace(features=self.whole.features[:, wanted])
             self.kept = np.append(wanted, np.arange(n_features, x.shape[1]))
             self.original = Objective.of(design, self.model.l1, self.model.l2)
@@ -122,22 +139,25 @@ class Automatic(Fit):
         x = x * self.scales
         if self.model.intercept:
             x[:, -1] -= x @ self.centre
-            x[:, -1] -= x[:, -1].mean() if isinstance(self.objective.design.loss, Softmax) else 0
+            if isinstance(self.objective.design.loss, Softmax):
+                x[:, -1] -= x[:, -1].mean()
         return x
 
     def advance(self, most_epochs: int) -> Result:
-        if not self.left:
+        if not self.epochs_left:
             self.screen()
             self.follow_curvature()
             self.begin_round()
-        epochs = min(self.left, most_epochs)
-        first = (self.round - self.left) * self.steps_an_epoch
+        epochs = min(self.epochs_left, most_epochs)
+        first = (self.round - self.epochs_left) * self.steps_an_epoch
         draws = self.draws.part(first, first + epochs * self.steps_an_epoch)
         self.state, self.x = self.walk.run(self.state, self.x, draws)
-        self.left, self.epochs, self.steps = self.left - epochs, self.epochs + epochs, self.steps + draws.steps
+        self.epochs_left -= epochs
+        self.epochs += epochs
+        self.steps += draws.steps
         self.gradients += draws.steps + self.steps_an_epoch
         end = self.objective.design.matrix(self.x)
-        point = self.objective.at(end) if self.left else self.end_round(end)
+        point = self.objective.at(end) if self.epochs_left else self.end_round(end)
         return self.judged(point if point.value <= self.start.value else self.start)
 
     def begin_round(self) -> None:
@@ -150,11 +170,9 @@ class Automatic(Fit):
         bound = smoothness.mean() / (1 - EVEN_SHARE)  # on any draw's smoothness, with its weight
         self.lr = min(2 * self.lr, 1 / (bound * self.caution))
         draws = by_importance(self.random, chances, self.round * self.steps_an_epoch)
-        self.draws, self.left, self.x = (
-            draws._replace(weights=self.lr * draws.weights),
-            self.round,
-            design.tree(start.x),
-        )
+        self.draws = draws._replace(weights=self.lr * draws.weights)
+        self.epochs_left = self.round
+        self.x = design.tree(start.x)
         self.walk.expect(chances, batch_size=1)
         self.walk.table = start.residuals.copy()
         slots = {"l1": objective.l1, "l2": objective.l2, "rule.mean": start.gradient}
@@ -167,7 +185,7 @@ class Automatic(Fit):
         ceiling = start.value + 100 * EPS * abs(start.value)
         if self.streak > 1:
             ahead = end + (self.streak - 1) / (self.streak + 2) * move
-            if self.model.l1:  # it stops at a kink
+            if self.model.l1:  # momentum must not carry a penalised weight past 0
                 ahead[(ahead * end <= 0) & (self.objective.l1 > 0)] = 0
             point = self.objective.at(ahead)
             if point.value <= ceiling:

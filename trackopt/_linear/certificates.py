@@ -30,8 +30,8 @@ def margin_rounding(problem: Problem, x: np.ndarray, eps: float = EPS) -> float:
 
 
 def allowed_gap(problem: Problem, at: Position, tol: float, eps: float = EPS) -> float:
-    """`tol` of the least value, or the objective's rounding if it is 0 within that."""
-    null = problem.null[1]
+    """The largest gap that counts as success: `tol` times the minimum, or the rounding of an objective near 0."""
+    null = problem.null.value
     if at.value <= 1e-8 * null or null < 1e-17:
         zero = 1e-13 * max(null, 1e-4)
         if isinstance(problem.loss, Squared):
@@ -43,13 +43,13 @@ def allowed_gap(problem: Problem, at: Position, tol: float, eps: float = EPS) ->
 
 
 def penalty_gap(problem: Problem, at: Position, allowed: float) -> float:
-    """From the residuals as they are, which needs a penalty. It costs a pass only if it may be within `allowed`."""
+    """The gap from the unchanged residuals, which needs a penalty. It costs a pass only if it may be `allowed`."""
     if not (problem.l1 or problem.l2):
         return at.value
     loss, curvatures = problem.loss, problem.hessian_weights(at)
     gap = _gap_of(problem, at, curvatures, np.zeros(()), problem.centred(at.gradient))
     if gap > allowed or not problem.features.constant:
-        return min(gap if gap <= allowed else np.inf, at.value)
+        return min(gap, at.value) if gap <= allowed else at.value
     # The residuals must add up to 0, so they take the change of a Newton step on the intercept.
     weighted = problem.shares * curvatures
     of_intercept = np.diag(weighted.sum(axis=0)) - (weighted.T @ curvatures if problem.shape[0] > 1 else 0.0)
@@ -58,7 +58,7 @@ def penalty_gap(problem: Problem, at: Position, allowed: float) -> float:
 
 
 def support_gap(problem: Problem, at: Position, most_cost: float) -> float:
-    """For L1, from the residuals that a Newton step on the weights in use predicts. The penalty balances those."""
+    """The gap under L1, from the residuals that a Newton step on the nonzero weights predicts."""
     used = np.flatnonzero(at.x[:, :-1].any(axis=0))
     if (len(used) + 1) * problem.shape[0] > MOST_WEIGHTS:
         return at.value
@@ -77,43 +77,44 @@ def support_gap(problem: Problem, at: Position, most_cost: float) -> float:
 
 
 def _gap_after(problem: Problem, at: Position, curvatures: np.ndarray, change: np.ndarray) -> float:
-    """For the residuals plus `change`, if the loss can have those and they leave the intercept without a gradient."""
+    """The gap for the residuals plus `change`, if the loss can have them and they give the intercept no gradient."""
     gradient = at.gradient + problem.features.gathered(problem.shares * change)
-    is_balanced = np.abs(gradient[:, -1]).max() <= 1e-12 * (problem.shares.T @ np.abs(at.residuals)).max() + EPS * (
-        not isinstance(problem.loss, Squared)
-    )
-    if (
-        not is_balanced
-        or (problem.loss.out_of_reach(np, at.residuals, problem.targets, change) & (problem.shares > 0)).any()
-    ):
+    rounding = 1e-12 * (problem.shares.T @ np.abs(at.residuals)).max()
+    if not isinstance(problem.loss, Squared):
+        rounding += EPS
+    is_balanced = np.abs(gradient[:, -1]).max() <= rounding
+    if not is_balanced:
+        return at.value
+    if (problem.loss.out_of_reach(np, at.residuals, problem.targets, change) & (problem.shares > 0)).any():
         return at.value
     return min(at.value, _gap_of(problem, at, curvatures, change, problem.centred(gradient)))
 
 
 def _gap_of(problem: Problem, at: Position, curvatures: np.ndarray, change: np.ndarray, gradient: np.ndarray) -> float:
-    """For the residuals plus `change`, which have this gradient."""
-    l1, l2, x, g = problem.l1, problem.l2, at.x[:, :-1], gradient[:, :-1]
+    """The gap for the residuals plus `change`, which have this gradient. A `change` without axes means none."""
+    l1, l2 = problem.l1, problem.l2
+    x, g = at.x[:, :-1], gradient[:, :-1]
 
     def distance(change: np.ndarray) -> float:
         return float(problem.shares[:, 0] @ problem.loss.divergence(np, curvatures, change)) if change.ndim else 0.0
 
     if not l1:
         return distance(change) + float(np.square(g + l2 * x).sum()) / (2 * l2)
-    penalty, along = l1 * float(np.abs(x).sum()) + l2 / 2 * float(np.vdot(x, x)), float(np.vdot(x, g))
+    penalty = l1 * float(np.abs(x).sum()) + l2 / 2 * float(np.vdot(x, x))
+    along = float(np.vdot(x, g))
     # A gradient is known only to its rounding, which counts where a column is so large that it has next to no penalty.
     mean, variance = problem.features.moments
     sizes = np.abs(g) - 8 * EPS * np.sqrt((variance + mean**2) * 2 * at.value)
     shrink = l1 / max(l1, float(sizes.max(initial=0)))
     gap = distance(shrink * change - (1 - shrink) * at.residuals) + penalty + shrink * along
     if l2:
-        gap = min(
-            gap, distance(change) + penalty + along + float(np.square(np.maximum(sizes - l1, 0)).sum()) / (2 * l2)
-        )
+        left_to_ridge = float(np.square(np.maximum(sizes - l1, 0)).sum()) / (2 * l2)
+        gap = min(gap, distance(change) + penalty + along + left_to_ridge)
     return max(gap, 0.0)
 
 
 def newton_gap(problem: Problem, at: Position, inverse: Inverse, allowed: float) -> tuple[float, np.ndarray | None]:
-    """From the residuals that a Newton step predicts, for a problem without L1. The Hessian may be an earlier one.
+    """The gap without L1, from the residuals that a Newton step predicts. The Hessian may be an earlier one.
 
     The step must leave every chance above 0. Where it does not, the loss is flat there, and may hide a long way down.
     Those terms are then dropped, which gives a lower bound too, and the step is taken anew. That step is also returned.
@@ -131,13 +132,10 @@ def newton_gap(problem: Problem, at: Position, inverse: Inverse, allowed: float)
         change = loss.hessian_times(np, inverse.curvatures, problem.features.times(step))
         is_out = loss.out_of_reach(np, flat.residuals, problem.targets, change) & (problem.shares > 0)
         if not is_out.any():
-            own = loss.divergence(np, problem.hessian_weights(flat), change)
-            gap = (
-                at.value
-                - flat.value
-                + float(problem.shares[:, 0] @ own)
-                + float((step * step @ problem.ridge).sum()) / 2
-            )
+            divergences = loss.divergence(np, problem.hessian_weights(flat), change)
+            of_loss = float(problem.shares[:, 0] @ divergences)
+            of_ridge = float((step * step @ problem.ridge).sum()) / 2
+            gap = at.value - flat.value + of_loss + of_ridge
             return min(max(gap, 0.0), at.value), None
         flat = problem.at(at.x, loss.flattened(np, flat.margins, problem.targets, is_out))
         if at.value - flat.value > allowed:
@@ -152,7 +150,9 @@ def sample_gap(problem: Problem, at: Position, sample: Problem, rows: slice) -> 
     curvatures = loss.hessian_weights(np, residuals, sample.targets)
     inverse, (n_classes, n_columns) = inverse_at(sample, curvatures), problem.shape
     n_inputs = n_columns - 1 + problem.features.constant
-    n_redundant = 0 if n_classes == 1 else problem.features.constant if problem.l2 else n_inputs
+    n_redundant = 0.0
+    if n_classes > 1:  # softmax ignores a shift of all classes' weights, so only a ridge can pin one down
+        n_redundant = problem.features.constant if problem.l2 else n_inputs
     if len(inverse.root) < n_classes * n_inputs - n_redundant:
         return at.value  # these rows cannot balance every direction
     step = -inverse.times(problem.smooth_gradient(at)) / share
@@ -168,7 +168,7 @@ def can_be_certified(problem: Problem) -> bool:
 
 
 def gap_at(problem: Problem, at: Position, allowed: float) -> float:
-    """By any means that is worth its cost, for a method that has no Hessian of its own."""
+    """The gap by any means that is worth its cost, for a method that has no Hessian of its own."""
     gap = penalty_gap(problem, at, allowed)
     if gap > allowed and problem.l1:
         return min(gap, support_gap(problem, at, most_cost=10 * pass_cost(problem)))

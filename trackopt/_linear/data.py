@@ -18,7 +18,7 @@ def is_sparse(X: object) -> bool:
 def features(X: Any) -> tuple[Adapter, Any]:
     """A dense matrix in C order, which is float32 if it was, or a canonical CSR matrix.
 
-    Only NumPy's dense arrays may be the user's own.
+    A dense NumPy array may share memory with the user's. Anything else is a copy.
     """
     adapter: Adapter
     if is_sparse(X):
@@ -35,25 +35,32 @@ def features(X: Any) -> tuple[Adapter, Any]:
         raise ValueError(f"X must have a row for each sample and a column for each feature, not the shape {X.shape}")
     values = X.data if is_sparse(X) else X
     largest = _LARGEST if adapter.widest(values) == "float64" else 1e18
-    if not adapter.sum_of_squares(values) < largest**2 and not (is_small := np.abs(to_float64(values)) < largest).all():
-        first = int(np.argmin(is_small))
-        if is_sparse(X):
-            row, column = X.indptr.searchsorted(first, "right") - 1, X.indices[first]
-        else:
-            row, column = divmod(first, X.shape[1])
-        raise ValueError(f"X has NaN, inf or a value beyond {largest:g} in row {row}, column {column}")
+    if not adapter.sum_of_squares(values) < largest**2:  # a quick test, which only passes if every value does
+        _refuse_large_value(X, to_float64(values), largest)
     return adapter, X
 
 
+def _refuse_large_value(X: Any, values: np.ndarray, largest: float) -> None:
+    is_small = np.abs(values) < largest
+    if is_small.all():
+        return
+    first = int(np.argmin(is_small))
+    if is_sparse(X):
+        row, column = X.indptr.searchsorted(first, "right") - 1, X.indices[first]
+    else:
+        row, column = divmod(first, X.shape[1])
+    raise ValueError(f"X has NaN, inf or a value beyond {largest:g} in row {row}, column {column}")
+
+
 def checksum(X: np.ndarray) -> bytes:
-    """It changes with any value, and with their order. It takes one pass at the speed of memory."""
+    """Bytes that change with any value of `X`, and with their order. They take one pass at the speed of memory."""
     words = X.reshape(-1).view(f"u{X.itemsize}")
     whole = len(words) - len(words) % _CHECKSUM_WORDS
     return words[:whole].reshape(-1, _CHECKSUM_WORDS).sum(axis=0, dtype=words.dtype).tobytes() + words[whole:].tobytes()
 
 
 def checked_sparse(X: Any) -> Any:
-    """A compressed matrix whose indices can be trusted, as SciPy's own loops do. It may share memory with `X`."""
+    """`X` as a compressed matrix with checked indices, since SciPy's loops trust them. It may share `X`'s memory."""
     if X.ndim != 2 or X.shape[1] > MOST_SPARSE_FEATURES:
         raise ValueError(f"a sparse X must be a matrix of at most {MOST_SPARSE_FEATURES:,} columns, not {X.shape}")
     if X.dtype.kind not in "biuf":
@@ -68,7 +75,7 @@ def checked_sparse(X: Any) -> Any:
             raise ValueError("indptr must not fall")
         X.check_format(full_check=True)
     except ValueError as error:
-        raise ValueError(f"X has indices out of range, or is otherwise no valid sparse matrix: {error}") from None
+        raise ValueError(f"X has indices out of range, or is otherwise not a valid sparse matrix: {error}") from None
     return X
 
 
@@ -92,9 +99,8 @@ def _numbers(name: str, values: object, keeps_single: bool = False) -> np.ndarra
         array = to_float64(values) if is_array(values) and adapter_for(values) is not NUMPY else np.asarray(values)
         if array.dtype.kind in "cUSmM":
             raise TypeError(f"it has dtype {array.dtype}")
-        return np.asarray(
-            array, np.float32 if keeps_single and array.dtype.name == "float32" else np.float64, order="C"
-        )
+        dtype = np.float32 if keeps_single and array.dtype.name == "float32" else np.float64
+        return np.asarray(array, dtype, order="C")
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must hold real numbers: {error}") from None
 
@@ -137,7 +143,9 @@ def targets(given: object, loss: str, weights: np.ndarray, has_intercept: bool, 
         _refuse_first("y", y, y >= n_classes, f"but n_classes is {n_classes}")
     else:
         n_classes = max(int(y.max()) + 1, 2)
-        counts = np.bincount(np.minimum(y, len(y) + 1).astype(np.int64), weights, min(n_classes, len(y) + 2))
+        # The labels are capped, so that a huge one cannot make a huge array of counts.
+        capped = np.minimum(y, len(y) + 1).astype(np.int64)
+        counts = np.bincount(capped, weights, minlength=min(n_classes, len(y) + 2))
         if not counts.all() and (has_intercept or n_classes > max(len(y), 2)):
             raise ValueError(
                 f"y has no sample of class {counts.argmin()} with a weight above 0, so the loss has no least value. "

@@ -97,7 +97,7 @@ class Design(NamedTuple):
         return parts if isinstance(self.loss, Softmax) else {name: part[0, ...] for name, part in parts.items()}
 
     def centred(self, centre: np.ndarray) -> Any:
-        return less(self.features, centre) if is_sparse(self.features) else self.features - self.array(centre)
+        return minus_row(self.features, centre) if is_sparse(self.features) else self.features - self.array(centre)
 
     def curvatures(self, residuals: Array) -> np.ndarray:
         """The curvature of each sample's loss, times the sample's weight."""
@@ -114,12 +114,15 @@ class Design(NamedTuple):
             X = self.centred(centre)
             return centre, shares @ with_values(X, X.data**2)
         shares, size = self.array(shares), max(1, _BLOCK // X.shape[1])
-        centre, errors, squares = self.times(shares, X) * float(bool(self.constant)), 0.0, 0.0
+        centring = 1.0 if self.constant else 0.0
+        centre = self.times(shares, X) * centring
+        errors = squares = 0.0
         for first in range(0, X.shape[0], size):
             rows = slice(first, min(first + size, X.shape[0]))
             block = X[rows, :] - centre
-            errors, squares = errors + self.times(shares[rows], block), squares + self.times(shares[rows], block**2)
-        error = to_float64(errors) * bool(self.constant)  # a long sum's rounding would give a constant column a spread
+            errors = errors + self.times(shares[rows], block)
+            squares = squares + self.times(shares[rows], block**2)
+        error = to_float64(errors) * centring  # a long sum's rounding would give a constant column a spread
         return to_float64(centre) + error, np.maximum(to_float64(squares) - error**2 * (1 + 1e-9), 0.0)
 
 
@@ -132,8 +135,8 @@ def as_state(slots: dict[str, Weights]) -> State:
     return {f"{slot}/{leaf}": array for slot, tree in slots.items() for leaf, array in tree.items()}
 
 
-def less(X: Any, shift: np.ndarray) -> Any:
-    """A sparse matrix less a row. It is filled in only where that is not 0."""
+def minus_row(X: Any, shift: np.ndarray) -> Any:
+    """Subtract `shift` from each row of a sparse matrix. Only the columns in which `shift` is not 0 become dense."""
     moved, n = np.flatnonzero(shift), X.shape[0]
     if not len(moved):
         return X

@@ -20,7 +20,7 @@ _LARGE = 2000  # weights, or samples, beyond which a matrix of their pairs is sl
 
 
 def solver_for(problem: Problem) -> type[Solver] | None:
-    """None where SAGA is quicker."""
+    """The direct method that suits the problem, or None where SAGA is quicker."""
     features, (n_classes, n_columns) = problem.features, problem.shape
     n_rows, n_weights = features.n_rows, n_classes * n_columns
     is_large = n_weights > _LARGE and n_rows * (n_classes if problem.l1 else 1) > _LARGE
@@ -33,7 +33,12 @@ def solver_for(problem: Problem) -> type[Solver] | None:
             n_entering = np.count_nonzero(np.abs(problem.start(None).gradient) > problem.l1)
             suits_saga = n_entering > _LARGE // 2
         return None if suits_saga else WorkingSets
-    most_rows = MOST_WEIGHTS - 1 if not problem.l2 else _LARGE // 2 if features.is_sparse else _LARGE
+    if not problem.l2:
+        most_rows = MOST_WEIGHTS - 1
+    elif features.is_sparse:
+        most_rows = _LARGE // 2
+    else:
+        most_rows = _LARGE
     if n_columns > 1.2 * n_rows and n_rows <= most_rows and n_rows * n_columns < 2**28:
         return RowSpan
     return None if suits_saga and problem.l2 else Newton
@@ -48,7 +53,7 @@ class Direct:
 
     @property
     def result(self) -> Result:
-        (model, problem, _), solver = self.report, self.solver
+        model, problem, solver = self.report.model, self.report.problem, self.solver
         at, gap = solver.position()
         x = problem.for_users(at.x, model._dtype)
         result = Result(

@@ -1,4 +1,4 @@
-"""Many steps on a linear model as one native loop, round the traced programs of a loss and a rule.
+"""Many steps on a linear model as one native loop, around the traced programs of a loss and a rule.
 
 A step takes its samples' margins, the loss's derivative at them, and then the rule's stages on every weight. All
 arrays of the weights' shape are `cells`, each with a row for each class and a column for each feature. The
@@ -24,7 +24,7 @@ LANES = 16
 GRADIENTS = ("grads", "anchor_grads")
 PARAMS, RIDGE, SHARE, VISITED = "params", "the ridge", "the share", "the last visit"
 
-_DOUBLES_PER_LINE = 8  # of the cache
+DOUBLES_PER_LINE = 8  # of the cache
 _SIZES = ("first_step", "last_step", "n_features", "n_classes", "row_stride", "feature_stride", "last_draw")
 _ARRAYS = {
     **dict.fromkeys(("starts", "samples", "row_starts", "first_rows"), I64),
@@ -81,7 +81,7 @@ class _Features(NamedTuple):
 
     first: Value
     lanes: int
-    of_sample: Value | None  # a sample's values of them, if the walk is over a sample
+    of_sample: Value | None  # a sample's values of them, if the loop is over a sample's features
 
 
 class _Step(NamedTuple):
@@ -229,12 +229,12 @@ class _EpochWriter:
         return self.arrays["indices"].load(entry).convert(I64)
 
     def later_sample(self, draw: Value, ahead: int) -> Value:
-        """Near the end of the draws, it is the present one."""
+        """The sample of the draw that is `ahead` draws later. Past the last draw, it is the present sample."""
         later = draw + ahead
         return self.arrays["samples"].load(self.b.select(later <= self.sizes["last_draw"], later, draw))
 
     def prefetch_later_samples(self, draw: Value) -> None:
-        """Samples come in random order. Each address here needs the line that the draw before has asked for."""
+        """Samples come in random order, so prefetch three draws ahead. Each level reads what the last draw fetched."""
         arrays, farthest = self.arrays, self.later_sample(draw, 3)
         arrays["targets"].prefetch(farthest * self.n_classes)
         if self.epoch.has_table:
@@ -242,7 +242,7 @@ class _EpochWriter:
         if not self.epoch.is_sparse:
             return
         arrays["row_starts"].prefetch(farthest)
-        with self.b.for_range(*self.entries_of(self.later_sample(draw, 2)), _DOUBLES_PER_LINE) as entry:
+        with self.b.for_range(*self.entries_of(self.later_sample(draw, 2)), DOUBLES_PER_LINE) as entry:
             arrays["values"].prefetch(entry)
             arrays["indices"].prefetch(entry)
         with self.b.for_range(*self.entries_of(self.later_sample(draw, 1))) as entry:
@@ -329,7 +329,7 @@ class _EpochWriter:
 
         def visit(features: _Features) -> Sequence[Value]:
             if features.lanes > 1 and epoch.is_direct:
-                for line in range(0, features.lanes, _DOUBLES_PER_LINE):
+                for line in range(0, features.lanes, DOUBLES_PER_LINE):
                     self.arrays["values"].prefetch(next_row_start + features.first + line)
             loads = {name: self.load_cells(name, features) for name in epoch.per_feature}
             scalars = {}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from trackopt._linear.data import is_sparse
-from trackopt._linear.design import less, on_host, with_values
+from trackopt._linear.design import minus_row, on_host, with_values
 from trackopt.backends.arrays import NUMPY, Adapter, Array
 
 _BLOCK = 2**16  # values that stay in a CPU's cache between two operations
@@ -27,8 +27,10 @@ class Features:
         self.adapter, self.X, self.constant, self.is_sparse = adapter, X, constant, is_sparse(X)
         self.n_rows, self.n_columns = X.shape[0], X.shape[1] + 1
         self.shift = np.zeros(X.shape[1]) if shift is None else shift
-        self._pending = self._in_library(shift) if shift is not None and not self.is_sparse and shift.any() else None
-        self._needs_blocks = not self.is_sparse and (self._pending is not None or adapter.dtype_name(X) != "float64")
+        # A sparse X comes with its shift already subtracted. A dense one is shifted a block at a time.
+        shifts_blocks = shift is not None and not self.is_sparse and shift.any()
+        self._block_shift = self._in_library(self.shift) if shifts_blocks else None
+        self._needs_blocks = not self.is_sparse and (shifts_blocks or adapter.dtype_name(X) != "float64")
         self._matmul = adapter.function("matmul") if adapter is not NUMPY else lambda a, b: a @ b
 
     @staticmethod
@@ -46,7 +48,7 @@ class Features:
             if not len(columns):
                 return plain
         shift[columns] = middle[is_far]
-        return Features(adapter, less(X, shift) if plain.is_sparse else X, constant, shift)
+        return Features(adapter, minus_row(X, shift) if plain.is_sparse else X, constant, shift)
 
     def _sample(self, n_rows: int, columns: slice | np.ndarray) -> np.ndarray:
         sample = self.X[:: max(1, self.n_rows // n_rows), :]
@@ -62,7 +64,7 @@ class Features:
     def _widened(self, block: Array, columns: slice = slice(None)) -> Array:
         if self.is_sparse:
             return block.toarray()
-        return self.adapter.cast(block, "float64") if self._pending is None else block - self._pending[columns]
+        return self.adapter.cast(block, "float64") if self._block_shift is None else block - self._block_shift[columns]
 
     def _blocks(self, width: int, least_rows: int = 1) -> Iterator[tuple[slice, Array]]:
         """Dense blocks of rows. `width` is that of the arrays that are made from each."""
@@ -72,7 +74,7 @@ class Features:
             yield rows, self._widened(self.X[rows, :])
 
     def blocks_on_host(self, width: int) -> Iterator[tuple[slice, np.ndarray]]:
-        """With the constant column."""
+        """Dense blocks of rows in NumPy, with the constant column."""
         for rows, block in self._blocks(width, least_rows=64):
             yield rows, np.column_stack([on_host(block), np.full(block.shape[0], self.constant)])
 
@@ -101,7 +103,7 @@ class Features:
 
     def gram(self, roots: np.ndarray) -> np.ndarray:
         """`Z'Z`, where a row of `Z` has the sample's features times each of its `roots` in turn."""
-        xp, (_, n_roots), n = self.adapter.xp, roots.shape, self.n_columns
+        xp, n_roots, n = self.adapter.xp, roots.shape[1], self.n_columns
         if n_roots > 1:
             total = 0.0
             for rows, block in self._blocks(n * n_roots, _LEAST_ROWS):
@@ -115,10 +117,13 @@ class Features:
             scaled = with_values(self.X, self.X.data * np.repeat(root, np.diff(self.X.indptr)))
             gram[:-1, :-1], sums = (scaled.T.tocsr() @ scaled).toarray(), root @ scaled
         else:
-            is_even, given, total, sums = root.min() == root.max(), self._in_library(roots), 0.0, 0.0
+            is_even = root.min() == root.max()  # then the result is scaled once, and not each block
+            given = self._in_library(roots)
+            total = sums = 0.0
             for rows, block in self._blocks(n, _LEAST_ROWS):
                 scaled = block if is_even else block * given[rows, :]
-                total, sums = total + self._matmul(scaled.T, scaled), sums + self._matmul(given[rows, 0], scaled)
+                total = total + self._matmul(scaled.T, scaled)
+                sums = sums + self._matmul(given[rows, 0], scaled)
             factor = root[0] if is_even else 1.0
             gram[:-1, :-1], sums = factor**2 * on_host(total), factor * on_host(sums)
         gram[-1] = gram[:, -1] = self.constant * np.append(sums, root @ root)
@@ -172,18 +177,23 @@ class Features:
         They set the units of a report or of a first guess, and no result depends on their being exact.
         """
         mean, squares = self._moments(stride=1 if self.is_sparse else max(1, self.n_rows // _SAMPLED_ROWS))
-        if self.n_rows >= 2 * _SAMPLED_ROWS and not self.is_sparse and len(unseen := np.flatnonzero(squares == 0)):
-            mean[unseen], squares[unseen] = self.columns(unseen)._moments(stride=1)
+        if self.n_rows >= 2 * _SAMPLED_ROWS and not self.is_sparse:
+            unseen = np.flatnonzero(squares == 0)  # these may have values in the rows that were skipped
+            if len(unseen):
+                mean[unseen], squares[unseen] = self.columns(unseen)._moments(stride=1)
         return mean, np.maximum(squares - mean**2, 1e-12 * squares)
 
     def _moments(self, stride: int) -> tuple[np.ndarray, np.ndarray]:
         if self.is_sparse:
             X, n_rows = self.X, self.n_rows
-            sums, squares = (np.bincount(X.indices, own, X.shape[1]) for own in (X.data, X.data**2))
+            sums = np.bincount(X.indices, X.data, minlength=X.shape[1])
+            squares = np.bincount(X.indices, X.data**2, minlength=X.shape[1])
         else:
             sample = Features(self.adapter, self.X[::stride, :], 0.0, self.shift)
+            n_rows = sample.n_rows
             sums, squares = np.zeros((2, self.n_columns - 1))
             for _, block in sample._blocks(self.n_columns):
-                rows, n_rows = on_host(block), sample.n_rows
-                sums, squares = sums + np.ones(len(rows)) @ rows, squares + np.einsum("ij,ij->j", rows, rows)
+                rows = on_host(block)
+                sums = sums + np.ones(len(rows)) @ rows
+                squares = squares + np.einsum("ij,ij->j", rows, rows)
         return self.constant * sums / n_rows, squares / n_rows

@@ -32,7 +32,7 @@ class Fit(ABC):
         self.target_spread = target_spread(design)
         self.steps = self.epochs = self.gradients = 0
         self.first_norm = nan
-        self.last_try = inf, 0  # the norm and the epochs at which a certificate last failed
+        self.last_try_norm, self.last_try_epochs = inf, 0  # when a certificate last failed
 
     @abstractmethod
     def advance(self, most_epochs: int) -> Result:
@@ -47,10 +47,9 @@ class Fit(ABC):
 
     def is_worth_certifying(self, point: Point, norm: float) -> bool:
         """The gap is about half the squared norm, or more. A certificate costs some passes, so tries are spaced out."""
-        last_norm, last_epochs = self.last_try
         is_near = (norm * self.target_spread) ** 2 <= 2 * self.tol * point.value
-        is_due = norm < last_norm / 2 or self.epochs > 1.5 * last_epochs
-        return bool(self.tol) and is_due and (is_near or point.value <= 1e-13 * self.problem.null[1])
+        is_due = norm < self.last_try_norm / 2 or self.epochs > 1.5 * self.last_try_epochs
+        return bool(self.tol) and is_due and (is_near or point.value <= 1e-13 * self.problem.null.value)
 
     def judged(self, point: Point) -> Result:
         problem, x = self.problem, self.coefficients(point.x)
@@ -58,11 +57,22 @@ class Fit(ABC):
         if not self.epochs:
             self.first_norm = norm
         message = verdict(norm, self.first_norm, tol=0.0)
-        counts = self.steps, self.gradients, self.epochs
-        result = Result(self.model._tree(x), False, message, *counts, norm, point.value, self.walk.backend, self.method)
+        result = Result(
+            x=self.model._tree(x),
+            success=False,
+            message=message,
+            nit=self.steps,
+            njev=self.gradients,
+            epochs=self.epochs,
+            grad_norm=norm,
+            fun=point.value,
+            backend=self.walk.backend,
+            method=self.method,
+        )
         if not self.is_worth_certifying(point, norm):
             return replace(result, gap=point.value)
-        self.last_try, at = (norm, self.epochs), problem.at(problem.from_users(x))
+        self.last_try_norm, self.last_try_epochs = norm, self.epochs
+        at = problem.at(problem.from_users(x))
         gap = certificates.gap_at(problem, at, certificates.allowed_gap(problem, at, self.tol))
         has_ended = norm < self.tol and not certificates.can_be_certified(problem)
         result = self.report.concluded(result, x, at, gap, has_ended)
@@ -96,26 +106,28 @@ class WithRule(Fit):
             raise ValueError(f"{rule._name()} cannot fit an l2 penalty: it has no Gradient pass for its estimate")
         self.is_penalised = bool(model.l1 or (has_table and model.l2) or (is_descent and rule.second_gradient))
         self.rule = Penalised(rule) if self.is_penalised else rule
-        self.walk = walk_for(design, self.rule, self.objective.l2 if model.l2 and not self.is_penalised else None)
+        ridge = self.objective.l2 if model.l2 and not self.is_penalised else None
+        self.walk = walk_for(design, self.rule, ridge)
         self.batches = Batches(model.n_samples, batch_size, has_table, seed)
         self.walk.expect(np.full(model.n_samples, 1 / model.n_samples), model.n_samples / self.batches.count)
         self.x = design.tree(np.zeros(()) if x0 is None else x0)
         point = self.objective.at(design.matrix(self.x))
-        full, n_batches = self.full(point), self.batches.count if has_table else None
+        full = self.full(point)
+        n_batches = self.batches.count if has_table else None
         self.state = self.rule.init(self.x, full, n_batches=n_batches)
         self.users_state = rule.init(self.x, full, n_batches=n_batches) if self.is_penalised else self.state
-        # The key in the state of the user's rule for each one here, where the penalties may be a wrapper round it.
-        keys = {key: key.replace("rule.", "", int(self.is_penalised)) for key in self.state}
-        self.users_keys = {key: own for key, own in keys.items() if own in self.users_state}
+        # `Penalised` prefixes the keys of the user's rule, so map each key here to the one that the user knows.
+        keys = {key: key.replace("rule.", "", 1) if self.is_penalised else key for key in self.state}
+        self.users_keys = {key: theirs for key, theirs in keys.items() if theirs in self.users_state}
         if state is not None:
-            self.state = self.state | {key: state[own] for key, own in self.users_keys.items()}
+            self.state = self.state | {key: state[theirs] for key, theirs in self.users_keys.items()}
         if self.is_penalised:
             self.state = self.filled(self.state, {"l1": self.objective.l1, "l2": self.objective.l2})
         self.gradients = self.batches.count
         self.result = self.judged(point)
 
     def judged(self, point: Point) -> Result:
-        state = self.users_state | {own: self.state[key] for key, own in self.users_keys.items()}
+        state = self.users_state | {theirs: self.state[key] for key, theirs in self.users_keys.items()}
         return replace(super().judged(point), state=state, params=self.x)
 
     def full(self, point: Point) -> dict[str, np.ndarray] | None:
@@ -127,6 +139,7 @@ class WithRule(Fit):
         rule, design, draws = self.rule, self.objective.design, self.batches.epoch()
         self.state, self.x = self.walk.run(self.state, self.x, draws)
         self.steps, self.epochs = self.steps + draws.steps, self.epochs + 1
+        # Each batch counts once for its step, once for the epoch's full gradient, and once more for any anchor.
         self.gradients += draws.steps * (3 if routes_of(rule).any.anchor else 2)
         point = self.objective.at(design.matrix(rule.eval_params(self.state, self.x)))
         if not np.isfinite(point.x).all():

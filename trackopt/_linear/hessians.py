@@ -11,16 +11,16 @@ _WORST_CONDITION = 1e9  # at which a Cholesky factor still gives a step, and its
 
 
 def hessian_of(problem: Problem, curvatures: np.ndarray) -> np.ndarray:
-    """Of the loss and the ridge, by the flattened weights. `curvatures` are those of `Loss.hessian_weights`."""
+    """The Hessian of the loss and the ridge, by the flattened weights. `curvatures` are `Loss.hessian_weights`."""
     n_classes, n = problem.shape
     if n_classes == 1:
         hessian = problem.features.gram(np.sqrt(problem.shares * curvatures))
     else:
         hessian = -problem.features.gram(np.sqrt(problem.shares) * curvatures)
         # A row of blocks adds up to 0. The diagonal block keeps its digits that way, where a chance is nearly 1.
-        blocks, own = hessian.reshape(n_classes, n, n_classes, n), np.arange(n_classes)
-        blocks[own, :, own, :] = 0
-        blocks[own, :, own, :] = -blocks.sum(axis=2)
+        blocks, classes = hessian.reshape(n_classes, n, n_classes, n), np.arange(n_classes)
+        blocks[classes, :, classes, :] = 0
+        blocks[classes, :, classes, :] = -blocks.sum(axis=2)
     hessian.reshape(-1)[:: len(hessian) + 1] += np.tile(problem.ridge, n_classes)
     return hessian
 
@@ -35,7 +35,7 @@ def hessian_cost(problem: Problem) -> float:
 
 
 def pass_cost(problem: Problem) -> float:
-    """Likewise for an iteration without a Hessian."""
+    """About the nanoseconds that an iteration takes without a Hessian."""
     n_classes, features = problem.shape[0], problem.features
     products = features.n_values * (2.0 * n_classes if features.is_sparse else 0.6 + 0.1 * n_classes)
     return products + 20 * n_classes * (features.n_rows + problem.shape[1]) + 1e5
@@ -49,7 +49,11 @@ def free_weights(problem: Problem, hessian: np.ndarray) -> np.ndarray:
     diagonal = hessian.diagonal().reshape(problem.shape)
     is_free = diagonal > 1e-300
     if problem.shape[0] > 1:
-        is_free[diagonal[:, -1].argmax(), slice(-1, None) if problem.l1 or problem.l2 else slice(None)] = False
+        fixed_class = diagonal[:, -1].argmax()
+        if problem.l1 or problem.l2:
+            is_free[fixed_class, -1] = False
+        else:
+            is_free[fixed_class, :] = False
     return np.flatnonzero(is_free)
 
 
@@ -59,24 +63,21 @@ def inverse_of_lower(lower: np.ndarray) -> np.ndarray:
     if half < 48:
         return np.linalg.inv(lower)
     inverse = np.zeros_like(lower)
-    inverse[:half, :half], inverse[half:, half:] = (
-        inverse_of_lower(lower[:half, :half]),
-        inverse_of_lower(lower[half:, half:]),
-    )
+    inverse[:half, :half] = inverse_of_lower(lower[:half, :half])
+    inverse[half:, half:] = inverse_of_lower(lower[half:, half:])
     inverse[half:, :half] = -inverse[half:, half:] @ (lower[half:, :half] @ inverse[:half, :half])
     return inverse
 
 
 def cholesky_and_inverse(matrix: np.ndarray, scale: float) -> tuple[np.ndarray, np.ndarray] | None:
-    """None if the matrix has an eigenvalue that is too small beside `scale`."""
+    """The lower Cholesky factor and its inverse, or None if an eigenvalue is too small beside `scale`."""
     try:
         lower = np.linalg.cholesky(matrix)
     except np.linalg.LinAlgError:
         return None
     inverse = inverse_of_lower(lower)
-    return (
-        (lower, inverse) if scale * np.einsum("ij,ij->j", inverse, inverse).max(initial=0) < _WORST_CONDITION else None
-    )
+    condition = scale * np.einsum("ij,ij->j", inverse, inverse).max(initial=0)
+    return (lower, inverse) if condition < _WORST_CONDITION else None
 
 
 class Inverse(NamedTuple):
@@ -124,9 +125,10 @@ def _whitened_twice(
     scales: np.ndarray,
     noise: np.ndarray,
 ) -> np.ndarray:
-    """A Gram matrix has half of the data's digits. That of the data in its whitened axes has the other half.
+    """The `root` of an ill-conditioned Hessian's pseudo-inverse.
 
-    Directions in which the data vary by rounding alone are left out.
+    A Gram matrix keeps only half of the data's digits. A second one, of the data in the whitened axes of the first,
+    recovers the other half. Directions in which the data vary by rounding alone are left out.
     """
     values, vectors = np.linalg.eigh(scaled)
     first = (vectors / np.sqrt(np.maximum(values, EPS * values[-1]))).T * scales
@@ -136,16 +138,14 @@ def _whitened_twice(
     gram = axes * np.tile(problem.ridge, n_classes) @ axes.T
     by_column = axes.reshape(size, n_classes, n).T.reshape(n, -1)
     for rows, block in problem.features.blocks_on_host(n_classes * max(size, n)):
-        moves = problem.loss.hessian_root(
-            np, curvatures[rows, :, None], (block @ by_column).reshape(-1, n_classes, size)
-        )
+        moves = (block @ by_column).reshape(-1, n_classes, size)
+        moves = problem.loss.hessian_root(np, curvatures[rows, :, None], moves)
         moves = (moves * np.sqrt(problem.shares[rows, :, None])).reshape(-1, size)
         gram += moves.T @ moves
     values, vectors = np.linalg.eigh(gram)
     directions = vectors.T @ first
     is_real = values > np.maximum(directions**2 @ noise, 16 * EPS * values[-1])
     root = directions[is_real] / np.sqrt(values[is_real])[:, None] / scales
-    null = np.linalg.qr(
-        (directions[~is_real] / scales).T
-    ).Q  # steps stay clear of it, so equal columns get equal weights
+    # Steps stay clear of the null space, so that equal columns get equal weights.
+    null = np.linalg.qr((directions[~is_real] / scales).T).Q
     return (root - root @ null @ null.T) * scales

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from trackopt.backends.arrays import Array, Namespace
 
-_LEAST_SHARE = 1e-20  # that a class without samples is started at
+_LEAST_SHARE = 1e-20  # the probability at which a class without samples starts
 _LEAST_CHANCE = 1e-10  # of the true class. A residual near -1 has lost the digits of a smaller one.
 _FLAT = 1000.0  # a margin at which a chance is 0
 

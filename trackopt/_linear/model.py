@@ -70,7 +70,9 @@ class LinearModel:
             loss=LOSSES[loss],
         )
         self._given = design._replace(targets=design.array(targets))
-        is_single = X.dtype == np.float32 if data.is_sparse(X) else adapter.dtype_name(features) == "float32"  # type: ignore[attr-defined]
+        is_single = adapter.dtype_name(design.like) == "float32"
+        if data.is_sparse(X):  # its copy is always float64, so ask the original
+            is_single = X.dtype == np.float32  # type: ignore[attr-defined]
         self._dtype = "float32" if is_single else adapter.widest(design.like)
         self._checksum = data.checksum(features) if isinstance(features, np.ndarray) else None
 
@@ -104,7 +106,8 @@ class LinearModel:
             design = design.rows(np.arange(self.n_samples)[indices])
         with design.adapter.context(design.like, inplace=True):
             found = design.gradient(design.residuals(design.tree(matrix)), design.weights / len(design.weights))
-        return self._tree(design.matrix(found) + self.l2 * matrix * (np.arange(design.shape[1]) < self.n_features))
+        is_penalised = np.arange(design.shape[1]) < self.n_features
+        return self._tree(design.matrix(found) + self.l2 * matrix * is_penalised)
 
     def _matrix(self, x: Weights, name: str = "x") -> np.ndarray:
         """A user's weights as a matrix, once their keys and shapes are checked."""

@@ -1,6 +1,8 @@
 """Takes a rule through draws from a linear model of NumPy's, in the native loop."""
 
+from collections.abc import Iterable
 from itertools import pairwise
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,7 @@ import numpy as np
 from trackopt._linear import epoch
 from trackopt._linear.data import is_sparse
 from trackopt._linear.design import Design, Weights, as_state, with_values
-from trackopt._linear.epoch import GRADIENTS, PARAMS, RIDGE, SHARE, VISITED, Epoch
+from trackopt._linear.epoch import DOUBLES_PER_LINE, GRADIENTS, PARAMS, RIDGE, SHARE, VISITED, Epoch
 from trackopt._linear.stages import Stages
 from trackopt._linear.walk import Walk
 from trackopt._protocol.rule import Rule, has_schedule, innermost_of, routes_of
@@ -46,8 +48,10 @@ class NativeWalk(Walk):
 
     def __init__(self, design: Design, rule: Rule, ridge: np.ndarray | None = None) -> None:
         super().__init__(design, rule, ridge)
-        if design.adapter is not NUMPY or routes_of(rule).label:
-            raise Untraceable("it has several rules" if design.adapter is NUMPY else "the arrays are not NumPy's")
+        if design.adapter is not NUMPY:
+            raise Untraceable("the arrays are not NumPy's")
+        if routes_of(rule).label:
+            raise Untraceable("it has several rules")
         self.recipe, X = routes_of(rule).any, design.features
         self.trace()
         inner = rule.rule if isinstance(rule, Penalised) else None
@@ -83,19 +87,30 @@ class NativeWalk(Walk):
         if can_change(recipe.source.form):  # such a field may have changed
             self.trace()
         is_direct = draws.steps == len(draws.samples) and (self.is_lazy or not is_sparse(design.features))
-        cells = self.layouts[is_direct] = self.layouts.get(is_direct) or _Cells(self, is_direct)
+        if is_direct not in self.layouts:
+            self.layouts[is_direct] = _Cells(self, is_direct)
+        cells = self.layouts[is_direct]
         count, keys = int(state["step"]), [SCALAR + name for name in self.stages.carried]
         numbers = np.array([count, *[state[key] for key in keys]], np.float64)
         cells.fill(state, x)
-        given = {**self.data, **cells.arguments, **draws._asdict(), "numbers": numbers, "table": self.table}
-        given |= {"weights": draws.weights * design.weights[draws.samples], "last_draw": len(draws.samples) - 1}
-        given["constants"], given["rates"] = np.array(self.stages.constants), np.empty(draws.steps)
+        rates = np.empty(draws.steps)
+        arguments = {
+            **self.data,
+            **cells.arguments,
+            **draws._asdict(),
+            "weights": draws.weights * design.weights[draws.samples],
+            "last_draw": len(draws.samples) - 1,
+            "numbers": numbers,
+            "table": self.table,
+            "constants": np.array(self.stages.constants),
+            "rates": rates,
+        }
         kernel = epoch.compiled(self.signature(cells, is_direct))
+        size = design.shape[0] * design.shape[1]
         for first, last in pairwise(self.cuts(draws)):
             counts = range(count + first, count + last) if self.has_schedule else [count]
-            size = design.shape[0] * design.shape[1]
-            given["rates"][first:last] = [checked_lr(recipe.learning_rate(own, size)) for own in counts]
-            kernel(given | {"first_step": first, "last_step": last})
+            rates[first:last] = [checked_lr(recipe.learning_rate(taken, size)) for taken in counts]
+            kernel(arguments | {"first_step": first, "last_step": last})
         slots, x = cells.read(dict(self.stages.stages[-1].program.stores))
         carried = {key: np.array(number) for key, number in zip(keys, numbers[1:], strict=True)}
         return {**state, **slots, **carried, "step": np.array(count + draws.steps)}, x
@@ -103,7 +118,9 @@ class NativeWalk(Walk):
     def cuts(self, draws: Draws) -> list[int]:
         """The steps at which the calls start, and the end."""
         X, (classes, columns) = self.design.features, self.design.shape
-        each_step = (0 if self.is_lazy else classes * columns) + 300 * self.has_schedule
+        each_step = 0 if self.is_lazy else classes * columns
+        if self.has_schedule:
+            each_step += 300  # for the call of the schedule in Python
         if is_sparse(X):  # a long row may be drawn far more often than the others
             by_draws = np.append(0, np.cumsum(np.diff(X.indptr)[draws.samples] + 10))[draws.starts]
         else:
@@ -114,12 +131,12 @@ class NativeWalk(Walk):
     def signature(self, cells: "_Cells", is_direct: bool) -> Epoch:
         design, recipe = self.design, self.recipe
         return Epoch(
-            self.loss,
-            tuple(self.stages.stages),
-            tuple(self.stages.carried.values()),
-            tuple(cells.views),
-            cells.per_feature,
-            recipe.anchor,
+            loss=self.loss,
+            stages=tuple(self.stages.stages),
+            carried=tuple(self.stages.carried.values()),
+            cells=tuple(cells.views),
+            per_feature=cells.per_feature,
+            anchor=recipe.anchor,
             has_table=bool(recipe.n_batches),
             has_intercept=bool(design.constant),
             has_one_class=design.shape[0] == 1,
@@ -130,11 +147,20 @@ class NativeWalk(Walk):
 
 
 class _OverClasses(Tracer):
+    """Traces a loss. Its reductions run over one sample's classes."""
+
     def max(self, a: Any, axis: int, keepdims: bool) -> Any:
         return self.emit("max", a.index)
 
     def sum(self, a: Any, axis: int, keepdims: bool) -> Any:
         return self.emit("sum", a.index)
+
+
+def _aligned_zeros(size: int) -> np.ndarray:
+    """An array of float64 that starts at the start of a cache line."""
+    memory = np.zeros(size + DOUBLES_PER_LINE)
+    first = -(memory.ctypes.data // memory.itemsize) % DOUBLES_PER_LINE
+    return memory[first : first + size]
 
 
 class _Cells:
@@ -144,19 +170,36 @@ class _Cells:
         self.walk, (classes, columns) = walk, walk.design.shape
         self.per_feature = PENALTIES if type(walk.rule) is Penalised else ()
         heights = {name: 1 if name in self.per_feature else classes for name in (PARAMS, *walk.recipe.slots)}
-        heights |= {} if is_direct else dict.fromkeys(GRADIENTS[: 1 + bool(walk.recipe.second_gradient)], classes)
-        heights |= {} if walk.ridge is None else {RIDGE: 1}
-        heights |= dict.fromkeys((SHARE, VISITED)[: 2 - is_direct] if walk.is_lazy else (), 1)
+        if not is_direct:
+            gradients = GRADIENTS if walk.recipe.second_gradient else GRADIENTS[:1]
+            heights |= dict.fromkeys(gradients, classes)
+        if walk.ridge is not None:
+            heights[RIDGE] = 1
+        if walk.is_lazy:
+            heights[SHARE] = 1
+            if not is_direct:
+                heights[VISITED] = 1
         firsts = np.cumsum([0, *heights.values()])
-        shape = (columns, firsts[-1]) if walk.is_lazy else (firsts[-1], -(-columns // 8) * 8)
-        memory = np.zeros(shape[0] * shape[1] + 8)
-        memory = memory[-memory.ctypes.data % 64 // 8 :][: shape[0] * shape[1]]  # at the start of a cache line
-        block = memory.reshape(shape).T if walk.is_lazy else memory.reshape(shape)[:, :columns]
+        n_rows = int(firsts[-1])
+        if walk.is_lazy:
+            stride = n_rows
+            memory = _aligned_zeros(columns * stride)
+            block = memory.reshape(columns, stride).T
+        else:
+            stride = ceil(columns / DOUBLES_PER_LINE) * DOUBLES_PER_LINE  # so that each row starts a cache line
+            memory = _aligned_zeros(n_rows * stride)
+            block = memory.reshape(n_rows, stride)[:, :columns]
         self.views = {name: block[first:last] for name, (first, last) in zip(heights, pairwise(firsts), strict=True)}
         self.arguments = {
-            **{"cells": memory, "first_rows": firsts, "row_stride": int(shape[1]), "feature_stride": int(shape[1])},
-            **{"margins": np.empty(classes), "residuals": np.empty(2 * classes), "n_classes": classes},
-            **{"targets": walk.design.targets, "constant": np.array(walk.design.constant, np.float64)},
+            "cells": memory,
+            "first_rows": firsts,
+            "row_stride": stride,
+            "feature_stride": stride,
+            "margins": np.empty(classes),
+            "residuals": np.empty(2 * classes),
+            "targets": walk.design.targets,
+            "constant": np.array(walk.design.constant, np.float64),
+            "n_classes": classes,
             "n_features": walk.design.features.shape[1],
         }
 
@@ -165,20 +208,22 @@ class _Cells:
         for name, view in self.views.items():
             if name == PARAMS or name in walk.recipe.slots:
                 matrix = walk.design.matrix(x if name == PARAMS else {key: state[f"{name}/{key}"] for key in x})
-                np.divide(matrix[: len(view)], walk.share if self.is_scaled(name) else 1, out=view)
+                np.divide(matrix[: len(view)], self.divisor(name), out=view)
+            elif name == RIDGE:
+                view[...] = walk.ridge
+            elif name == SHARE:
+                view[...] = walk.share
             else:
-                view[...] = walk.ridge if name == RIDGE else walk.share if name == SHARE else 0
+                view[...] = 0
         if walk.is_lazy and walk.is_absent.any():  # no step would shrink these
             is_penalised = (self.views["l1"][0] > 0) | (self.views["l2"][0] > 0)
             self.views[PARAMS][:, walk.is_absent & is_penalised] = 0
 
-    def is_scaled(self, name: str) -> bool:
-        return self.walk.is_lazy and name in (*PENALTIES, *_MEANS)
+    def divisor(self, name: str) -> np.ndarray | int:
+        """Lazy steps hold the penalties and the mean divided by each feature's chance of a visit."""
+        return self.walk.share if self.walk.is_lazy and name in (*PENALTIES, *_MEANS) else 1
 
-    def read(self, stored: Any) -> tuple[State, Weights]:
-        walk = self.walk
-        trees = {
-            name: walk.design.tree(self.views[name] * (walk.share if self.is_scaled(name) else 1)) for name in stored
-        }
+    def read(self, stored: Iterable[str]) -> tuple[State, Weights]:
+        trees = {name: self.walk.design.tree(self.views[name] * self.divisor(name)) for name in stored}
         x = trees.pop(PARAMS)
         return as_state(trees), x

@@ -40,7 +40,7 @@ class Newton(Solver):
         self.first_guess: Callable[[np.ndarray], np.ndarray] | None = None
         self.guess_is_due = 0  # the iteration at which it is renewed
         super().__init__(problem, self._from_a_sample(problem) if start is None else start, tol)
-        if self.at.x is problem.null[0]:
+        if self.at.x is problem.null.x:
             self.inverse = None
 
     @property
@@ -75,9 +75,10 @@ class Newton(Solver):
             self._renew()
         self.credit += self.pass_cost
         gradient = problem.smooth_gradient(at)
-        self.took_detour = self.detour is not None and not self.took_detour  # it may be blocked, so the two alternate
-        step = self.detour if self.detour is not None and self.took_detour else -self._inverse_times(gradient)
-        slope, self.detour = float(np.vdot(step, gradient)), None
+        detour = None if self.took_detour else self.detour  # it may be blocked, so it alternates with plain steps
+        self.detour, self.took_detour = None, detour is not None
+        step = -self._inverse_times(gradient) if detour is None else detour
+        slope = float(np.vdot(step, gradient))
         new = problem.searched(at, step, problem.features.times(step), min(slope, 0.0))
         self.count_if_idle(new)
         if new is None:
@@ -85,9 +86,12 @@ class Newton(Solver):
         else:
             self.at, moved = new, new.x - at.x
             change = problem.smooth_gradient(new) - gradient
-            if (curvature := float(np.vdot(moved, change))) > 0 and not (is_fresh and self.is_quadratic):
+            curvature = float(np.vdot(moved, change))
+            if curvature > 0 and not (is_fresh and self.is_quadratic):
                 self.pairs.append((moved, change, curvature))
-        self.is_damped &= not is_fresh or self.at.value < 0.99 * at.value
+        fell_quickly = self.at.value < 0.99 * at.value
+        if is_fresh and not fell_quickly:
+            self.is_damped = False
         allowed = self.allowed_gap()
         self.gap = self.at.value
         if self.gap > allowed and (-slope <= max(allowed, 4 * EPS * at.value) or (is_fresh and self.is_quadratic)):
@@ -105,10 +109,12 @@ class Newton(Solver):
         self.pairs.clear()
 
     def _certify(self, allowed: float) -> None:
-        problem, self.is_damped = self.problem, False
+        problem = self.problem
+        self.is_damped = False
         has_exact = self._exact_inverse is not None
         if self.sample is not None and self.n_tries < _MOST_SAMPLE_TRIES:
-            self.gap, self.n_tries = certificates.sample_gap(problem, self.at, *self.sample), self.n_tries + 1
+            self.n_tries += 1
+            self.gap = certificates.sample_gap(problem, self.at, *self.sample)
             if self.gap < min(self.at.value, 1000 * allowed):
                 return
         if not (has_exact and self.is_quadratic):
@@ -124,7 +130,7 @@ class Newton(Solver):
             self.gap = min(self.gap, gap)
 
     def _inverse_times(self, gradient: np.ndarray) -> np.ndarray:
-        """L-BFGS's two loops, round the last Hessian."""
+        """L-BFGS's two loops, around the last Hessian."""
         rest, shares = gradient.copy(), []
         for moved, change, curvature in reversed(self.pairs):
             shares.append(float(np.vdot(moved, rest)) / curvature)

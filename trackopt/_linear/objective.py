@@ -39,7 +39,8 @@ class Objective(NamedTuple):
             margins = design.margins(design.tree(x))
             residuals = design.loss.residual(xp, margins, design.targets)
             value = shares @ to_float64(design.loss.value(xp, margins, design.targets))
-            value += np.einsum("kj,kj,j", x, x, self.l2) / 2 + (np.sum(np.abs(x) @ self.l1) if self.l1.any() else 0)
+            lasso = np.sum(np.abs(x) @ self.l1) if self.l1.any() else 0
+            value += np.einsum("kj,kj,j", x, x, self.l2) / 2 + lasso
             return Point(x, float(value), residuals, design.matrix(design.gradient(residuals, shares)))
 
 
@@ -81,9 +82,9 @@ class Units(NamedTuple):
 
 
 def target_spread(design: Design) -> float:
-    """Of the squared loss's targets."""
+    """The standard deviation of the squared loss's targets, kept above 0. It is 1 for the other losses."""
     if not isinstance(design.loss, Squared):
         return 1.0
     y = to_float64(design.targets)[:, 0]
-    mean = np.average(y, weights=design.weights) * bool(design.constant)
+    mean = np.average(y, weights=design.weights) if design.constant else 0.0
     return float(max(np.average((y - mean) ** 2, weights=design.weights) ** 0.5, 1e-6 * abs(mean))) or 1.0

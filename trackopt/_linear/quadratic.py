@@ -1,4 +1,4 @@
-"""The least of a convex quadratic plus an L1 penalty.
+"""The minimum of a convex quadratic plus an L1 penalty.
 
 Coordinate descent finds which weights are not 0. It is slow among correlated ones, so those are then solved for.
 """
@@ -99,13 +99,18 @@ def _first_to_leave(x: np.ndarray, step: np.ndarray) -> tuple[int | None, float]
 
 
 def _without_leavers(inverse: np.ndarray, x: np.ndarray, step: np.ndarray, leaving: int | None) -> np.ndarray:
-    """The inverse for the weights that stay is `inverse - taken' @ taken`."""
+    """Follow `step`, and hold each weight at 0 once it gets there.
+
+    The inverse for the weights that stay is `inverse - taken' @ taken`.
+    """
     taken, has_left = np.empty_like(inverse), np.zeros(len(x), bool)
     for count in range(len(x)):
         if leaving is None:
             break
-        column, has_left[leaving] = inverse[leaving] - taken[:count, leaving] @ taken[:count], True
-        taken[count], step = column / np.sqrt(column[leaving]), step - column * (step[leaving] / column[leaving])
+        has_left[leaving] = True
+        column = inverse[leaving] - taken[:count, leaving] @ taken[:count]
+        taken[count] = column / np.sqrt(column[leaving])
+        step = step - column * (step[leaving] / column[leaving])
         x[has_left] = step[has_left] = 0
         leaving, share = _first_to_leave(x, step)
         x, step = x + share * step, (1 - share) * step

@@ -52,13 +52,14 @@ class RowSpan(Newton):
         """The weights in the span that give the same margins."""
         if self.basis is None:
             return (self.root @ (self.whole.features.times(x) - self.whole.features.constant * x[:, -1])).T
-        return (
-            np.divide(x[:, :-1], 1.0 if self.scales is None else np.where(self.scales, self.scales, np.inf))
-            @ self.basis
-        )
+        coefficients = x[:, :-1]
+        if self.scales is not None:  # a column that can change nothing has the scale 0, and gets the weight 0
+            coefficients = coefficients / np.where(self.scales, self.scales, np.inf)
+        return coefficients @ self.basis
 
     def position(self) -> tuple[Position, float]:
-        small, scales = self.at.x[:, :-1], 1.0 if self.scales is None else self.scales
+        small = self.at.x[:, :-1]
+        scales = 1.0 if self.scales is None else self.scales
         if self.basis is None:
             coefficients = self.whole.features.gathered((small @ self.root).T)[:, :-1] * scales
         else:

@@ -23,7 +23,7 @@ class Solver(ABC):
         self.is_stuck = False
         self.at = problem.start(start)
         self.gap = self.at.value
-        if self.at.x is not problem.null[0] and problem.gradient_norm(self.at) ** 2 < tol:
+        if self.at.x is not problem.null.x and problem.gradient_norm(self.at) ** 2 < tol:
             self.gap = certificates.gap_at(problem, self.at, self.allowed_gap())
 
     @property

@@ -12,7 +12,7 @@ from trackopt.backends.ir.trace import Program, Untraceable
 
 
 class Stages:
-    """It raises `Untraceable`, with the reason, if the step cannot be taken so.
+    """The stages of one rule. It raises `Untraceable`, with the reason, if the native loop cannot take its step.
 
     Attributes:
         constants: Those of all stages.
@@ -38,14 +38,15 @@ class Stages:
         for operation in schedule.operations:
             prefix = f"{operation.number} "
             if isinstance(operation, Scalars):
-                trace = self._add(lowered.scalars_trace(recipe, operation, self.frames).trace, prefix, True)
-                derived = {name: name in trace.flags or 1.0 for name, _ in trace.programs[0].stores}
+                traced = lowered.scalars_trace(recipe, operation, self.frames)
+                trace = self._add(traced.trace, prefix, is_on_numbers=True)
+                derived = {name: True if name in trace.flags else 1.0 for name, _ in trace.programs[0].stores}
                 self._add_frame(operation.derive.frame, derived, prefix)
             elif isinstance(operation, Reduce):
                 trace = self._add(lowered.segment_trace(recipe, operation, self.frames, storage), prefix)
                 self._add_frame(operation.passes[-1].frame, dict.fromkeys(trace.programs[0].sum_names, 1.0), prefix)
             elif isinstance(operation, Map):
-                self._add(lowered.segment_trace(recipe, operation, self.frames, storage), "")
+                self._add(lowered.segment_trace(recipe, operation, self.frames, storage), prefix="")
         self.carried = {
             name: (f"carried {name}", self.names[frame][own])
             for name, own, frame, _ in schedule.carried_out

@@ -13,7 +13,7 @@ from trackopt.backends.arrays import Array
 
 
 class Walk:
-    """One rule's run.
+    """Takes one rule through draws, with a call of `Rule.step` for each batch.
 
     Attributes:
         ridge: For each column of the weights, the multiple of them that is added to every gradient.

@@ -43,11 +43,10 @@ class WorkingSets(Solver):
         size = min(n_wanted, MOST_WEIGHTS // problem.shape[0] - 1)
         self.has_outgrown = size <= n_used and size < len(excess)
         ranks = np.where(is_used, -np.inf, -excess / np.sqrt(np.maximum(problem.features.moments[1], 1e-300)))
-        is_all = size >= 0.8 * len(excess) or (
-            is_wanted.sum() > len(excess) / 2 and hessian_cost(problem) < 8 * pass_cost(problem)
-        )
-        is_all = is_all and prod(problem.shape) <= MOST_WEIGHTS
-        self.chosen = np.arange(len(excess)) if is_all else np.sort(np.argpartition(ranks, size)[:size])
+        is_nearly_all = size >= 0.8 * len(excess)
+        is_all_cheap = is_wanted.sum() > len(excess) / 2 and hessian_cost(problem) < 8 * pass_cost(problem)
+        takes_all = (is_nearly_all or is_all_cheap) and prod(problem.shape) <= MOST_WEIGHTS
+        self.chosen = np.arange(len(excess)) if takes_all else np.sort(np.argpartition(ranks, size)[:size])
         self.inner, self.hessian = problem.on(problem.features.columns(self.chosen)), None
 
     def _iterate(self) -> None:
@@ -68,14 +67,17 @@ class WorkingSets(Solver):
         slope = float(np.vdot(gradient, target - x) + problem.l1 * (np.abs(target) - np.abs(x))[:, :-1].sum())
         new = problem.searched(at, step, inner.features.times(target - x), min(slope, 0.0))
         self.count_if_idle(new)
-        self.at, self.is_stuck = new or at, self.n_idle > _MOST_IDLE
-        self.gap = certificates.penalty_gap(problem, self.at, allowed := self.allowed_gap())
-        if self.gap > allowed and -slope < 1e-6 * allowed:  # it is there, but the gradient's rounding hides that
+        if new is not None:
+            self.at = new
+        self.is_stuck = self.n_idle > _MOST_IDLE
+        allowed = self.allowed_gap()
+        self.gap = certificates.penalty_gap(problem, self.at, allowed)
+        if self.gap > allowed and -slope < 1e-6 * allowed:  # it has converged, but the gradient's rounding hides that
             self.gap = min(self.gap, certificates.support_gap(problem, self.at, np.inf))
 
 
 def _least_of_model(problem: Problem, hessian: np.ndarray, x: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-    """Of the quadratic model round `x`, with L1. The intercepts are solved for first, which centres the features."""
+    """Minimise the quadratic model around `x`, with L1. Solving for the intercepts first centres the features."""
     free, target, gradient = free_weights(problem, hessian), x.reshape(-1).copy(), gradient.reshape(-1)
     is_intercept = free % problem.shape[1] == problem.shape[1] - 1
     weights, intercepts = free[~is_intercept], free[is_intercept]
@@ -89,8 +91,7 @@ def _least_of_model(problem: Problem, hessian: np.ndarray, x: np.ndarray, gradie
     before = target[weights]
     target.reshape(x.shape)[:, :-1] = 0  # a weight that is not free only adds to the penalty
     rest = 0.0 if isinstance(problem.loss, Squared) else 1e-3  # the model of another loss is rough anyway
-    target[weights] = least_of_quadratic(
-        reduced, gradient[weights] - coupling.T @ solved[:, -1], before, problem.l1, rest
-    )
+    reduced_gradient = gradient[weights] - coupling.T @ solved[:, -1]
+    target[weights] = least_of_quadratic(reduced, reduced_gradient, before, problem.l1, rest)
     target[intercepts] -= solved[:, -1] + solved[:, :-1] @ (target[weights] - before)
     return target.reshape(x.shape)

@@ -41,7 +41,8 @@ class Batches:
             self.order = self.random.permutation(self.n_samples)
         if self.has_table:  # The batches stay fixed and are drawn with replacement. SAG diverges on shuffled epochs.
             batches = self.random.integers(self.count, size=self.count)
-        sizes, firsts = size + (batches < n_longer), batches * size + np.minimum(batches, n_longer)
+        sizes = size + (batches < n_longer)
+        firsts = batches * size + np.minimum(batches, n_longer)
         starts = np.append(0, np.cumsum(sizes))
         samples = self.order[np.arange(starts[-1]) + np.repeat(firsts - starts[:-1], sizes)]
         weights = np.full(len(samples), self.count / self.n_samples)
