@@ -6,6 +6,7 @@ Half-precision values travel as their 16 bits, so that the source needs no heade
 from typing import NamedTuple
 
 from trackopt.backends.arrays.layout import BLOCK, CODES, HALF, INDEX_PERIOD
+from trackopt.backends.ir.expressions import COMMON_EXPRESSIONS
 from trackopt.backends.ir.signature import Signature
 from trackopt.backends.ir.trace import LIBM, LIBM_BINARY, Program
 
@@ -19,17 +20,7 @@ STORED_AS |= {dtype: dtype for dtype in (*CODES, "int64", "int32", "bool")}
 _C_TYPE = {"float64": "double", "float32": "float", "uint16": "unsigned short"}
 _C_TYPE |= {"int16": "short", "int8": "signed char", "uint8": "unsigned char", "bool": "bool"}
 _EXPRESSIONS = {
-    "add": "{0} + {1}",
-    "subtract": "{0} - {1}",
-    "multiply": "{0} * {1}",
-    "divide": "{0} / {1}",
-    "negative": "-{0}",
-    "less": "{0} < {1}",
-    "less_equal": "{0} <= {1}",
-    "greater": "{0} > {1}",
-    "greater_equal": "{0} >= {1}",
-    "equal": "{0} == {1}",
-    "not_equal": "{0} != {1}",
+    **COMMON_EXPRESSIONS,
     "logical_and": "{0} && {1}",
     "logical_or": "{0} || {1}",
     "logical_xor": "{0} != {1}",

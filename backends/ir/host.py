@@ -7,6 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from trackopt.backends.ir.expressions import COMMON_EXPRESSIONS
 from trackopt.backends.ir.trace import LIBM, LIBM_BINARY, Program
 
 # The branch that a `where` drops may overflow. Running in a copy of this context is much cheaper than np.errstate.
@@ -18,25 +19,16 @@ _FROM_MATH = ("sqrt", "floor", "ceil", "pow", "copysign", "fmod")
 # NumPy's last bit can differ from the C library's, and a number must not depend on whether it is one of a vector.
 _FROM_NUMPY = [name for name in (*LIBM, *LIBM_BINARY) if name not in _FROM_MATH]
 _EXPRESSIONS = {
-    "add": "{0} + {1}",
-    "subtract": "{0} - {1}",
-    "multiply": "{0} * {1}",
-    "divide": "{0} / {1}",
-    "negative": "-{0}",
+    **COMMON_EXPRESSIONS,
     "abs": "abs({0})",
-    "less": "{0} < {1}",
-    "less_equal": "{0} <= {1}",
-    "greater": "{0} > {1}",
-    "greater_equal": "{0} >= {1}",
-    "equal": "{0} == {1}",
-    "not_equal": "{0} != {1}",
     "logical_and": "{0} and {1}",
     "logical_or": "{0} or {1}",
     "logical_xor": "{0} is not {1}",
     "where": "{1} if {0} else {2}",
     "sqrt": "sqrt({0})",
     **{name: name + "({0}, {1})" for name in ("pow", "copysign", "fmod")},
-    **{name: f"float(quietly({name}, {'{0}' if name in LIBM else '{0}, {1}'}))" for name in _FROM_NUMPY},
+    **{name: "float(quietly(" + name + ", {0}))" for name in _FROM_NUMPY if name in LIBM},
+    **{name: "float(quietly(" + name + ", {0}, {1}))" for name in _FROM_NUMPY if name in LIBM_BINARY},
     "floor": "copysign(floor({0}), {0})",  # Python's gives an int, which has no sign at 0
     "ceil": "copysign(ceil({0}), {0})",
 }
