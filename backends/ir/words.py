@@ -5,17 +5,13 @@ from typing import Any
 
 from trackopt.backends.ir.trace import Symbol, Tracer
 
-ARITHMETIC = tuple(
-    f"word_{op}" for op in ("add", "subtract", "multiply", "and", "or", "left", "right", "maximum", "minimum")
-)
-
 
 def _operator(op: str) -> Callable[["Word", "Word | int"], "Word"]:
     return lambda a, b: a.words.emit(f"word_{op}", a, b)
 
 
 class Word:
-    """Stands for one element, or for one block of elements. Its arithmetic wraps round."""
+    """Stands for one element, or for one block of elements. Its arithmetic wraps around."""
 
     def __init__(self, words: "Words", index: int) -> None:
         self.words, self.index = words, index
