@@ -298,6 +298,11 @@ class Memory:
         return self.builder._emit(self.element, f"atomicrmw add {self.address(index)}, {added} {ordering}")
 
 
+def field_at(struct: Value, offset: int, type: Type) -> Memory:
+    """The field that lies `offset` bytes into a C struct."""
+    return Memory(struct, I8).starting_at(offset).viewed_as(type)
+
+
 class Carried:
     """What a loop hands from one round to the next. The loop's body sets `next`.
 

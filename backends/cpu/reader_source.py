@@ -12,7 +12,7 @@ from array import array
 from collections.abc import Sequence
 from functools import cache
 
-from trackopt.backends.cpu.builder import I1, I8, I32, I64, POINTER, VOID, Memory, Module, Type, Value
+from trackopt.backends.cpu.builder import I1, I8, I32, I64, POINTER, VOID, Memory, Module, field_at
 from trackopt.backends.cpu.cpython import call_api, fields_of, return_none, type_of
 from trackopt.backends.cpu.dlpack import DESCRIBE, Description
 
@@ -66,10 +66,6 @@ def reader_source() -> str:
     return module.source()
 
 
-def _field(struct: Value, offset: int, type: Type) -> Memory:
-    return Memory(struct, I8).starting_at(offset).viewed_as(type)
-
-
 def _write_read(module: Module) -> None:
     """The builtin. It returns a new reference to bytes or to None, or null with an error set."""
     b = module.function("read", POINTER, {"record": POINTER, "arrays": POINTER})
@@ -108,22 +104,22 @@ def _write_fill_addresses(module: Module) -> None:
         b.return_if(type_of(one).differs_from(expected.viewed_as(POINTER).load(_TYPE)), False)
         b.return_if(b.call(describe, I32, [one, described]).differs_from(0), False)
 
-        device = _field(described, Description.device.offset, I64).load()
-        rank = _field(described, Description.rank.offset, I32).load().convert(I64)
-        dtype = _field(described, Description.dtype.offset, I32).load().convert(I64)
+        device = field_at(described, Description.device.offset, I64).load()
+        rank = field_at(described, Description.rank.offset, I32).load().convert(I64)
+        dtype = field_at(described, Description.dtype.offset, I32).load().convert(I64)
         for found, place in ((device, _DEVICE), (rank, _RANK), (dtype, _DTYPE)):
             b.return_if(found.differs_from(expected.load(place)), False)
 
-        shape = Memory(_field(described, Description.shape.offset, POINTER).load(), I64)
-        strides = Memory(_field(described, Description.strides.offset, POINTER).load(), I64)
+        shape = Memory(field_at(described, Description.shape.offset, POINTER).load(), I64)
+        strides = Memory(field_at(described, Description.strides.offset, POINTER).load(), I64)
         expected_axes = expected.starting_at(_FIRST_AXIS)
         with b.for_range(0, rank, name="axis") as axis:
             expected_axis = expected_axes.starting_at(axis * _AXIS_SIZE)
             b.return_if(shape.load(axis).differs_from(expected_axis.load(_LENGTH)), False)
             b.return_if(strides.load(axis).differs_from(expected_axis.load(_STRIDE)), False)
 
-        data = _field(described, Description.data.offset, I64).load()
-        addresses.store(position, data + _field(described, Description.byte_offset.offset, I64).load())
+        data = field_at(described, Description.data.offset, I64).load()
+        addresses.store(position, data + field_at(described, Description.byte_offset.offset, I64).load())
         cursor.next = expected_axes.address(rank * _AXIS_SIZE)
     b.return_(True)
 
@@ -135,16 +131,16 @@ def _write_describe_numpy(module: Module) -> None:
     """
     b = module.function("describe_numpy", I32, {"array": POINTER, "described": POINTER})
     fields = fields_of(b.arguments["array"])
-    dtype = _field(fields, _NumpyArray.dtype.offset, POINTER).load()
+    dtype = field_at(fields, _NumpyArray.dtype.offset, POINTER).load()
     values_by_offset = {
-        Description.data.offset: _field(fields, _NumpyArray.data.offset, POINTER).load(),
-        Description.device.offset: _field(fields_of(dtype), _NumpyDtype.identity.offset, I64).load(),
-        Description.rank.offset: _field(fields, _NumpyArray.rank.offset, I32).load(),
-        Description.dtype.offset: _field(fields, _NumpyArray.flags.offset, I32).load() & _NUMPY_WRITEABLE,
-        Description.shape.offset: _field(fields, _NumpyArray.shape.offset, POINTER).load(),
-        Description.strides.offset: _field(fields, _NumpyArray.strides.offset, POINTER).load(),
+        Description.data.offset: field_at(fields, _NumpyArray.data.offset, POINTER).load(),
+        Description.device.offset: field_at(fields_of(dtype), _NumpyDtype.identity.offset, I64).load(),
+        Description.rank.offset: field_at(fields, _NumpyArray.rank.offset, I32).load(),
+        Description.dtype.offset: field_at(fields, _NumpyArray.flags.offset, I32).load() & _NUMPY_WRITEABLE,
+        Description.shape.offset: field_at(fields, _NumpyArray.shape.offset, POINTER).load(),
+        Description.strides.offset: field_at(fields, _NumpyArray.strides.offset, POINTER).load(),
         Description.byte_offset.offset: b.constant(0, I64),
     }
     for offset, value in values_by_offset.items():
-        _field(b.arguments["described"], offset, value.type).store(0, value)
+        field_at(b.arguments["described"], offset, value.type).store(0, value)
     b.return_(0)

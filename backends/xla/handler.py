@@ -9,7 +9,6 @@ import ctypes
 from trackopt.backends.cpu.builder import (
     DOUBLE,
     FLOAT,
-    I8,
     I32,
     I64,
     POINTER,
@@ -17,8 +16,8 @@ from trackopt.backends.cpu.builder import (
     Builder,
     Memory,
     Module,
-    Type,
     Value,
+    field_at,
 )
 from trackopt.backends.cpu.kernels import VALUES_PER_THREAD
 from trackopt.backends.cpu.source import CHUNK
@@ -52,8 +51,8 @@ def handler_source(signature: Signature, kernel: int) -> str:
     buffers += [_buffer(frame, CallFrame.rets.offset, position) for position in range(len(program.stores))]
     for position, buffer in enumerate(buffers):
         job.store(_PLACES + position, position)
-        job.store(addresses_at + position, _field(buffer, Buffer.data.offset, I64).load())
-    vector = _field(_buffer(frame, CallFrame.args.offset, len(columns)), Buffer.data.offset, POINTER).load()
+        job.store(addresses_at + position, field_at(buffer, Buffer.data.offset, I64).load())
+    vector = field_at(_buffer(frame, CallFrame.args.offset, len(columns)), Buffer.data.offset, POINTER).load()
     scalars = Memory(vector, DOUBLE if signature.double else FLOAT)
     for position in range(program.n_scalars):
         job.viewed_as(DOUBLE).store(scalars_at + position, scalars.load(position).convert(DOUBLE))
@@ -81,35 +80,31 @@ def _write_work(module: Module, kernel: int, addresses_at: int, scalars_at: int)
     b.return_()
 
 
-def _field(struct: Value, offset: int, type: Type) -> Memory:
-    return Memory(struct, I8).starting_at(offset).viewed_as(type)
-
-
 def _buffer(frame: Value, list_offset: int, position: int) -> Value:
-    return Memory(_field(frame, list_offset + Buffers.buffers.offset, POINTER).load(), POINTER).load(position)
+    return Memory(field_at(frame, list_offset + Buffers.buffers.offset, POINTER).load(), POINTER).load(position)
 
 
 def _size_of(b: Builder, buffer: Value) -> Value:
-    dims = Memory(_field(buffer, Buffer.dims.offset, POINTER).load(), I64)
-    with b.for_range(0, _field(buffer, Buffer.rank.offset, I64).load(), name="axis") as axis:
+    dims = Memory(field_at(buffer, Buffer.dims.offset, POINTER).load(), I64)
+    with b.for_range(0, field_at(buffer, Buffer.rank.offset, I64).load(), name="axis") as axis:
         size = b.carry(b.constant(1, I64))
         size.next = size.value * dims.load(axis)
     return size.value
 
 
 def _report_version_if_asked(b: Builder, frame: Value) -> None:
-    extension = _field(frame, CallFrame.extension.offset, POINTER).load()
+    extension = field_at(frame, CallFrame.extension.offset, POINTER).load()
     with b.only_if(extension.differs_from(0)):
-        is_asked = _field(extension, Extension.type.offset, I32).load().equals(interface.METADATA_EXTENSION)
+        is_asked = field_at(extension, Extension.type.offset, I32).load().equals(interface.METADATA_EXTENSION)
         with b.only_if(is_asked):
-            metadata = _field(extension, Extension.metadata.offset, POINTER).load()
+            metadata = field_at(extension, Extension.metadata.offset, POINTER).load()
             for field, number in zip((Version.major, Version.minor), interface.version(), strict=True):
-                _field(metadata, Metadata.version.offset + field.offset, I32).store(0, number)
+                field_at(metadata, Metadata.version.offset + field.offset, I32).store(0, number)
             b.return_(0)
 
 
 def _start_helpers(b: Builder, frame: Value, job: Memory, most_threads: Value) -> None:
-    api, context = (_field(frame, field.offset, POINTER).load() for field in (CallFrame.api, CallFrame.context))
+    api, context = (field_at(frame, field.offset, POINTER).load() for field in (CallFrame.api, CallFrame.context))
     n_threads = b.allocate(I64, 1)
     n_threads.store(0, 1)
     _call_xla(b, api, Api.count_threads.offset, [context, n_threads.start])
@@ -122,9 +117,9 @@ def _start_helpers(b: Builder, frame: Value, job: Memory, most_threads: Value) -
 
 def _call_xla(b: Builder, api: Value, offset: int, fields: list[Value]) -> Value:
     """Returns whether it has failed, as it does if the program runs without a pool of threads."""
-    error = b.call(_field(api, offset, POINTER).load(), POINTER, [_arguments_struct(b, fields)])
+    error = b.call(field_at(api, offset, POINTER).load(), POINTER, [_arguments_struct(b, fields)])
     with b.only_if(error.differs_from(0)):
-        b.call(_field(api, Api.destroy_error.offset, POINTER).load(), VOID, [_arguments_struct(b, [error])])
+        b.call(field_at(api, Api.destroy_error.offset, POINTER).load(), VOID, [_arguments_struct(b, [error])])
     return error.differs_from(0)
 
 
