@@ -32,8 +32,13 @@ ScalarValues = list[float] | np.ndarray
 SumValues = Sequence[float]  # the first tensor's, in the order of `program.sums`, then the second tensor's, and so on
 # A function that runs a kernel, and one that then gives its sums, or None if the program has none.
 # The first is the only one that may write, and it must not fail. After an interrupt it is called a second time, even if
-# it had finished, and must not step again: compute in `bind`, and only copy in it, or note what it has done.
+# it had finished, and must not step again. So compute the results in `bind` and only copy them in that function, or
+# have the function record what it has done.
 Launch = tuple[Callable[[], object], Callable[[], SumValues] | None]
+
+
+def do_nothing() -> None:
+    """The first function of a `Launch` that has nothing left to do."""
 
 
 class Task(NamedTuple):
@@ -58,6 +63,11 @@ class Task(NamedTuple):
     layouts: Sequence[Sequence[Layout]]
     is_dense: bool
     has_aligned_results: bool = False
+
+    @property
+    def sizes(self) -> list[int]:
+        """The number of elements in each tensor. An operand with one element for each block has fewer."""
+        return [max(layout.size for layout in operands) for operands in self.layouts]
 
 
 class Kernel(Protocol):

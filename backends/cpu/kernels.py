@@ -17,7 +17,7 @@ from trackopt.backends.cpu.launcher import COUNTER_BYTES, Arguments, launcher_of
 from trackopt.backends.cpu.rows import Rows, rows_of
 from trackopt.backends.cpu.source import CHUNK, DENSE, Access, llvm_source
 from trackopt.backends.ir.signature import Chunks, Signature, cut, packed
-from trackopt.backends.protocol import Kernel, Launch, ScalarValues, SumValues, Task
+from trackopt.backends.protocol import Kernel, Launch, ScalarValues, SumValues, Task, do_nothing
 
 # Waking a helper costs about as much as stepping this many values.
 VALUES_PER_THREAD = 2 * CHUNK
@@ -78,7 +78,7 @@ class Dense:
         kernel = compile_kernel(task.signature, access if rows is None else Access(is_constant=rows.is_constant))
         self.kernel, self.adapter, pool = launcher_of(kernel), task.adapter, task.adapter.thread_pool()
         self.on_pool = launcher_of(kernel, pool) if pool else None
-        self.chunks = cut([max(layout.size for layout in own) for own in task.layouts], CHUNK)
+        self.chunks = cut(task.sizes, CHUNK)
         self.places = array(
             "q", [place for own in task.places for place in own] + (rows.table() if rows else [])
         ).tobytes()
@@ -128,7 +128,7 @@ class SumsOfRows:
             starts[at] = copy.ctypes.data
         launch, sums = self.dense.bind(arrays, starts.tobytes(), scalars, idle)
         launch()  # at once, since it writes nothing, and so that the copies need not outlive this call
-        return lambda: None, sums
+        return do_nothing, sums
 
 
 class _Buffers(threading.local):

@@ -15,7 +15,7 @@ from trackopt.backends.arrays.cupy import CUPY
 from trackopt.backends.arrays.layout import Layout
 from trackopt.backends.cuda import source, tables
 from trackopt.backends.ir.signature import Chunks, Signature, cut, packed
-from trackopt.backends.protocol import DeviceScalars, Launch, ScalarValues, SumValues, Task
+from trackopt.backends.protocol import DeviceScalars, Launch, ScalarValues, SumValues, Task, do_nothing
 
 # The sums of each tensor in turn, from a row for each chunk. `table` starts as `Chunks.table`.
 _TOTALS = cupy.ElementwiseKernel(
@@ -95,7 +95,7 @@ class Dense(_Kernel):
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         signature = task.signature
-        self.chunks = cut([max(layout.size for layout in own) for own in task.layouts], source.chunk_size(signature))
+        self.chunks = cut(task.sizes, source.chunk_size(signature))
         self.kernel = multi_tensor_kernel(signature)
         with self.context():
             self.kernel.compile()  # now, so that a failure comes before any write
@@ -158,7 +158,7 @@ class Strided(_Kernel):
         launch, sums = dense.bind_operands(np.array([copy.data.ptr for copy in copies], np.uint64), scalars, ())
         if sums and self.signature.program.sums:
             launch()  # at once, since it writes nothing, and so that the copies need not outlive this call
-            return lambda: None, sums
+            return do_nothing, sums
 
         def run(kept_alive: list[Array] = copies) -> None:
             launch()

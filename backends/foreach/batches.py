@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from math import prod
 from typing import NamedTuple
 
-from trackopt.backends.arrays.layout import BLOCK, Index, Layout, pieces_of, shape_of_piece
+from trackopt.backends.arrays.layout import BLOCK, Index, pieces_of, shape_of_piece
 from trackopt.backends.protocol import Task
 
 _WIDEST_ROW = 1024
@@ -33,23 +33,19 @@ class Batch(NamedTuple):
     n_rows: int
 
 
-def size_of(layouts: list[Layout]) -> int:
-    return max(layout.size for layout in layouts)
-
-
 def row_width(task: Task) -> int:
     """Wide rows leave fewer partial sums, and narrow ones less padding."""
     if task.signature.program.is_blocked:
         return BLOCK
-    mean_size = sum(size_of(list(own)) for own in task.layouts) // len(task.layouts)
+    mean_size = sum(task.sizes) // len(task.sizes)
     return min(_WIDEST_ROW, max(BLOCK, 2 ** (mean_size.bit_length() - 4)))
 
 
 def batches_of(task: Task, width: int, capacity: int) -> list[Batch]:
-    """Each has at most `capacity` values, but for a strided tensor with blocks of codes, which cannot be cut."""
+    """Each has at most `capacity` values, except for a strided tensor with blocks of codes, which cannot be cut."""
     batches = [Batch([], 0)]
-    for tensor, layouts in enumerate(task.layouts):
-        for piece in _pieces(task, tensor, list(layouts), capacity):
+    for tensor, size in enumerate(task.sizes):
+        for piece in _pieces(task, tensor, size, capacity):
             n_rows = -(-piece.size // width)
             if batches[-1].pieces and (batches[-1].n_rows + n_rows) * width > capacity:
                 batches.append(Batch([], 0))
@@ -59,13 +55,13 @@ def batches_of(task: Task, width: int, capacity: int) -> list[Batch]:
     return batches
 
 
-def _pieces(task: Task, tensor: int, layouts: list[Layout], capacity: int) -> Iterator[Piece]:
-    size = size_of(layouts)
+def _pieces(task: Task, tensor: int, size: int, capacity: int) -> Iterator[Piece]:
     if task.is_dense:
         for start in range(0, size, capacity):
             yield Piece(tensor, start, min(capacity, size - start), None, is_whole=size <= capacity)
     elif task.signature.program.is_blocked:
         yield Piece(tensor, 0, size, (...,), is_whole=True)
     else:
-        for part in pieces_of(layouts[0].shape, capacity):
-            yield Piece(tensor, 0, prod(shape_of_piece(layouts[0].shape, part)), part, is_whole=size <= capacity)
+        shape = task.layouts[tensor][0].shape
+        for part in pieces_of(shape, capacity):
+            yield Piece(tensor, 0, prod(shape_of_piece(shape, part)), part, is_whole=size <= capacity)

@@ -28,6 +28,7 @@ from trackopt.backends.protocol import (
     ScalarValues,
     SumValues,
     Task,
+    do_nothing,
 )
 
 
@@ -219,7 +220,7 @@ def _launch(each: _Call, run: Run, trace: Trace | Untraced, arrays: list[Array],
     if run.idle:
         idle = [position for position, row in enumerate(rows) if row in run.idle]
         if len(idle) == len(rows):
-            return _nothing, None
+            return do_nothing, None
     frames, scalars = run.frames, []
     for frame, name in trace.named[variant]:
         scalars.append(frames[frame][name])
@@ -229,10 +230,6 @@ def _launch(each: _Call, run: Run, trace: Trace | Untraced, arrays: list[Array],
         on_device = DeviceScalars(scalars, rows, run.skipped if is_in_place and run.skipped is not False else None)
         return kernel.bind(arrays, addresses, cast(ScalarValues, on_device), idle)
     return kernel.bind(arrays, addresses, _by_tensor(scalars, rows) if run.is_per_tensor else scalars, idle)
-
-
-def _nothing() -> None:
-    pass
 
 
 def _by_tensor(scalars: list[Array], rows: list[int]) -> np.ndarray:
