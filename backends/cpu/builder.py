@@ -135,11 +135,11 @@ class Value:
         return self._intrinsic("copysign", other)
 
     def maximum(self, other: Operand) -> "Value":
-        """Of a NaN and a number, it is the number."""
+        """If one operand is NaN, the result is the other."""
         return self._intrinsic("maxnum" if self.type.is_float else "smax", other)
 
     def minimum(self, other: Operand) -> "Value":
-        """Of a NaN and a number, it is the number."""
+        """If one operand is NaN, the result is the other."""
         return self._intrinsic("minnum" if self.type.is_float else "smin", other)
 
     def _binary(self, opcode: str, other: Operand) -> "Value":
@@ -319,11 +319,12 @@ class Branch:
     """Code that runs only if a condition holds."""
 
     def __init__(self, skipped_from: str) -> None:
-        self.skipped_from = skipped_from  # the blocks from which the code behind it is reached
+        # The two blocks from which the code after the branch is reached
+        self.skipped_from = skipped_from
         self.finished_in = skipped_from
 
     def result(self, value: Value, otherwise: Operand) -> Value:
-        """A value of the branch, for the code behind it. Ask for all of them before writing anything else."""
+        """A value of the branch, for the code after it. Ask for all of them before writing anything else."""
         b = value.builder
         default = b.as_value(otherwise, value.type)
         sources = f"[{value.text}, %{self.finished_in}], [{default.text}, %{self.skipped_from}]"
@@ -345,7 +346,7 @@ class Builder:
         self.name = name
         self.result = result
         self.may_fuse = may_fuse
-        self.arguments = {own: Value(self, type, f"%{own}") for own, type in parameters.items()}
+        self.arguments = {key: Value(self, type, f"%{key}") for key, type in parameters.items()}
         self._allocations: list[str] = []
         self._lines: list[str] = []
         self._serial_numbers = count()
@@ -399,7 +400,7 @@ class Builder:
         return vector
 
     def joined(self, vectors: Sequence[Value]) -> Value:
-        """One vector, of a power of two of vectors that are alike."""
+        """Vectors of one type, end to end. Their number must be a power of two."""
         if len(vectors) == 1:
             return vectors[0]
         half = len(vectors) // 2

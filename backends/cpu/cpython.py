@@ -20,7 +20,7 @@ _new_builtin = _NEW_BUILTIN(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
 def call_api(b: Builder, name: str, result: Type, *arguments: Value) -> Value:
-    """By its address, because LLVM cannot look up the symbols of an interpreter that was loaded privately."""
+    """Call it by address, since LLVM cannot look up the symbols of an interpreter that was loaded privately."""
     address = ctypes.c_void_p.from_buffer(ctypes.pythonapi[name]).value
     assert address is not None
     return b.call(b.constant(address, POINTER), result, arguments)

@@ -11,6 +11,7 @@ from trackopt.backends.cpu import cpython, jit
 from trackopt.backends.cpu.builder import I64, POINTER, Builder, Memory, Module, Value
 from trackopt.backends.cpu.cpython import call_api, return_none
 
+# The 64-bit words of a finder's record, and those of each array's entry in it
 _N_EDGES, _EDGES, _N_ARRAYS, _ARRAYS = range(4)
 _PLACE, _FIRST, _END, _ARRAY_SIZE = range(4)
 
@@ -38,13 +39,16 @@ def finder(edges: "array[int]", arrays: bytes) -> Callable[[bytes], object]:
 def _source() -> str:
     module = Module()
     b = module.function("find", POINTER, {"record": POINTER, "addresses": POINTER})
-    record, addresses = (Memory(call_api(b, "PyBytes_AsString", POINTER, own), I64) for own in b.arguments.values())
+    record = Memory(call_api(b, "PyBytes_AsString", POINTER, b.arguments["record"]), I64)
+    addresses = Memory(call_api(b, "PyBytes_AsString", POINTER, b.arguments["addresses"]), I64)
     edges, n_edges = Memory(record.viewed_as(POINTER).load(_EDGES), I64), record.load(_N_EDGES)
     with b.for_range(0, record.load(_N_ARRAYS), name="array") as position:
-        own = record.starting_at(position * _ARRAY_SIZE + _ARRAYS)
-        address = addresses.load(own.load(_PLACE))
-        after = _first_edge_beyond(b, edges, n_edges, address + own.load(_FIRST))
-        with b.only_if((after & 1).equals(1) | (edges.load(after) < address + own.load(_END))):
+        entry = record.starting_at(position * _ARRAY_SIZE + _ARRAYS)
+        address = addresses.load(entry.load(_PLACE))
+        next_edge = _first_edge_beyond(b, edges, n_edges, address + entry.load(_FIRST))
+        starts_inside = (next_edge & 1).equals(1)  # the edges at odd positions are ends
+        reaches_next_edge = edges.load(next_edge) < address + entry.load(_END)
+        with b.only_if(starts_inside | reaches_next_edge):
             b.return_(call_api(b, "PyLong_FromLongLong", POINTER, position))
     return_none(b)
     return module.source()
@@ -57,5 +61,6 @@ def _first_edge_beyond(b: Builder, edges: Memory, n_edges: Value, address: Value
         b.leave_unless(low.value < high.value)
         middle = (low.value + high.value) >> 1
         is_beyond = edges.load(middle) > address
-        low.next, high.next = b.select(is_beyond, low.value, middle + 1), b.select(is_beyond, middle, high.value)
+        low.next = b.select(is_beyond, low.value, middle + 1)
+        high.next = b.select(is_beyond, middle, high.value)
     return low.value

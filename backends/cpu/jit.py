@@ -53,7 +53,7 @@ def has_symbol(name: str) -> bool:
     """Whether compiled code can call this function of the process."""
     with _using_llvm:
         if not _engines:
-            _engine_for("")  # LLVM learns the process's symbols when it makes an engine
+            _engine_for("", optimise=False)  # LLVM learns the process's symbols when it makes an engine
         return bool(_llvm().address_of_symbol(name))
 
 
@@ -71,7 +71,7 @@ def compile_function(source: str, name: str, prototype: Callable[[int], Function
     return prototype(function_address(source, name))
 
 
-def _engine_for(source: str, optimise: bool = False) -> Any:
+def _engine_for(source: str, optimise: bool) -> Any:
     if source not in _engines:
         llvm = _llvm()
         module = llvm.parse_assembly(source)

@@ -48,8 +48,10 @@ class Llvm:
         if not program.sums:
             rows = rows_of(layouts)
             return Strided(task) if rows is None else Dense(task, rows)
-        in_c_order = [own if own.repeats_elements() else own.contiguous() for own in layouts]
-        rows = rows_of(in_c_order) if any(own.repeats_elements() for own in layouts) else None
+        if not any(layout.repeats_elements() for layout in layouts):
+            return Strided(task)
+        in_c_order = [layout if layout.repeats_elements() else layout.contiguous() for layout in layouts]
+        rows = rows_of(in_c_order)
         return Strided(task) if rows is None else SumsOfRows(task, in_c_order, rows)
 
     def wait_for(self, sums: Sequence[Callable[[], SumValues]]) -> list[SumValues]:
@@ -57,31 +59,37 @@ class Llvm:
 
 
 def has_instructions_for(dtypes: Iterable[str]) -> bool:
+    """Only x86 lists F16C among its features, so any other processor is taken to convert float16."""
     return jit.cpu_features().get("f16c", True) or "float16" not in dtypes
 
 
 @cache
 def compile_kernel(signature: Signature, access: Access = DENSE) -> int:
-    """Its address."""
+    """The address of the dense kernel for this signature."""
     return jit.function_address(llvm_source(signature, access), "kernel")
 
 
 def _n_stored_bytes(task: Task) -> int:
-    return sum(own.size * BYTES[own.dtype] for layouts in task.layouts for own in layouts[len(task.signature.loads) :])
+    n_loads = len(task.signature.loads)
+    return sum(layout.size * BYTES[layout.dtype] for operands in task.layouts for layout in operands[n_loads:])
 
 
 class Dense:
     """One call for any number of tensors, each of which lies alike in all its arrays; or for one tensor's `rows`."""
 
     def __init__(self, task: Task, rows: Rows | None = None) -> None:
-        access = Access(streams=task.has_aligned_results and _n_stored_bytes(task) >= LEAST_STREAMED_BYTES)
-        kernel = compile_kernel(task.signature, access if rows is None else Access(is_constant=rows.is_constant))
-        self.kernel, self.adapter, pool = launcher_of(kernel), task.adapter, task.adapter.thread_pool()
+        places = [place for of_tensor in task.places for place in of_tensor]
+        if rows is None:
+            access = Access(streams=task.has_aligned_results and _n_stored_bytes(task) >= LEAST_STREAMED_BYTES)
+        else:
+            access = Access(is_constant=rows.is_constant)
+            places += rows.table()
+        kernel, pool = compile_kernel(task.signature, access), task.adapter.thread_pool()
+        self.adapter = task.adapter
+        self.kernel = launcher_of(kernel)
         self.on_pool = launcher_of(kernel, pool) if pool else None
         self.chunks = cut(task.sizes, CHUNK)
-        self.places = array(
-            "q", [place for own in task.places for place in own] + (rows.table() if rows else [])
-        ).tobytes()
+        self.places = array("q", places).tobytes()
         self.n_sums = len(task.signature.program.sums)
         self.pack_scalars = struct.Struct(f"{task.signature.program.n_scalars}d").pack
         partials = struct.Struct(f"{COUNTER_BYTES}x{self.chunks.first[-1] * self.n_sums}d")
@@ -102,7 +110,10 @@ class Dense:
         return work, partial(self._totals, chunks, scratch)
 
     def _shared(self, arguments: Arguments, n_values: int) -> threads.Work:
-        """The library's own threads may still be spinning after its last operation, and would hold up any others."""
+        """Run on several threads, and on the array library's own if it has a pool.
+
+        Those may still be spinning after the library's last operation, and would hold up any others.
+        """
         limit = self.adapter.thread_limit() or threads.default_limit()
         if self.on_pool and limit > 1 and self.adapter.thread_pool():
             return partial(self.on_pool, arguments)
@@ -114,7 +125,10 @@ class Dense:
 
 
 class SumsOfRows:
-    """One tensor's sums, with operands that broadcast. The others are taken in C order, which fixes the sums' bits."""
+    """The sums of one tensor, some of whose operands broadcast.
+
+    The other operands are read in C order, from a copy if need be, so that their strides cannot change the rounding.
+    """
 
     def __init__(self, task: Task, in_c_order: list[Layout], rows: Rows) -> None:
         (self.layouts,), (self.places,) = task.layouts, task.places
@@ -132,7 +146,7 @@ class SumsOfRows:
 
 
 class _Buffers(threading.local):
-    """A chunk's room for each operand. A thread ends one launch before the next, so its launches share them."""
+    """A buffer of one chunk for each operand. A thread runs one launch at a time, so its launches share them."""
 
     def __init__(self) -> None:
         self.by_operand: dict[int, np.ndarray] = defaultdict(partial(np.empty, CHUNK, np.float64))
@@ -146,52 +160,56 @@ class Strided:
 
     def __init__(self, task: Task) -> None:
         signature = task.signature
-        self.kernel, (self.layouts,), (self.places,) = launcher_of(compile_kernel(signature)), task.layouts, task.places
+        self.kernel = launcher_of(compile_kernel(signature))
+        (self.layouts,), (self.places,) = task.layouts, task.places
         self.in_order = array("q", range(len(self.places))).tobytes()
         self.n_loads, self.n_sums = len(signature.loads), len(signature.program.sums)
         self.per_block = signature.per_block if signature.program.is_blocked else None
 
     def bind(self, arrays: list[Array], addresses: bytes, scalars: ScalarValues, idle: Sequence[int]) -> Launch:
-        numbers, at = packed(scalars)[0], memoryview(addresses).cast("Q")
-        views = [layout.bits_at(at[place]) for layout, place in zip(self.layouts, self.places, strict=True)]
+        numbers, _ = packed(scalars)
+        address_of = memoryview(addresses).cast("Q")
+        views = [layout.bits_at(address_of[place]) for layout, place in zip(self.layouts, self.places, strict=True)]
         buffers = [_BUFFERS.by_operand[place].view(view.dtype) for place, view in enumerate(views)]
         pieces: list[list[slice | Index]]
         if self.per_block is None:
             pieces = [[piece] * len(views) for piece in pieces_of(self.layouts[0].shape, CHUNK)]
         else:  # whole chunks in C order, so that blocks and indices are the dense kernel's
-            lengths = [CHUNK // BLOCK if own else CHUNK for own in self.per_block]
+            lengths = [CHUNK // BLOCK if is_per_block else CHUNK for is_per_block in self.per_block]
             count = -(-max(view.size for view in views) // CHUNK)
             pieces = [[slice(i * length, (i + 1) * length) for length in lengths] for i in range(count)]
             views = [view.reshape(-1) if view.flags.c_contiguous else view.flat for view in views]  # type: ignore[misc]
-        # With counters of its own, a piece that is run again is left alone.
+        # Each piece has its own counters, so the kernel does nothing if an interrupt makes it run that piece again.
         scratch = [bytearray(COUNTER_BYTES + 8 * self.n_sums) for _ in pieces]
         held: list[object] = [None] * len(views)  # what each buffer has a copy of; a broadcast array repeats its pieces
-        stored = 0
+        n_finished = 0
 
         def run() -> None:
-            nonlocal stored
-            while stored < len(pieces):
-                parts = [view[piece] for view, piece in zip(views, pieces[stored], strict=True)]
-                staged = [
-                    part
-                    if type(view) is np.ndarray and part.flags.c_contiguous
-                    else buffer[: part.size].reshape(part.shape)
-                    for view, part, buffer in zip(views, parts, buffers, strict=True)
-                ]
+            nonlocal n_finished
+            while n_finished < len(pieces):
+                indices = pieces[n_finished]
+                parts = [view[index] for view, index in zip(views, indices, strict=True)]
+                staged = []  # what the kernel gets: each part itself if it can be used where it lies, or else a buffer
+                for view, part, buffer in zip(views, parts, buffers, strict=True):
+                    is_usable = type(view) is np.ndarray and part.flags.c_contiguous  # `flat` gives copies
+                    staged.append(part if is_usable else buffer[: part.size].reshape(part.shape))
                 starts = array("Q", [part.ctypes.data for part in staged]).tobytes()
                 for place in range(self.n_loads):
                     part = parts[place]
                     if staged[place] is not part:
-                        source = (part.ctypes.data, part.shape) if type(views[place]) is np.ndarray else stored
+                        source = (part.ctypes.data, part.shape) if type(views[place]) is np.ndarray else n_finished
                         if held[place] != source:
-                            held[place] = None
+                            held[place] = None  # in case the copy is interrupted
                             staged[place][...] = part
                             held[place] = source
                 chunks = cut([max(part.size for part in parts)], CHUNK).table
-                self.kernel((chunks, self.in_order, starts, numbers, 0, scratch[stored]))
+                self.kernel((chunks, self.in_order, starts, numbers, 0, scratch[n_finished]))
                 for place in range(self.n_loads, len(views)):
                     if staged[place] is not parts[place]:
-                        views[place][pieces[stored][place]] = staged[place]
-                stored += 1
+                        views[place][indices[place]] = staged[place]
+                n_finished += 1
 
-        return run, lambda: np.sum([np.frombuffer(own, offset=COUNTER_BYTES) for own in scratch], axis=0).tolist()
+        def sums() -> SumValues:
+            return np.sum([np.frombuffer(of_piece, offset=COUNTER_BYTES) for of_piece in scratch], axis=0).tolist()
+
+        return run, sums

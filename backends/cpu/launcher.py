@@ -17,13 +17,13 @@ Launcher = Callable[[Arguments], object]
 
 
 def launcher_of(kernel: int, pool: int = 0) -> Launcher:
-    """For the kernel at this address.
+    """A builtin that calls the kernel at this address.
 
     Args:
         pool: The address of OpenMP's `GOMP_parallel`, to run the kernel on every thread of that pool.
     """
     launch, enter = (jit.function_address(_source(), name, optimise=False) for name in ("launch", "enter"))
-    return cpython.builtin("launch", launch, array("Q", [kernel, pool, enter]).tobytes(), None)
+    return cpython.builtin("launch", launch, array("Q", [kernel, pool, enter]).tobytes(), keep_alive=None)
 
 
 @cache
@@ -38,7 +38,8 @@ def _source() -> str:
     stride = call_api(b, "PyLong_AsLongLong", I64, items[4])
     counters = call_api(b, "PyByteArray_AsString", POINTER, items[5])
     call = b.allocate(POINTER, 1 + len(PARAMETERS))
-    for position, value in enumerate([kernel, *tables, stride, counters, Memory(counters, I8).address(COUNTER_BYTES)]):
+    partials = Memory(counters, I8).address(COUNTER_BYTES)
+    for position, value in enumerate([kernel, *tables, stride, counters, partials]):
         call.viewed_as(value.type).store(position, value)
 
     thread = call_api(b, "PyEval_SaveThread", POINTER)
@@ -55,5 +56,7 @@ def _write_enter(module: Module) -> None:
     """Its argument holds a kernel's address, and then that kernel's arguments."""
     b = module.function("enter", VOID, {"call": POINTER})
     call = Memory(b.arguments["call"], POINTER)
-    b.call(call.load(0), VOID, [call.viewed_as(own).load(1 + at) for at, own in enumerate(PARAMETERS.values())])
+    kernel = call.load(0)
+    arguments = [call.viewed_as(type).load(1 + position) for position, type in enumerate(PARAMETERS.values())]
+    b.call(kernel, VOID, arguments)
     b.return_()

@@ -28,7 +28,8 @@ def reader_of(adapter: Adapter, arrays: Sequence[Array]) -> AddressReader:
     if describe is None:
         return _python_reader(adapter, arrays)
     read = _native_reader(arrays, describe)
-    # DLPack does not show lazy negation. Only a conjugate's imaginary part has it, and never a stride of 1.
+    # DLPack does not show torch's lazy negation. Only the imaginary part of a conjugate has that, and it never has a
+    # stride of 1, so only tensors without one need to be asked.
     doubtful = [position for position, tensor in enumerate(arrays) if 1 not in tensor.stride()]
     return _refusing_negated(read, doubtful) if doubtful else read
 

@@ -29,7 +29,7 @@ class _Axis(NamedTuple):
 
 
 def rows_of(layouts: Sequence[Layout]) -> Rows | None:
-    """None if the operands, which all have one shape, cannot be seen so."""
+    """None if the operands, which all have one shape, cannot be seen as rows."""
     axes = [_Axis(n, [own.strides[axis] for own in layouts]) for axis, n in enumerate(layouts[0].shape) if n > 1]
     axes.sort(key=lambda axis: -max(map(abs, axis.strides)))
     merged: list[_Axis] = []
@@ -40,7 +40,9 @@ def rows_of(layouts: Sequence[Layout]) -> Rows | None:
             merged.append(axis)
     if len(merged) > 3:
         return None
-    outer, inner, along = [_Axis(1, [0] * len(layouts))] * (3 - len(merged)) + merged
+    while len(merged) < 3:
+        merged.insert(0, _Axis(length=1, strides=[0] * len(layouts)))
+    outer, inner, along = merged
     if any(stride not in (0, BYTES[own.dtype]) for stride, own in zip(along.strides, layouts, strict=True)):
         return None
     is_constant = tuple(stride == 0 for stride in along.strides)

@@ -48,7 +48,7 @@ class Access(NamedTuple):
 
     Attributes:
         streams: Whether it stores past the cache. The stored arrays must then start at multiples of 64 bytes.
-        is_constant: If it walks `Rows`, their field of this name.
+        is_constant: `Rows.is_constant` for a kernel that walks rows, and None for any other.
     """
 
     streams: bool = False
@@ -159,12 +159,12 @@ class _KernelWriter:
     # One chunk
 
     def run_chunk(self, chunk: Value, tensor: _Tensor, start: Value, stop: Value) -> None:
-        # A block's elements share an exponent, so even a short block is one vector. Rows have too many ends for less.
+        # A block's elements share an exponent, so even a short block must be one vector. Every row has a tail, which
+        # would be slow one element at a time. In both cases the tail is a masked vector.
         lanes = BLOCK if self.program.is_blocked else LANES
         tail_lanes = lanes if self.program.is_blocked or self.access.is_constant else 1
-        wide_sums, tail_sums = (
-            [self.b.constant(0.0, DOUBLE.with_lanes(own))] * len(self.program.sums) for own in (lanes, tail_lanes)
-        )
+        wide_sums = [self.b.constant(0.0, DOUBLE.with_lanes(lanes)) for _ in self.program.sums]
+        tail_sums = [self.b.constant(0.0, DOUBLE.with_lanes(tail_lanes)) for _ in self.program.sums]
         run = self.run_range if self.access.is_constant is None else self.run_rows
         wide_sums, tail_sums = run(tensor, start, stop, (lanes, tail_lanes), (wide_sums, tail_sums))
 
@@ -179,7 +179,9 @@ class _KernelWriter:
         table = Memory(b.arguments["places"], I64).starting_at(len(is_constant))
         length, n_inner = table.load(0), table.load(1)
         with b.loop("row"):
-            position, carried = b.carry(start), [[b.carry(total) for total in own] for own in sums]
+            position = b.carry(start)
+            wide = [b.carry(total) for total in sums[0]]
+            tail = [b.carry(total) for total in sums[1]]
             b.leave_unless(position.value < stop)
             row = position.value.unsigned_divide(length)
             outer = row.unsigned_divide(n_inner)
@@ -190,21 +192,23 @@ class _KernelWriter:
                 offset = outer * table.load(2 + 2 * column) + inner * table.load(3 + 2 * column)
                 memory = array.memory.viewed_as(I8).starting_at(offset).viewed_as(array.memory.element)
                 arrays.append(array._replace(memory=memory, is_constant=is_constant[column]))
-            in_row = _Tensor(
-                dict(zip(tensor.loaded, arrays, strict=False)), arrays[len(tensor.loaded) :], tensor.scalars
-            )
-            so_far = [total.value for total in carried[0]], [total.value for total in carried[1]]
-            for own, totals in zip(carried, self.run_range(in_row, first, end, lanes, so_far), strict=True):
-                for variable, total in zip(own, totals, strict=True):
-                    variable.next = total
+            n_loads = len(tensor.loaded)
+            loaded = dict(zip(tensor.loaded, arrays[:n_loads], strict=True))
+            in_row = tensor._replace(loaded=loaded, stored=arrays[n_loads:])
+            so_far = [total.value for total in wide], [total.value for total in tail]
+            new_wide, new_tail = self.run_range(in_row, first, end, lanes, so_far)
+            for total, new in zip(wide + tail, new_wide + new_tail, strict=True):
+                total.next = new
             position.next = position.value + (end - first)
         return so_far
 
     def run_range(self, tensor: _Tensor, start: Value, stop: Value, lanes: tuple[int, int], sums: _Sums) -> _Sums:
-        wide_stop = stop - ((stop - start) & (lanes[0] - 1))
+        """A loop over whole vectors, and then one over the elements that are left."""
+        (wide_lanes, tail_lanes), (wide_sums, tail_sums) = lanes, sums
+        wide_stop = stop - ((stop - start) & (wide_lanes - 1))
         return (
-            self.run_elements("wide", tensor, start, wide_stop, lanes[0], sums[0]),
-            self.run_elements("tail", tensor, wide_stop, stop, lanes[1], sums[1]),
+            self.run_elements("wide", tensor, start, wide_stop, wide_lanes, wide_sums),
+            self.run_elements("tail", tensor, wide_stop, stop, tail_lanes, tail_sums),
         )
 
     def run_elements(

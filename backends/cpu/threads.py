@@ -8,7 +8,6 @@ from functools import cache, partial
 from operator import call
 from queue import SimpleQueue
 from threading import Thread
-from typing import Any
 
 Work = Callable[[], object]
 
@@ -45,6 +44,8 @@ def shared(kernel: Work, threads: int) -> Work:
             helper = Thread(target=_help, args=(queue,), name="trackopt", daemon=True)
             helper.start()
             helpers.append(helper)
-    calls: list[Any] = [*[partial(queue.put, kernel)] * min(threads - 1, len(helpers)), kernel]
+    wake_helper = partial(queue.put, kernel)
+    calls: list[Work] = [wake_helper] * min(threads - 1, len(helpers))
+    calls.append(kernel)
     # No bytecode runs between these calls, so no interrupt can free the arrays under a helper.
     return lambda: deque(map(call, calls), maxlen=0)

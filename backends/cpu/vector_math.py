@@ -13,13 +13,19 @@ _INSTRUCTION_SETS = {"avx512dq": ("e", 512), "avx2": ("d", 256), "sse2": ("b", 1
 
 
 def vector_call(name: str, operands: Sequence[Value]) -> Value | None:
-    """None if there is no such function. Even a single value takes it, so that no result depends on its place."""
+    """None if there is no such function.
+
+    A single value goes through the vector function too, so that no result depends on where it lies in its array.
+    """
     real = operands[0].type.with_lanes(1)
-    features = jit.cpu_features()
-    letter, bits = next((found for feature, found in _INSTRUCTION_SETS.items() if features.get(feature)), ("", 0))
+    available = [found for feature, found in _INSTRUCTION_SETS.items() if jit.cpu_features().get(feature)]
+    if not available:
+        return None
+    letter, bits = available[0]
     width = bits // real.bits
-    symbol = f"_ZGV{letter}N{width}{'v' * len(operands)}_{name}{'f' if real == FLOAT else ''}"
-    if not (letter and jit.load_library("libmvec.so.1") and jit.has_symbol(symbol)):
+    scalar_name = f"{name}f" if real == FLOAT else name
+    symbol = f"_ZGV{letter}N{width}{'v' * len(operands)}_{scalar_name}"  # as the vector function ABI spells it
+    if not (jit.load_library("libmvec.so.1") and jit.has_symbol(symbol)):
         return None
     b, lanes = operands[0].builder, max(operand.lanes for operand in operands)
     wide = [operand.broadcast(max(lanes, width)) for operand in operands]

@@ -45,7 +45,8 @@ def handler_source(signature: Signature, kernel: int) -> str:
     b = module.function("handler", POINTER, {"frame": POINTER})
     frame, program = b.arguments["frame"], signature.program
     _report_version_if_asked(b, frame)
-    job = Memory(b.call("calloc", POINTER, [b.constant(n, I64) for n in (scalars_at + program.n_scalars, 8)]), I64)
+    n_words, word_bytes = b.constant(scalars_at + program.n_scalars, I64), b.constant(8, I64)
+    job = Memory(b.call("calloc", POINTER, [n_words, word_bytes]), I64)
     columns = argument_columns(program)
     buffers = [_buffer(frame, CallFrame.args.offset, columns.index(name)) for name in program.loads]
     buffers += [_buffer(frame, CallFrame.rets.offset, position) for position in range(len(program.stores))]
@@ -58,7 +59,8 @@ def handler_source(signature: Signature, kernel: int) -> str:
         job.viewed_as(DOUBLE).store(scalars_at + position, scalars.load(position).convert(DOUBLE))
 
     size = _size_of(b, buffers[signature.per_block.index(False)])
-    size = b.select(scalars.load(program.n_scalars).equals(0.0), size, 0)
+    skip_flag = scalars.load(program.n_scalars)
+    size = b.select(skip_flag.equals(0.0), size, 0)
     chunks: list[Value | int] = [1, 0, (size + (CHUNK - 1)).unsigned_divide(CHUNK), size]  # as `Chunks.table`
     for position, word in enumerate(chunks):
         job.store(_CHUNKS + position, word)
