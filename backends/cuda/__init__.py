@@ -44,7 +44,7 @@ def why_unusable(gpu: int) -> str | None:
 
         if cupy.cuda.runtime.is_hip:
             return "CUDA kernels use NVIDIA's own instructions, and this CuPy is for ROCm"
-        cupy.cuda.Stream.from_external  # noqa: B018
+        cupy.cuda.Stream.from_external  # noqa: B018  # an old CuPy lacks it
         with cupy.cuda.Device(gpu):
             cupy.ElementwiseKernel("", "int8 out", "out = 0", "trackopt_probe")(size=1)
     except Exception as error:

@@ -52,14 +52,17 @@ def as_library(adapter: Adapter, gpu: int) -> Iterator[None]:
 
 class _Kernel:
     def __init__(self, task: Task) -> None:
-        self.signature, self.context = task.signature, partial(as_library, task.adapter, task.layouts[0][0].gpu or 0)
+        self.signature = task.signature
+        self.context = partial(as_library, task.adapter, task.layouts[0][0].gpu or 0)
         self.places = np.array(task.places).reshape(-1)
 
     def operand_addresses(self, addresses: bytes) -> np.ndarray:
         return np.frombuffer(addresses, np.uint64)[self.places]
 
     def once(self, kernel: Callable[..., object], *arguments: object) -> Callable[[], None]:
-        pending = starmap(kernel, [arguments])  # no interrupt can come between a launch and its being ticked off
+        """A function that launches the kernel the first time that it is called, and does nothing after that."""
+        # `next` launches the kernel and uses up the iterator in one native call, which no interrupt can split.
+        pending = starmap(kernel, [arguments])
 
         def run() -> None:
             with self.context():
@@ -118,10 +121,13 @@ class Dense(_Kernel):
                 numbers, scalar_stride = packed(scalars)
                 table = cupy.asarray(np.frombuffer(chunks.table + addresses.tobytes() + numbers, np.int64))
             partials = cupy.empty((blocks, n_sums), np.float64)
-        sums: Callable[[], SumValues] = Sums(partials, chunks, self.context)
+        sums: Callable[[], SumValues]
         if isinstance(scalars, DeviceScalars):
             sums = partial(_TOTALS, table, partials, n_sums, size=len(chunks.sizes) * n_sums)
-        return self.once(self.kernel, (blocks,), (source.THREADS,), (table, np.int64(scalar_stride), partials)), sums
+        else:
+            sums = Sums(partials, chunks, self.context)
+        launch = self.once(self.kernel, (blocks,), (source.THREADS,), (table, np.int64(scalar_stride), partials))
+        return launch, sums
 
 
 class Strided(_Kernel):
@@ -143,16 +149,17 @@ class Strided(_Kernel):
             n_loads, kernel = len(self.signature.loads), elementwise_kernel(self.signature)
             is_live, numbers = _arguments_of_one(scalars, np.float64 if self.signature.double else np.float32)
             arguments = (*arrays[:n_loads], *numbers, *arrays[n_loads:])
-            # CuPy compiles at the first call with these layouts, so make one that is idle.
-            if (kinds := tuple(map(type, (is_live, *numbers)))) not in self.compiled_for:
+            # CuPy compiles at the first call with these types. Make an idle call, so that it fails before any write.
+            kinds = tuple(map(type, (is_live, *numbers)))
+            if kinds not in self.compiled_for:
                 kernel(is_live & False, *arguments)
                 self.compiled_for.add(kinds)
         return self.once(kernel, is_live, *arguments), None
 
     def _on_copies(self, dense: Dense, arrays: list[Array], scalars: ScalarValues | DeviceScalars) -> Launch:
         n_loads = len(self.signature.loads)
-        copies = list(map(cupy.ascontiguousarray, arrays[:n_loads]))
-        copies += map(cupy.ascontiguousarray, arrays[n_loads:])  # with their values, for a kernel that is skipped
+        # The stored arrays are copied with their values too, since a kernel that is skipped writes nothing.
+        copies = list(map(cupy.ascontiguousarray, arrays))
         pairs = list(zip(arrays, copies, strict=True))
         writes = [CUPY.writer(array, copy) for array, copy in pairs[n_loads:] if copy is not array]
         launch, sums = dense.bind_operands(np.array([copy.data.ptr for copy in copies], np.uint64), scalars, ())
@@ -174,9 +181,10 @@ def _arguments_of_one(scalars: ScalarValues | DeviceScalars, real: type) -> tupl
     with np.errstate(over="ignore"):
         if not isinstance(scalars, DeviceScalars):
             return np.True_, list(np.frombuffer(packed(scalars)[0]).astype(real))
-        own = [value[scalars.rows[0]] if getattr(value, "ndim", 0) else value for value in scalars.values]
-        numbers = [value.astype(real) if isinstance(value, cupy.ndarray) else real(value) for value in own]
-    return np.True_ if scalars.skip is None else ~scalars.skip, numbers
+        of_row = [value[scalars.rows[0]] if getattr(value, "ndim", 0) else value for value in scalars.values]
+        numbers = [value.astype(real) if isinstance(value, cupy.ndarray) else real(value) for value in of_row]
+    is_live = np.True_ if scalars.skip is None else ~scalars.skip
+    return is_live, numbers
 
 
 def view(layout: Layout, address: int, owner: Array = None) -> Array:

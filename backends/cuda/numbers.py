@@ -74,7 +74,7 @@ class CudaNumbers:
     def joined(self, parts: Sequence[tuple[list[int], Array]], n_rows: int, n_sums: int) -> Array:
         sums = cupy.zeros((n_rows, n_sums))
         for rows, values in parts:
-            is_a_run = rows[-1] - rows[0] + 1 == len(rows)
-            index = slice(rows[0], rows[-1] + 1) if is_a_run else tables.written(np.array(rows, np.int64))
+            are_consecutive = rows[-1] - rows[0] + 1 == len(rows)
+            index = slice(rows[0], rows[-1] + 1) if are_consecutive else tables.written(np.array(rows, np.int64))
             sums[index] = values.reshape(len(rows), n_sums)
         return sums.reshape(-1)

@@ -117,7 +117,7 @@ _LOOP = """long long at = start + threadIdx.x * {width};
 
 # Neighbouring threads hold a block, so all of them take each turn, with `count` elements or none. The first calls
 # of `element` only find the block's maxima; the compiler keeps what they computed for the second ones.
-# Whole turns have a loop of their own: with no branch round them, a turn's loads are all under way together.
+# Whole turns have a loop of their own: with no branch around them, a turn's loads are all under way together.
 _BLOCKED_LOOP = """long long turn = start;
   if ({aligned})
     for (; turn + {threads} * {width} <= stop; turn += {threads} * {width}) {whole_turn}
@@ -140,7 +140,8 @@ _MAXIMA = """int own[{n}], top[{n}] = {{}};
     for (int j = 0; j < {n}; ++j)
       for (int apart = 1; apart < {block} / {width}; apart *= 2)
         top[j] = max(top[j], __shfl_xor_sync(~0u, top[j], apart));"""
-_LOAD_PACK, _STORE_PACK = "pack{i} = load(array{i} + at);", "store(array{i} + at, pack{i});"
+_LOAD_PACK = "pack{i} = load(array{i} + at);"
+_STORE_PACK = "store(array{i} + at, pack{i});"
 _LOAD_LANES = "for (int lane = 0; lane < {width}; ++lane) pack{i}.at[lane] = lane < count ? array{i}[at + lane] : 0;"
 _STORE_LANES = "for (int lane = 0; lane < {width}; ++lane) if (lane < count) array{i}[at + lane] = pack{i}.at[lane];"
 
@@ -185,7 +186,8 @@ def elementwise_source(signature: Signature) -> ElementwiseSource:
 
 def numbers_source(program: Program, flags: frozenset[str]) -> ElementwiseSource:
     """For a program that derives a step's numbers."""
-    scalars, results = [f"k{i}" for i in range(program.n_scalars)], [f"out{i}" for i in range(len(program.stores))]
+    scalars = [f"k{i}" for i in range(program.n_scalars)]
+    results = [f"out{i}" for i in range(len(program.stores))]
     dtypes = tuple("bool" if name in flags else "float64" for name, _ in program.stores)
     return ElementwiseSource(
         ", ".join(f"float64 {name}" for name in scalars),
@@ -205,6 +207,7 @@ def multi_tensor_source(signature: Signature) -> str:
         *(f"const {real} k{i} = scalars[{i}];" for i in scalars),
         *(f"double sum{i} = 0;" for i in sums),
     ]
+    write_loop = _blocked_loop if signature.program.is_blocked else _loop
     reduce = "".join(_REDUCE.format(i=i, n_sums=len(sums), threads=THREADS) for i in sums)
     return _element(signature) + _MULTI_TENSOR.format(
         width=WIDTH,
@@ -212,20 +215,23 @@ def multi_tensor_source(signature: Signature) -> str:
         chunk=chunk_size(signature),
         n_arrays=len(types),
         declare="\n  ".join(declare),
-        loop=(_blocked_loop if signature.program.is_blocked else _loop)(signature, types),
+        loop=write_loop(signature, types),
         reduce=_SHARED.format(threads=THREADS) + reduce if sums else "",
     )
 
 
 def _arguments(signature: Signature, arrays: list[str]) -> str:
+    """Those of a call of `element`, from an expression for each array's element."""
     program, n_loads = signature.program, len(signature.loads)
-    scalars, sums = (f"k{i}" for i in range(program.n_scalars)), (f"sum{i}" for i in range(len(program.sums)))
+    scalars = [f"k{i}" for i in range(program.n_scalars)]
+    sums = [f"sum{i}" for i in range(len(program.sums))]
     return ", ".join([*arrays[:n_loads], *scalars, *arrays[n_loads:], *sums])
 
 
 def _loop(signature: Signature, types: list[str]) -> str:
     every, n_loads = range(len(types)), len(signature.loads)
-    load = [f"Pack<{types[i]}> pack{i}" + (f" = load(array{i} + at);" if i < n_loads else ";") for i in every]
+    load = [f"Pack<{types[i]}> " + _LOAD_PACK.format(i=i) for i in every[:n_loads]]
+    load += [f"Pack<{types[i]}> pack{i};" for i in every[n_loads:]]
     return _LOOP.format(
         width=WIDTH,
         threads=THREADS,
@@ -233,7 +239,7 @@ def _loop(signature: Signature, types: list[str]) -> str:
         load="\n      ".join(load),
         packed=_arguments(signature, [f"pack{i}.at[lane]" for i in every]),
         single=_arguments(signature, [f"array{i}[one]" for i in every]),
-        store="\n      ".join(f"store(array{i} + at, pack{i});" for i in every[n_loads:]),
+        store="\n      ".join(_STORE_PACK.format(i=i) for i in every[n_loads:]),
     )
 
 
@@ -241,7 +247,9 @@ def _blocked_loop(signature: Signature, types: list[str]) -> str:
     return _BLOCKED_LOOP.format(
         width=WIDTH,
         threads=THREADS,
-        aligned=" && ".join(f"is_aligned(array{i})" for i, own in enumerate(signature.per_block) if not own),
+        aligned=" && ".join(
+            f"is_aligned(array{i})" for i, per_block in enumerate(signature.per_block) if not per_block
+        ),
         whole_turn=_turn(signature, types, is_whole=True),
         any_turn=_turn(signature, types, is_whole=False),
     )
@@ -251,21 +259,30 @@ def _turn(signature: Signature, types: list[str], is_whole: bool) -> str:
     load_form, store_form = (_LOAD_PACK, _STORE_PACK) if is_whole else (_LOAD_LANES, _STORE_LANES)
     load, store, arrays = [], [], []
     for i, is_per_block in enumerate(signature.per_block):
-        arrays.append(f"one{i}" if is_per_block else f"pack{i}.at[lane]")
-        load.append(f"{types[i]} one{i} = 0;" if is_per_block else f"Pack<{types[i]}> pack{i};")
-        if i < len(signature.loads):
-            own = f"if (count > 0) one{i} = array{i}[at / {BLOCK}];"
-            load.append(own if is_per_block else load_form.format(i=i, width=WIDTH))
+        is_loaded = i < len(signature.loads)
+        if is_per_block:
+            arrays.append(f"one{i}")
+            load.append(f"{types[i]} one{i} = 0;")
+            if is_loaded:
+                load.append(f"if (count > 0) one{i} = array{i}[at / {BLOCK}];")
+            else:
+                store.append(f"if (count > 0 && at % {BLOCK} == 0) array{i}[at / {BLOCK}] = one{i};")
         else:
-            own = f"if (count > 0 && at % {BLOCK} == 0) array{i}[at / {BLOCK}] = one{i};"
-            store.append(own if is_per_block else store_form.format(i=i, width=WIDTH))
-    n = sum(op == "block_max" for op, *_ in signature.program.nodes)
-    packed = f"{_arguments(signature, arrays)}, (at + lane) & {INDEX_PERIOD - 1}" + ", own, top" * bool(n)
+            arrays.append(f"pack{i}.at[lane]")
+            load.append(f"Pack<{types[i]}> pack{i};")
+            if is_loaded:
+                load.append(load_form.format(i=i, width=WIDTH))
+            else:
+                store.append(store_form.format(i=i, width=WIDTH))
+    n_maxima = sum(op == "block_max" for op, *_ in signature.program.nodes)
+    packed = f"{_arguments(signature, arrays)}, (at + lane) & {INDEX_PERIOD - 1}"
+    if n_maxima:
+        packed += ", own, top"
     return _TURN.format(
         width=WIDTH,
         count=WIDTH if is_whole else f"stop - at < {WIDTH} ? stop - at : {WIDTH}",
         load="\n    ".join(load),
-        maxima=_MAXIMA.format(n=n, width=WIDTH, block=BLOCK, packed=packed) if n else "",
+        maxima=_MAXIMA.format(n=n_maxima, width=WIDTH, block=BLOCK, packed=packed) if n_maxima else "",
         packed=packed,
         store="\n    ".join(store),
     )
@@ -284,12 +301,14 @@ def _element(signature: Signature) -> str:
         if op == "load":
             position = program.loads.index(operands[0])
             dtype = signature.loads[position]
-            value = f"({'int' if dtype in CODES else real})" + convert("from", dtype, f"in{position}")
+            c_type = "int" if dtype in CODES else real
+            value = f"({c_type})" + convert("from", dtype, f"in{position}")
         elif op == "word":
             value = f"(int){operands[0]}"
         elif op == "block_max":
             lines.append(f"own[{n_maxima}] = v{operands[0]};")
-            value, n_maxima = f"top[{n_maxima}]", n_maxima + 1
+            value = f"top[{n_maxima}]"
+            n_maxima += 1
         elif op == "scalar":
             value = f"k{operands[0]}"
         else:
@@ -303,8 +322,10 @@ def _element(signature: Signature) -> str:
         *(f"{real} k{i}" for i in range(program.n_scalars)),
         *(f"{_C_TYPE[STORED_AS[dtype]]}& out{i}" for i, dtype in enumerate(signature.stores)),
         *(f"double& sum{i}" for i in range(len(program.sums))),
-        *["int index"] * program.is_blocked,
-        *["int* own", "const int* top"] * bool(n_maxima),
     ]
+    if program.is_blocked:
+        parameters.append("int index")
+    if n_maxima:
+        parameters += ["int* own", "const int* top"]
     body = "\n  ".join(lines)
     return f"{FLOAT16}{_BFLOAT16}\n__device__ __forceinline__ void element({', '.join(parameters)}) {{\n  {body}\n}}\n"

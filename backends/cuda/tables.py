@@ -31,26 +31,35 @@ extern "C" __global__ void trackopt_fill(long long* table, long long count, cons
 
 def written(words: np.ndarray, kinds: np.ndarray | None = None, skip: cupy.ndarray | None = None) -> cupy.ndarray:
     """A new array of these 64-bit words."""
-    table, flag = cupy.empty(len(words), np.int64), np.uint64(0 if skip is None else skip.data.ptr)
+    table = cupy.empty(len(words), np.int64)
+    skip_address = np.uint64(0 if skip is None else skip.data.ptr)
     for start in range(0, len(words), _PER_LAUNCH):
-        own, given = slice(start, start + _PER_LAUNCH), np.zeros(1, _WORDS)
-        count = len(words[own])
-        given["words"][0, :count], given["kinds"][0, :count] = words[own], PLAIN if kinds is None else kinds[own]
-        _FILL((1,), (_THREADS,), (table[own], np.int64(count), flag, given))
+        part = slice(start, start + _PER_LAUNCH)
+        count = len(words[part])
+        given = np.zeros(1, _WORDS)
+        given["words"][0, :count] = words[part]
+        given["kinds"][0, :count] = PLAIN if kinds is None else kinds[part]
+        _FILL((1,), (_THREADS,), (table[part], np.int64(count), skip_address, given))
     return table
 
 
 def table_for(head: bytes, n_tensors: int, scalars: DeviceScalars) -> tuple[cupy.ndarray, int]:
     """A table, and the stride from one tensor's scalars to the next. `head` is `Chunks.table` and the addresses."""
     values = [own.astype(np.float64, copy=False) if isinstance(own, cupy.ndarray) else own for own in scalars.values]
-    rows = np.array(scalars.rows if any(getattr(own, "ndim", 0) for own in values) else [0])
-    words, kinds = np.empty((len(rows), len(values)), np.int64), np.full((len(rows), len(values)), PLAIN, np.uint8)
+    has_vectors = any(getattr(value, "ndim", 0) for value in values)
+    rows = np.array(scalars.rows if has_vectors else [0])
+    words = np.empty((len(rows), len(values)), np.int64)
+    kinds = np.full(words.shape, PLAIN, np.uint8)
     for column, value in enumerate(values):
         if isinstance(value, cupy.ndarray):
-            words[:, column], kinds[:, column] = value.data.ptr + rows * sum(value.strides), ADDRESS
+            stride = value.strides[0] if value.ndim else 0
+            words[:, column] = value.data.ptr + rows * stride
+            kinds[:, column] = ADDRESS
         else:
             words[:, column] = np.float64(value).view(np.int64)
-    first_kinds = np.full(len(head) // 8, PLAIN, np.uint8)
-    first_kinds[2 + n_tensors : 2 + 2 * n_tensors] = SIZE
-    table = written(np.append(np.frombuffer(head, np.int64), words), np.append(first_kinds, kinds), scalars.skip)
-    return table, len(values) if len(rows) > 1 else 0
+    head_kinds = np.full(len(head) // 8, PLAIN, np.uint8)
+    sizes_at = 2 + n_tensors  # after the number of tensors and `Chunks.first`
+    head_kinds[sizes_at : sizes_at + n_tensors] = SIZE
+    table = written(np.append(np.frombuffer(head, np.int64), words), np.append(head_kinds, kinds), scalars.skip)
+    scalar_stride = len(values) if len(rows) > 1 else 0
+    return table, scalar_stride
