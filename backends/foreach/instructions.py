@@ -123,27 +123,34 @@ class _Writer:
     def position(self) -> int:
         return self.add("position", (), torch.int32, Extent.ALL)
 
+    def supplied(self, name: str) -> int:
+        """`SHIFT` or `END`."""
+        return self.add(name, (), torch.int32, Extent.ROWS)
+
     def without_padding(self, value: int) -> int:
         dtype = self.values[value].dtype
-        is_inside = self.add("word_less", (self.position(), self.add(END, (), torch.int32, Extent.ROWS)), torch.bool)
-        return self.add("where", (is_inside, value, self.add("copy", (self.word(0),), dtype)), dtype)
+        is_inside = self.add("word_less", (self.position(), self.supplied(END)), torch.bool)
+        zero = self.add("copy", (self.word(0),), dtype)
+        return self.add("where", (is_inside, value, zero), dtype)
 
     def node(self, op: str, operands: tuple[int, ...]) -> int:
         if op == "index":
-            moved = self.add("word_add", (self.position(), self.add(SHIFT, (), torch.int32, Extent.ROWS)), torch.int32)
+            moved = self.add("word_add", (self.position(), self.supplied(SHIFT)), torch.int32)
             return self.add("word_and", (moved, self.word(INDEX_PERIOD - 1)), torch.int32)
         if op == "block_max":
             return self.add("row_max", (self.without_padding(*operands),), torch.int32, Extent.ROWS)
         if op in (*COMPARISONS, *LOGIC, "word_less"):
             return self.add(op, operands, torch.bool)
-        return self.add(op, operands, torch.int32 if op.startswith("word_") or op in ("bits", "whole") else self.real)
+        gives_word = op.startswith("word_") or op in ("bits", "whole")
+        return self.add(op, operands, torch.int32 if gives_word else self.real)
 
     def sum_of(self, factors: list[int]) -> list[int]:
         """Each factor is scaled to 1 in each row, so that float32 neither overflows nor underflows."""
         inside = list(map(self.without_padding, factors))
         peaks = [self.add("peak", (self.add("abs", (own,), self.real),), self.real, Extent.ROWS) for own in inside]
         scaled = [self.add("divide", pair, self.real) for pair in zip(inside, peaks, strict=True)]
-        return [*peaks, self.add("row_sum", (self.add("multiply", tuple(scaled), self.real),), self.real, Extent.ROWS)]
+        product = self.add("multiply", tuple(scaled), self.real)
+        return [*peaks, self.add("row_sum", (product,), self.real, Extent.ROWS)]
 
     def stored(self, value: int, is_per_block: bool) -> int:
         extent = Extent.ROWS if is_per_block else Extent.ALL
@@ -172,7 +179,10 @@ def instructions_for(signature: Signature, is_per_tensor: bool) -> Instructions:
 
 
 def _registers(values: list[Value], results: list[int]) -> tuple[dict[int, int], int]:
-    """A value takes the register of one that is no longer needed, if it can that of its own operand."""
+    """Each value's register, and the number of registers.
+
+    A value takes a register that is no longer needed. That may be its own operand's, if the two have the same dtype.
+    """
     last_reader = {operand: at for at, value in enumerate(values) if value.operator for operand in value.operands}
     last_reader |= dict.fromkeys(results, len(values))
     registers: dict[int, int] = {}

@@ -16,9 +16,9 @@ from trackopt.backends.arrays.torch_internals import foreach_copy
 from trackopt.backends.foreach.batches import Batch, Piece, batches_of, row_width
 from trackopt.backends.foreach.instructions import instructions_for
 from trackopt.backends.foreach.scratch import Action, Machine, Views, queue_of
-from trackopt.backends.protocol import Launch, ScalarValues, SumValues, Task
+from trackopt.backends.protocol import Launch, ScalarValues, SumValues, Task, do_nothing
 
-# The values in a batch. A CPU's stay in its cache, and a GPU's take longer than the launch of an operator.
+# The values in a batch: few enough to stay in a CPU's cache, and on a GPU enough to hide the cost of each launch.
 CPU_BATCH, DEVICE_BATCH = 2**18, 2**22
 
 
@@ -46,8 +46,9 @@ class ForeachKernel:
         self._of_thread = threading.local()
 
     def bind(self, arrays: list[Array], addresses: bytes, scalars: ScalarValues, idle: Sequence[int]) -> Launch:
-        task, is_per_tensor = self.task, not isinstance(scalars, list)
-        device, code = arrays[task.places[0][0]].device, instructions_for(task.signature, is_per_tensor)
+        is_per_tensor = not isinstance(scalars, list)
+        device = arrays[self.task.places[0][0]].device
+        code = instructions_for(self.task.signature, is_per_tensor)
         with torch.inference_mode(False), torch.no_grad():
             known = vars(self._of_thread).setdefault("staged", {})
             if (key := (queue_of(device), is_per_tensor)) not in known:
@@ -68,8 +69,9 @@ class ForeachKernel:
                     actions.append(partial(foreach_copy, rows, [staged.views.arrays[value] for value in code.sums]))
                 first_row += staged.batch.n_rows
         actions.reverse()
-        finish = partial(_finish, actions, any(arrays[place].is_inference() for place in self.stored_places))
-        return finish, None if partials is None else _Sums(partials, self._first_rows(batches), idle)
+        writes_inference_tensors = any(arrays[place].is_inference() for place in self.stored_places)
+        sums = None if partials is None else _Sums(partials, self._first_rows(batches), idle)
+        return partial(_finish, actions, writes_inference_tensors), sums
 
     def _staged(self, arrays: list[Array], device: torch.device, is_per_tensor: bool) -> tuple[Machine, list[_Staged]]:
         code = instructions_for(self.task.signature, is_per_tensor)
@@ -87,24 +89,26 @@ class ForeachKernel:
 
     def _view_for(self, matrix: Tensor, arrays: list[Array], piece: Piece, operand: int) -> Tensor:
         """Where a piece of one operand lies in a batch's matrix. Equal strides let a GPU copy all pieces at once."""
-        like, offset = self._part(arrays, piece, operand), matrix.storage_offset() + piece.first_row * matrix.shape[1]
-        layout = self.task.layouts[piece.tensor][operand]
+        offset = matrix.storage_offset() + piece.first_row * matrix.shape[1]
         if piece.part is None:
+            like = self._part(arrays, piece, operand)
             return matrix.as_strided(like.shape, like.stride(), offset)
+        layout = self.task.layouts[piece.tensor][operand]
         shape = shape_of_piece(layout.shape, piece.part)
         return matrix.as_strided(shape, _in_elements(layout._replace(shape=shape).contiguous()), offset)
 
     def _place_finder(self, batch: Batch, views: Views, device: torch.device) -> Action:
         if not views.needs_places:
-            return lambda: None
+            return do_nothing
         ends = [*[piece.first_row for piece in batch.pieces[1:]], batch.n_rows]
-        places = [
-            (piece.tensor, (piece.start - first) % INDEX_PERIOD, first + piece.size)
-            for piece in batch.pieces
-            for first in [piece.first_row * self.width]
-        ]
-        tables = [torch.tensor(own, dtype=torch.int32, device="cpu") for own in (ends, list(zip(*places, strict=True)))]
-        return partial(views.find_places, *[table.to(device) for table in tables])
+        places = []
+        for piece in batch.pieces:
+            first = piece.first_row * self.width
+            shift, end = (piece.start - first) % INDEX_PERIOD, first + piece.size
+            places.append((piece.tensor, shift, end))
+        ends_on_host = torch.tensor(ends, dtype=torch.int32, device="cpu")
+        places_on_host = torch.tensor(list(zip(*places, strict=True)), dtype=torch.int32, device="cpu")
+        return partial(views.find_places, ends_on_host.to(device), places_on_host.to(device))
 
     def _operands(self, arrays: list[Array], batch: Batch) -> list[list[Tensor]]:
         """For each operand, its part in each piece."""
@@ -118,8 +122,9 @@ class ForeachKernel:
             return array.as_strided(layout.shape, _in_elements(layout))[piece.part]
         if piece.is_whole:
             return array
-        per = BLOCK if self.task.signature.per_block[operand] else 1
-        return array.as_strided((-(-piece.size // per),), (1,), array.storage_offset() + piece.start // per)
+        values_per_element = BLOCK if self.task.signature.per_block[operand] else 1
+        start, length = piece.start // values_per_element, -(-piece.size // values_per_element)
+        return array.as_strided((length,), (1,), array.storage_offset() + start)
 
     def _compute(self, staged: _Staged, operands: list[list[Tensor]], numbers: Tensor, is_per_tensor: bool) -> None:
         """It writes only scratch memory."""
@@ -145,7 +150,7 @@ class ForeachKernel:
         return lambda: [foreach_copy(*pair) for pair in copies]
 
     def _first_rows(self, batches: list[_Staged]) -> list[int]:
-        """Each tensor's, among the rows of all batches."""
+        """Each tensor's first row, counted over all the batches."""
         first_rows: dict[int, int] = {}
         before = 0
         for staged in batches:

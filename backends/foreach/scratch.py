@@ -12,6 +12,8 @@ from trackopt.backends.foreach.instructions import END, SHIFT, Extent, Instructi
 
 Action = Callable[[], object]
 _ALIGNMENT = 64
+# The small arrays that follow those of the program's values. The places take three, and the scalars one each.
+_ROW_NUMBERS, _PIECE_NUMBERS, _PLACES, _SCALARS = 0, 1, 2, 5
 
 
 class Scratch:
@@ -35,7 +37,7 @@ def queue_of(device: torch.device) -> object:
 
 
 def _scratch_with(n_bytes: int, device: torch.device) -> Scratch:
-    """Sizes are powers of two, so all that kernels have outgrown is smaller than the newest."""
+    """Sizes are powers of two, so the older ones that kernels still hold add up to less than the newest."""
     scratch = _SCRATCHES.by_queue.get(queue_of(device))
     if scratch is None or scratch.memory.numel() < n_bytes:
         scratch = _SCRATCHES.by_queue[queue_of(device)] = Scratch(2 ** (n_bytes - 1).bit_length(), device)
@@ -50,13 +52,11 @@ class Machine:
         self.n_scalars = sum(value.op == "scalar" for value in code.values)
         words = [value.operands[0] for value in code.values if value.op == "word"]
         self.words = dict(zip(words, torch.tensor(words, device="cpu").to(torch.int32).to(device), strict=True))
-        # The registers, and then room for each smaller value. The scalars and the places of rows are one array each.
-        self.register_bytes, self.small_bytes = (
-            n_rows * width * real.itemsize,
-            -(-8 * n_rows // _ALIGNMENT) * _ALIGNMENT,
-        )
+        # The memory has the registers, and then the small arrays, which have at most one element for each row.
+        self.register_bytes = n_rows * width * real.itemsize
+        self.small_bytes = -(-8 * n_rows // _ALIGNMENT) * _ALIGNMENT
         self.small = [at for at, value in enumerate(code.values) if at not in code.registers and value.op != "scalar"]
-        n_small = len(self.small) + self.n_scalars + 5
+        n_small = len(self.small) + _SCALARS + self.n_scalars
         self.scratch = _scratch_with(code.n_registers * self.register_bytes + n_small * self.small_bytes, device)
         self._for_rows: dict[int, Views] = {}
 
@@ -86,10 +86,12 @@ class Views:
     def __init__(self, machine: Machine, n_rows: int) -> None:
         values, after = machine.code.values, len(machine.small)
         is_per_tensor = any(value.op == "scalar" and value.extent == Extent.ROWS for value in values)
-        self.row_numbers, self.piece_numbers = (machine.small_array(after + i, torch.int32, (n_rows,)) for i in (0, 1))
-        self.places = machine.small_array(after + 2, torch.int32, (3, n_rows))
+        self.row_numbers = machine.small_array(after + _ROW_NUMBERS, torch.int32, (n_rows,))
+        self.piece_numbers = machine.small_array(after + _PIECE_NUMBERS, torch.int32, (n_rows,))
+        self.places = machine.small_array(after + _PLACES, torch.int32, (3, n_rows))
         self.owners = self.places[0]
-        self.scalars = machine.small_array(after + 5, machine.real, (machine.n_scalars, n_rows if is_per_tensor else 1))
+        scalars_shape = (machine.n_scalars, n_rows if is_per_tensor else 1)
+        self.scalars = machine.small_array(after + _SCALARS, machine.real, scalars_shape)
         self.needs_places = is_per_tensor or any(value.op in (SHIFT, END) for value in values)
         self.arrays = [self._array(machine, at, value, n_rows) for at, value in enumerate(values)]
         self.operators: list[Action] = [
@@ -111,7 +113,7 @@ class Views:
         return machine.small_array(machine.small.index(at), value.dtype, shape)
 
     def find_places(self, ends: Tensor, places_of_pieces: Tensor) -> None:
-        """From the row after each piece, and a column of `places` for each."""
+        """Fill `places`. `ends` has the row after each piece, and `places_of_pieces` a column for each piece."""
         torch.arange(len(self.row_numbers), out=self.row_numbers, device=self.row_numbers.device)
         torch.searchsorted(ends, self.row_numbers, right=True, out_int32=True, out=self.piece_numbers)
         torch.index_select(places_of_pieces, 1, self.piece_numbers, out=self.places)
