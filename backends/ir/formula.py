@@ -43,7 +43,7 @@ class Inputs:
         return outcome
 
     def pin(self, compute: Compute) -> float:
-        """The present value of a formula, which the trace now holds for alone."""
+        """The present value of a formula. From now on the trace is valid for this value alone."""
         value = compute(self.values)
         self.assumptions.append(Assumption(lambda values: compute(values) == value, True))
         return value
@@ -62,6 +62,7 @@ class LiveInputs(Inputs):
         self.pin(test)  # type: ignore[arg-type]
 
     def pin(self, compute: Compute) -> NoReturn:
+        # The formula runs on made-up values, only to learn which fields it reads, for the message.
         read: dict[int, float] = defaultdict(lambda: 0.5)
         with suppress(ArithmeticError):
             compute(read)  # type: ignore[arg-type]
@@ -104,9 +105,13 @@ def _comparison(function: Callable[[float, float], bool]) -> Callable[["Formula"
             self.pinned()  # Python may fall back on comparing identities
             return NotImplemented
         first, second = computation(self), computation(other)
+
+        def test(values: Sequence[float]) -> bool:
+            return function(first(values), second(values))
+
         if self.inputs.is_live:
-            return LiveFlag(self.inputs, lambda values: function(first(values), second(values)))  # type: ignore[return-value]
-        return self.inputs.outcome_of(lambda values: function(first(values), second(values)))
+            return LiveFlag(self.inputs, test)  # type: ignore[return-value]
+        return self.inputs.outcome_of(test)
 
     return apply
 

@@ -39,9 +39,10 @@ _FUNCTIONS = {name: getattr(math, name) for name in _FROM_MATH} | {name: getattr
 def compile_numbers(
     program: Program, names: tuple[str, ...], flags: frozenset[str]
 ) -> Callable[..., Callable[[Numbers], Numbers]]:
-    """A function that takes the program's constants, and gives a function from numbers to those and the new ones.
+    """A function that takes the program's constants and returns `derive`.
 
-    That function raises `ArithmeticError` or `ValueError` where NumPy would give inf or NaN.
+    `derive(k)` returns a copy of the numbers `k`, with the program's results added.
+    It raises `ArithmeticError` or `ValueError` where NumPy would give inf or NaN.
 
     Args:
         names: The numbers that the program's first scalars are. Its other scalars are the constants.

@@ -57,13 +57,10 @@ class Program:
         return bool(self.per_block) or ("index",) in self.nodes
 
     def without_store(self, dropped: str) -> "Program":
-        """What computes the other stores, from the same scalars. It is for programs without sums and blocks."""
+        """A program for the other stores, which takes the same scalars. This one must have no sums or blocks."""
         stores = [(name, index) for name, index in self.stores if name != dropped]
         moved = _places_of_needed(self.nodes, {index for _, index in stores})
-        nodes = tuple(
-            (op, *(operands if op in LEAVES else [moved[i] for i in operands]))
-            for op, *operands in (self.nodes[old] for old in moved)
-        )
+        nodes = tuple(_renumbered(self.nodes[old], moved) for old in moved)
         loads = tuple(node[1] for node in nodes if node[0] == "load")
         return _intern(nodes, tuple((name, moved[i]) for name, i in stores), (), loads, self.n_scalars, frozenset())
 
@@ -75,6 +72,12 @@ def _places_of_needed(nodes: Sequence[Node], results: set[int]) -> dict[int, int
         if index in needed and nodes[index][0] not in LEAVES:
             needed.update(nodes[index][1:])
     return {old: new for new, old in enumerate(sorted(needed))}
+
+
+def _renumbered(node: Node, moved: Mapping[int, int]) -> Node:
+    """The node, with the new positions of its operands."""
+    op, *operands = node
+    return node if op in LEAVES else (op, *[moved[operand] for operand in operands])
 
 
 _intern = cache(Program)
@@ -90,8 +93,12 @@ class Finished(NamedTuple):
     constants: list[Formula | float]
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[["Symbol", Operand], "Symbol"]:
-    return lambda a, b: getattr(a.tracer, name)(*((b, a) if reflected else (a, b)))
+def _operator(name: str) -> Callable[["Symbol", Operand], "Symbol"]:
+    return lambda self, other: getattr(self.tracer, name)(self, other)
+
+
+def _reflected(name: str) -> Callable[["Symbol", Operand], "Symbol"]:
+    return lambda self, other: getattr(self.tracer, name)(other, self)
 
 
 def _augmented(name: str) -> Callable[["Symbol", Operand], "Symbol"]:
@@ -143,13 +150,13 @@ class Symbol(_Concealed):
     def __init__(self, tracer: "Tracer", index: int, kind: type = float, argument: str = "") -> None:
         self.tracer, self.index, self.kind, self.argument = tracer, index, kind, argument
 
-    __add__, __radd__, __iadd__ = _operator("add"), _operator("add", True), _augmented("add")
-    __sub__, __rsub__, __isub__ = _operator("subtract"), _operator("subtract", True), _augmented("subtract")
-    __mul__, __rmul__, __imul__ = _operator("multiply"), _operator("multiply", True), _augmented("multiply")
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __add__, __radd__, __iadd__ = _operator("add"), _reflected("add"), _augmented("add")
+    __sub__, __rsub__, __isub__ = _operator("subtract"), _reflected("subtract"), _augmented("subtract")
+    __mul__, __rmul__, __imul__ = _operator("multiply"), _reflected("multiply"), _augmented("multiply")
+    __truediv__, __rtruediv__ = _operator("divide"), _reflected("divide")
     __itruediv__ = _augmented("divide")
-    __pow__, __rpow__, __ipow__ = _operator("pow"), _operator("pow", True), _augmented("pow")
-    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
+    __pow__, __rpow__, __ipow__ = _operator("pow"), _reflected("pow"), _augmented("pow")
+    __mod__, __rmod__ = _operator("remainder"), _reflected("remainder")
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
@@ -221,13 +228,10 @@ class Tracer:
         nodes = list(self._nodes)
         moved = _places_of_needed(nodes, {i for _, i in stored} | {i for _, a, b in summed for i in (a, b)})
         used = [nodes[old][1] for old in moved if nodes[old][0] == "scalar"]
-        used.sort(key=lambda source: type(self._sources[source]) is not tuple)
+        used.sort(key=lambda source: type(self._sources[source]) is not tuple)  # the named ones first
         sources = [self._sources[source] for source in used]
-        kept: list[Node] = []
-        for op, *operands in (nodes[old] for old in moved):
-            if op not in ("load", "word"):
-                operands = [used.index(i) if op == "scalar" else moved[i] for i in operands]
-            kept.append((op, *operands))
+        kept = [_renumbered(nodes[old], moved) for old in moved]
+        kept = [("scalar", used.index(node[1])) if node[0] == "scalar" else node for node in kept]
         loads = tuple(node[1] for node in kept if node[0] == "load")
         program = _intern(
             tuple(kept),
@@ -288,7 +292,8 @@ class Tracer:
         return self._arithmetic("where", a, b, condition=(self._bool(condition),))
 
     def pow(self, a: Operand, b: Operand) -> Symbol:
-        if type(b) is not Symbol and not (type(b) is Formula and b.inputs.is_live) and b in (2, 0.5):
+        is_known = type(b) is not Symbol and not (type(b) is Formula and b.inputs.is_live)
+        if is_known and b in (2, 0.5):
             return self.square(a) if b == 2 else self.sqrt(a)
         return self._arithmetic("pow", a, b)
 
@@ -357,4 +362,6 @@ def _kind(value: object) -> type:
         return value.kind
     if type(value) is Formula:
         return float
-    return bool if isinstance(value, bool) else int if isinstance(value, Integral) else float
+    if isinstance(value, bool):
+        return bool
+    return int if isinstance(value, Integral) else float
