@@ -14,6 +14,17 @@ from trackopt.backends.arrays import Array, Namespace
 NEW = "new "  # stands before the name of a column that holds a value from earlier in the step
 
 
+def has_own_shape(recipe: Recipe, column: str) -> bool:
+    """Whether the column is a slot whose shape need not be its parameter's."""
+    slot = recipe.slots.get(column.removeprefix(NEW))
+    return slot is not None and slot.shape is not None
+
+
+def names_in_s(recipe: Recipe, level: int) -> list[str]:
+    """The slots and scratch arrays that a pass at this level can see."""
+    return [name for name in (*recipe.slots, *recipe.scratch) if level_of(name) == level]
+
+
 class Element(ABC):
     """One leaf on its way through passes."""
 
@@ -88,7 +99,7 @@ class Element(ABC):
 
     def arguments(self, level: int) -> tuple[Array, Grads, Scope]:
         """The `x`, `g` and `s` of a pass at this level."""
-        in_s = [name for name in self._names_in_s(level) if name in self.values]
+        in_s = [name for name in names_in_s(self.recipe, level) if name in self.values]
         given = [name for name in (PARAMS, GRADS, ANCHOR_GRADS) if name in self.values]
         lent = self._lent = {name: self.lend(name) for name in given + in_s}
         g = (lent[GRADS], lent[ANCHOR_GRADS]) if ANCHOR_GRADS in lent else lent.get(GRADS)
@@ -97,7 +108,7 @@ class Element(ABC):
     def take(self, level: int, step: Pass, result: object, s: Scope) -> None:
         """Take in what a pass has assigned and returned."""
         assigned = {NESTED * level + name: value for name, value in values_of(s).items()}
-        allowed = self._names_in_s(level)
+        allowed = names_in_s(self.recipe, level)
         for name in assigned:
             if name not in allowed:
                 slots = tuple(map(without_level, allowed))
@@ -128,6 +139,3 @@ class Element(ABC):
         names += [name for name in self.changed if name in self.recipe.slots]
         names += [name for name in self._to_encode if self.recipe.slots[name].holds != "exact"]
         return self.codec.encode(self.words, {name: self.part(name, self.values[name]) for name in names}, self.phase)
-
-    def _names_in_s(self, level: int) -> list[str]:
-        return [name for name in (*self.recipe.slots, *self.recipe.scratch) if level_of(name) == level]

@@ -8,7 +8,7 @@ from math import inf
 import numpy as np
 
 from trackopt._engine.capturable import LiveStep
-from trackopt._engine.element import NEW, Element
+from trackopt._engine.element import NEW, Element, has_own_shape
 from trackopt._engine.numbers import Frame, is_flag
 from trackopt._engine.run import NamedSums, Request, Run
 from trackopt._engine.schedule import Map, Reduce, Segment, is_last
@@ -16,7 +16,7 @@ from trackopt._engine.traces import Trace, Untraced
 from trackopt._recipe.passes import Scope, lazy_scope, scope
 from trackopt._recipe.recipe import Number, Recipe
 from trackopt._state.codecs import PARAMS, Values, arithmetic_dtype, codec_of, is_channels_last, unused_slots
-from trackopt._state.leaves import GRADIENTS, Columns, Leaves
+from trackopt._state.leaves import GRADIENTS, Columns, Leaves, Shard
 from trackopt.backends.arrays import Adapter, Array, is_array
 from trackopt.backends.arrays.layout import CODES
 from trackopt.backends.arrays.namespace import Differentiable
@@ -132,10 +132,11 @@ class ArrayLeaf(Element):
         self.inputs = [*given.values(), *columns.values()]
         super().__init__(recipe, codec_of(self.stored_as, unused_slots(shapes)), columns)
         if self.shard is not None:
-            self.values, self.replaced = (
-                {name: a if self._own_shape(name) else self.shard.whole(a) for name, a in own.items()}
-                for own in (self.values, self.replaced)
-            )
+            self.values = self._made_whole(self.values, self.shard)
+            self.replaced = self._made_whole(self.replaced, self.shard)
+
+    def _made_whole(self, values: Values, shard: Shard) -> Values:
+        return {name: a if has_own_shape(self.recipe, name) else shard.whole(a) for name, a in values.items()}
 
     def run_if(self, flag: Number, segment: Segment, frames: Sequence[Frame]) -> None:
         if self.adapter.is_traced(flag):
@@ -160,7 +161,7 @@ class ArrayLeaf(Element):
         return self.adapter.copy(self.values[name]) if self.lends_copies else self.values[name]
 
     def fitted(self, name: str, value: object) -> Array:
-        shape = self.own_shapes[name] if self._own_shape(name) else self.shape
+        shape = self.own_shapes[name] if has_own_shape(self.recipe, name) else self.shape
         value = self._numbers.as_array(value, self.dtype, f"{self.recipe.name} gave {name}")
         if tuple(value.shape) == shape:
             return value
@@ -193,12 +194,8 @@ class ArrayLeaf(Element):
         wide_a, wide_b = (self._numbers.as_array(own, widest, f"{self.recipe.name} gave a factor") for own in (a, b))
         return xp.sum(self.part(PARAMS, xp.broadcast_to(wide_a * wide_b, self.shape)))
 
-    def _own_shape(self, name: str) -> Callable[..., Sequence[int]] | None:
-        slot = self.recipe.slots.get(name.removeprefix(NEW))
-        return None if slot is None else slot.shape
-
     def part(self, name: str, value: Array) -> Array:
-        return value if self.shard is None or self._own_shape(name) else self.shard.part(value)
+        return value if self.shard is None or has_own_shape(self.recipe, name) else self.shard.part(value)
 
 
 class Numbers:

@@ -10,13 +10,13 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from trackopt._engine.element import NEW
+from trackopt._engine.element import NEW, has_own_shape, names_in_s
 from trackopt._engine.reference import Numbers, context_of, leaf_of, number_of_row, written_recipe
 from trackopt._engine.run import Run
 from trackopt._engine.schedule import Whole
 from trackopt._recipe.axes import Axes
 from trackopt._recipe.passes import Scope, lazy_scope, scope, values_of
-from trackopt._recipe.recipe import NESTED, Shape, level_of, without_level
+from trackopt._recipe.recipe import NESTED, Shape, without_level
 from trackopt._state.codecs import PARAMS, Values, arithmetic_dtype
 from trackopt._state.leaves import ANCHOR_GRADS, GRADIENTS, GRADS, Shard
 from trackopt.backends.arrays import Array
@@ -71,8 +71,8 @@ class StackedPass:
     def __init__(self, run: Run, operation: Whole) -> None:
         self.run, self.operation, self.adapter, self.recipe = run, operation, run.adapter, written_recipe(run)
         (self.ref,), self.leaves = operation.passes, run.leaves
-        own = [name for name in (*self.recipe.slots, *self.recipe.scratch) if level_of(name) == self.ref.level]
-        self.own_names, columns = own, self.leaves.columns
+        self.names_in_s = names_in_s(self.recipe, self.ref.level)
+        columns = self.leaves.columns
         gradients = [GRADS] if NEW + GRADS in columns else [name for name in GRADIENTS if name in columns]
         reads = self._columns_of(operation.reads, {"x": [PARAMS], "g": gradients})
         self.reads = [name for name in reads if name in columns or NEW + name in columns]
@@ -80,10 +80,10 @@ class StackedPass:
 
     def _columns_of(self, declared: Sequence[str] | None, arguments: dict[str, list[str]]) -> list[str]:
         columns = [column for name, own in arguments.items() if declared is None or name in declared for column in own]
-        return columns + [name for name in self.own_names if declared is None or without_level(name) in declared]
+        return columns + [name for name in self.names_in_s if declared is None or without_level(name) in declared]
 
     def has_own_shape(self, column: str) -> bool:
-        return column in self.recipe.slots and self.recipe.slots[column].shape is not None
+        return has_own_shape(self.recipe, column)
 
     def stacks(self, rows: Sequence[int]) -> list[Stack]:
         """Under sharding they are cut so that each process can get a part of each kind."""
@@ -168,7 +168,7 @@ class StackedPass:
         shape, dtype = (len(stack.rows), *kind.shape) if operation.stacked else kind.shape, adapter.dtype(kind.dtype)
         x = lent[PARAMS] if PARAMS in lent else _Unread("x", shape, dtype)
         g = lent[GRADS] if GRADS in lent else _Unread("g", shape, dtype)
-        s = scope({without_level(name): lent[name] for name in self.own_names if name in lent})
+        s = scope({without_level(name): lent[name] for name in self.names_in_s if name in lent})
         numbers = Numbers(self.run.live, adapter, kind.dtype, self.leaves.columns[PARAMS][stack.rows[0]])
         function = self.ref.pass_in(self.recipe).function
         result = function(

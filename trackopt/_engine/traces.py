@@ -6,7 +6,7 @@ from functools import lru_cache
 from numbers import Real
 from typing import NamedTuple
 
-from trackopt._engine.element import NEW, Element
+from trackopt._engine.element import NEW, Element, has_own_shape
 from trackopt._engine.numbers import Frame, is_flag
 from trackopt._engine.schedule import Scalars, Segment
 from trackopt._recipe.passes import Scope, scope, values_of
@@ -98,18 +98,13 @@ def trace_segment(segment: Segment, frames: Sequence[Frame], storage: Storage, r
         _require_elementwise(recipe, finished[-1].program)
     programs, named, constants = zip(*finished, strict=True)
     used = {name for program in programs for name in (*program.loads, *dict(program.stores))}
-    shaped = frozenset(name for name in used if _has_own_shape(recipe, name))
+    shaped = frozenset(name for name in used if has_own_shape(recipe, name))
     return Trace(programs, named, constants, shaped=shaped, narrow=frozenset(NEW + n for n in recipe.narrow_scratch))
-
-
-def _has_own_shape(recipe: Recipe, column: str) -> bool:
-    slot = recipe.slots.get(column.removeprefix(NEW))
-    return slot is not None and slot.shape is not None
 
 
 def _require_elementwise(recipe: Recipe, program: Program) -> None:
     for name, _ in program.stores:
-        if _has_own_shape(recipe, name) and not recipe.slots[name.removeprefix(NEW)].is_all_or_nothing:
+        if has_own_shape(recipe, name) and not recipe.slots[name.removeprefix(NEW)].is_all_or_nothing:
             raise Untraceable(f"it assigns {name.removeprefix(NEW)!r}, which has a shape of its own")
     if program.sums and not program.loads:
         raise Untraceable("its sums read no array")
