@@ -32,10 +32,16 @@ class Cache:
         return addresses_if_planned(self.compiled, leaves, leaves.arrays(), inplace) is not None
 
 
+def n_values(leaves: Leaves) -> int:
+    """How many the parameters have. They need not have been checked yet."""
+    return sum([prod(getattr(x, "shape", ())) for x in leaves.columns[PARAMS]])
+
+
 def cache_if_large(leaves: Leaves, caches: dict[Hashable, Cache], key: Hashable) -> Cache | None:
     """For a stage that runs seldom. A kernel needs no temporary arrays, which is worth a compilation for large ones."""
-    size = sum([prod(getattr(x, "shape", ())) for x in leaves.columns[PARAMS]])
-    return caches.setdefault(key, Cache()) if size >= 2**16 and not leaves.adapter.is_compiling() else None
+    if n_values(leaves) < 2**16 or leaves.adapter.is_compiling():
+        return None
+    return caches.setdefault(key, Cache())
 
 
 class Job(NamedTuple):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import chain
 from math import prod
 
 import numpy as np
@@ -82,14 +81,15 @@ def step_from_scratch(
     routes: Routes, state: State, params: Tree, grads: Tree, inplace: bool, fuse: bool
 ) -> tuple[State, Tree]:
     leaves = leaves_of(params)
-    taken = jobs_of(routes, state, leaves, gradient_trees(routes, grads), inplace if fuse else None)
+    taken = jobs_of(routes, state, leaves, gradient_trees(routes, grads), fuse=fuse, inplace=inplace)
     if not taken.jobs:
         return state, params
     if not leaves.adapter.is_compiling() and taken.state is not state:  # torch 2.8 cannot compile `is` on dicts
         leaves.adapter.refuse_capture("it converts the state's storage; first call rule.adopt(state, params, ...)")
     if inplace:
         _check_writable(state, params, leaves, taken)
-    runs, _, bound, _ = engine.step(taken.jobs, inplace, partial(_record, state, taken) if inplace else None)
+    record = partial(_record, state, taken) if inplace else None
+    runs, _, bound, _ = engine.step(taken.jobs, inplace, record)
     if bound is not None and (replay := replay_of(routes, taken, state, params, grads, bound)):
         for replays in (routes.replays, replays_of_like_rules(routes)):
             replays[:] = [replay, *replays[: _MOST_REPLAYS - 1]]
@@ -105,15 +105,14 @@ def step_from_scratch(
 
 
 def _record(state: State, taken: Jobs, runs: Sequence[Run]) -> list[Write]:
+    """The writes that bring the caller's state up to date, in a step in place."""
     stored = taken.state
     new = keys.host_entries(runs[0].numbers_adapter, taken.numbers_after(runs))
     targets = stored if runs[0].live is None else taken.numbers
     writes: list[Write] = [partial(adapter_for(targets[key]).write, targets[key], new[key]) for key in new]
     if runs[0].numbers_adapter.is_compiling() or stored is not state:  # its format or its storage may have changed
-        writes += [
-            partial(state.update, stored),
-            *[partial(state.pop, key, None) for key in state if key not in stored],
-        ]
+        writes.append(partial(state.update, stored))
+        writes += [partial(state.pop, key, None) for key in state if key not in stored]
     return writes
 
 
@@ -153,7 +152,7 @@ def _written_unseen(state: State, params: Tree, given: Leaves, taken: Jobs) -> I
 def _stage(stage: Stage, jobs: list[Job]) -> list[Run]:
     """Run a stage other than the step, into new arrays."""
     planned = [job._replace(cache=stage_cache(stage, job)) for job in jobs]
-    return engine.step(planned, False, stage=stage).runs if jobs else []
+    return engine.step(planned, inplace=False, stage=stage).runs if jobs else []
 
 
 def adopt(routes: Routes, state: State, params: Tree, capturable: bool) -> State:
@@ -205,19 +204,21 @@ def backend(routes: Routes, params: Tree) -> str:
 
 
 def path_taken(recipes: list[Recipe], params: list[Array]) -> str:
+    """The names of the back ends that would step these parameters, or why the reference would."""
     if not params:
         return "reference: every parameter is frozen"
     adapter = adapter_for(params[0])
     by_device = [[params[row] for row in rows] for rows in backends.rows_by_device(adapter, params)]
-    if not adapter.why_traced(params, False):  # a back end may decline the codes that the state will have
-        kinds = {(adapter.dtype_name(x), prod(x.shape)) for x in params}
-        codes = {code for recipe in recipes for kind in kinds for code in codec_for(recipe, *kind).dtypes.values()}
-        by_device = [[*own, *[adapter.zeros((1,), code, own[0]) for code in codes]] for own in by_device]
-    reasons = chain(
-        [adapter.why_traced(params, False)],
-        (backends.why_no_kernel(adapter, arrays) for arrays in by_device),
-        map(analysis.why_untraced, recipes),
-    )
-    if reason := next(filter(None, reasons), None):
+    if reason := adapter.why_traced(params, inplace=False):
         return f"reference: {reason}"
+    # A back end may decline the codes that the state will have.
+    kinds = {(adapter.dtype_name(x), prod(x.shape)) for x in params}
+    codes = {code for recipe in recipes for kind in kinds for code in codec_for(recipe, *kind).dtypes.values()}
+    by_device = [[*arrays, *[adapter.zeros((1,), code, arrays[0]) for code in codes]] for arrays in by_device]
+    for arrays in by_device:
+        if reason := backends.why_no_kernel(adapter, arrays):
+            return f"reference: {reason}"
+    for recipe in recipes:
+        if reason := analysis.why_untraced(recipe):
+            return f"reference: {reason}"
     return " and ".join(sorted({backends.backend_for(adapter, arrays).name for arrays in by_device}))

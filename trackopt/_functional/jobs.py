@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
-from math import prod
 from typing import Any, NamedTuple
 
 from trackopt._engine.backends import BACKENDS
-from trackopt._engine.engine import Cache, Job, cache_if_large
+from trackopt._engine.engine import Cache, Job, cache_if_large, n_values
 from trackopt._engine.run import Run
 from trackopt._functional import on_device
 from trackopt._recipe.checks import checked_lr
@@ -38,7 +37,7 @@ class Jobs(NamedTuple):
     """A job for each label that has parameters to step.
 
     Attributes:
-        state: It is a new one if the given state was stored otherwise than the rule asks.
+        state: The given one, or a new one if that had to be converted to the storage that the rule asks for.
         numbers: The state's counts and carried numbers, by key.
     """
 
@@ -104,18 +103,24 @@ def stage_cache(stage: Stage, job: Job) -> Cache | None:
 
 
 def jobs_of(
-    routes: Routes, state: State, leaves: Leaves, gradients: Mapping[str, Tree], inplace: bool | None = None
+    routes: Routes,
+    state: State,
+    leaves: Leaves,
+    gradients: Mapping[str, Tree],
+    *,
+    fuse: bool = False,
+    inplace: bool = False,
 ) -> Jobs:
-    """They run kernels only if `inplace` is given."""
+    """With `fuse` each job gets a cache, which lets it run kernels. Steps in place have caches of their own."""
     adapter, parts = leaves.adapter, by_label(routes, leaves)
     device = on_device.numbers_for(state, parts)
     state, numbers = states.read(routes, state, parts, unread=device is not None)
     if device is not None:
         numbers = {key: device.view(number) for key, number in numbers.items()}
     _add_gradients(leaves, list(parts.values()), gradients)
-    sizes = [sum([prod(getattr(x, "shape", ())) for x in part.columns[PARAMS]]) for part in parts.values()]
+    sizes = [n_values(part) for part in parts.values()]
     caches = None
-    if inplace is not None and not adapter.is_compiling():
+    if fuse and not adapter.is_compiling():
         likely_the_same_model = adapter, inplace, routes.name, routes.any.is_compact, sum(sizes), *leaves.paths
         caches = remembered((*BACKENDS, *likely_the_same_model)).caches
     jobs, labels, positions = [], [], {key: position for position, key in enumerate(numbers)}
@@ -140,9 +145,11 @@ def _add_gradients(leaves: Leaves, parts: list[Leaves], gradients: Mapping[str, 
     for name, tree in gradients.items():
         found = trees.flatten(tree, name)
         found |= {path: adapter.as_real(g) for path in complex_paths if adapter.is_complex(g := found.get(path))}
-        column, start = adapter.plain(trees.pick(found, name, paths, leaves.paths)) if parts else [], 0
+        column = adapter.plain(trees.pick(found, name, paths, leaves.paths)) if parts else []
+        start = 0
         for part in parts:
-            part.columns[name], start = column[start : start + len(part.paths)], start + len(part.paths)
+            part.columns[name] = column[start : start + len(part.paths)]
+            start += len(part.paths)
 
 
 def advance(numbers: list[Number], labels: Sequence[Label], runs: Sequence[Run]) -> None:
@@ -150,7 +157,8 @@ def advance(numbers: list[Number], labels: Sequence[Label], runs: Sequence[Run])
     for job, run in enumerate(runs):
         _, count_at, carried_at, _ = labels[job]
         count = numbers[count_at] = run.new_count()
-        if count_at:  # in a form that a tracer can follow
+        if count_at:
+            # This is max(numbers[0], count), in a form that a tracer can follow.
             numbers[0] = numbers[0] + (count - numbers[0]) * (count > numbers[0])
         if carried_at:
             for position, number in enumerate(run.new_carried()):
@@ -158,7 +166,7 @@ def advance(numbers: list[Number], labels: Sequence[Label], runs: Sequence[Run])
 
 
 def free_spares_with(count: Array, runs: Sequence[Run]) -> None:
-    """Recycled memory lasts only as long as the newest state, for which its count stands."""
+    """Free the recycled memory when this count is freed, so that it lasts only as long as the newest state."""
     for run in runs:
         if run.spares is not None:
             run.spares.free_with(count)

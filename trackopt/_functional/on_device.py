@@ -40,10 +40,13 @@ def numbers_for(state: State, parts: Mapping[str, Leaves]) -> DeviceNumbers | No
 
 
 def learning_rate(recipe: Recipe, adapter: Adapter, count: Array, size: int) -> Number:
-    _, lr, has_schedule, *_ = capturable.givens_of(recipe)
-    if has_schedule:
+    given = capturable.givens_of(recipe)
+    if given.has_schedule:
         adapter.refuse_capture("its lr is a function of the count")
-    return checked_lr(recipe.learning_rate(int(count) if has_schedule else 0, size)) if lr is None else lr
+    if given.lr is not None:
+        return given.lr
+    # Reading the count waits for the device, so only a schedule gets the real one.
+    return checked_lr(recipe.learning_rate(int(count) if given.has_schedule else 0, size))
 
 
 def new_entries(device: DeviceNumbers, numbers: Mapping[str, Number]) -> State:

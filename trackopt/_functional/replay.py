@@ -33,7 +33,8 @@ class Replay:
     def __init__(self, routes: Routes, taken: Jobs, params: Tree, grads: Tree, bound: Bound) -> None:
         self.bound, self.inplace, self.labels = bound, bound.inplace, taken.labels
         self.params, self.grads = structure_of(params), structure_of(grads)
-        self.n_keys, self.rule_key, self.n_params = len(taken.state), RULE + routes.name, len(self.params.paths)
+        self.n_keys, self.n_params = len(taken.state), len(self.params.paths)
+        self.rule_key = RULE + routes.name
         self._find_arrays(taken, is_paired=bool(routes.any.second_gradient))
         self.number_keys = list(taken.numbers)
         self.number_dtypes = ["float64" if key.startswith(SCALAR) else "int64" for key in self.number_keys]
@@ -48,7 +49,10 @@ class Replay:
     def _find_arrays(self, taken: Jobs, is_paired: bool) -> None:
         cells = [[(name, job.leaves.paths[row]) for name, row in job.leaves.cells()] for job in taken.jobs]
         slots = [(name, path) for own in cells for name, path in own if name not in (PARAMS, *GRADIENTS)]
-        gradients = [(GRADIENTS[int(path[1])], path[2:]) if is_paired else (GRADS, path) for path in self.grads.paths]
+        if is_paired:  # each path starts with "/0" or "/1", which is its gradient's position in the pair
+            gradients = [(GRADIENTS[int(path[1])], path[2:]) for path in self.grads.paths]
+        else:
+            gradients = [(GRADS, path) for path in self.grads.paths]
         gathered = [*[(PARAMS, path) for path in self.params.paths], *slots, *gradients]
         place_of = {cell: place for place, cell in enumerate(gathered)}
         places = [[place_of[cell] for cell in own] for own in cells]
@@ -87,7 +91,7 @@ class Replay:
             arrays, stored = self.gathered(state, params, grads), [*self.pick_numbers(state)]
         except KeyError:
             return None
-        if arrays is None or self.host.why_traced(stored, False) or self.read_numbers(stored) is None:
+        if arrays is None or self.host.why_traced(stored, inplace=False) or self.read_numbers(stored) is None:
             return None
         numbers = [*map(self.item, stored)]
         if numbers.pop() != FORMAT:
@@ -112,7 +116,8 @@ class Replay:
     def _runs(self, routes: Routes, arrays: list[Array], numbers: list[Number]) -> list[Run] | None:
         runs = []
         for job, (label, count_at, carried_at, _) in enumerate(self.labels):
-            pick, carried = self.pickers[job], [*map(numbers.__getitem__, carried_at)] if carried_at else ()
+            pick = self.pickers[job]
+            carried = [*map(numbers.__getitem__, carried_at)] if carried_at else ()
             own = arrays if pick is None else [*pick(arrays)]
             runs.append(Run(routes.by_label[label], own, numbers[count_at], 0.0, carried))
         if not self.bound.admit(runs):
@@ -151,7 +156,7 @@ class Replay:
 
 
 def replays_of_like_rules(routes: Routes) -> list[Replay]:
-    """The list that all rules share which keep the same state, and ask nothing of their parameters' shapes."""
+    """One list for all rules that keep the same state. A rule that looks at its parameters' shapes shares none."""
     key: list[object] = [*BACKENDS, routes.name, routes.any.second_gradient]
     for label, (recipe, pools) in routes.by_label.items():
         if recipe.why_unfit or recipe.has_shaped_slots:
@@ -161,7 +166,7 @@ def replays_of_like_rules(routes: Routes) -> list[Replay]:
 
 
 def replay_of(routes: Routes, taken: Jobs, state: State, params: Tree, grads: Tree, bound: Bound) -> Replay | None:
-    """For a step that took every array just as it was given, and not converted, as a NumPy scalar is."""
+    """None unless the step took every array just as it was given. A NumPy scalar, for one, is converted first."""
     host = adapter_for(taken.state["step"])
     numbers = [taken.state[key] for key in (*taken.numbers, "format")]
     are_numbers_plain = all(map(host.owns, numbers)) and host.why_no_kernel(numbers) is None
