@@ -13,10 +13,13 @@ from trackopt._state.leaves import GRADIENTS, GRADS
 
 
 def first_columns(recipe: Recipe, stage: Stage = "step") -> tuple[str, ...]:
-    """Those that a stage starts from, without the companions of a codec."""
-    if stage == "step":
-        return PARAMS, *recipe.slots, *(GRADIENTS if recipe.second_gradient else [GRADS])
-    return PARAMS, *recipe.slots, *([GRADS] if stage == "restart" else [])
+    """The columns that a stage starts from, without the companions of a codec."""
+    columns = (PARAMS, *recipe.slots)
+    if stage == "step" and recipe.second_gradient:
+        return *columns, *GRADIENTS
+    if stage in ("step", "restart"):
+        return *columns, GRADS
+    return columns
 
 
 def trace_all_segments(recipe: Recipe, stage: Stage = "step", codec: Codec = EXACT) -> list[Trace] | Untraced:
@@ -24,7 +27,7 @@ def trace_all_segments(recipe: Recipe, stage: Stage = "step", codec: Codec = EXA
     if recipe.source.is_traced:
         return Untraced("a hyperparameter is being traced")
     lowered, columns, traces = lowered_stage(recipe, stage), first_columns(recipe, stage), []
-    frames = first_frames(lowered.schedule, 0, 1.0, list(map(float, recipe.carried.values())))
+    frames = first_frames(lowered.schedule, count=0, lr=1.0, carried=list(map(float, recipe.carried.values())))
     for operation in lowered.schedule.operations:
         if isinstance(operation, Scalars):
             frames.append(derived_on_host(operation.derive.pass_in(recipe).function, frames[operation.derive.frame]))

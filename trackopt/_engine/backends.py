@@ -43,7 +43,9 @@ def compiled_plan_for(leaves: Leaves, inplace: bool) -> CompiledPlan | None:
     for rows in rows_by_device(leaves.adapter, leaves.columns[PARAMS]):
         arrays = [column[row] for column in leaves.columns.values() for row in rows if column[row] is not None]
         chosen.append((backend_for(leaves.adapter, arrays), rows))
-    return None if any(backend is REFERENCE for backend, _ in chosen) else CompiledPlan(leaves, inplace, chosen)
+    if any(backend is REFERENCE for backend, _ in chosen):
+        return None
+    return CompiledPlan(leaves, inplace, chosen)
 
 
 def addresses_if_planned(

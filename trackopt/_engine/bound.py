@@ -15,7 +15,7 @@ Record = Callable[[Sequence[Run]], list[Write]]  # a front's own writes, such as
 
 
 class Bound:
-    """All that was decided for some runs which have begun. It keeps no array and no rule, and threads may share it.
+    """The plans and the order of operations of one step. It keeps no array and no rule, and threads may share it.
 
     Args:
         memory: What a step in place writes.
@@ -28,7 +28,7 @@ class Bound:
 
     @property
     def can_run_again(self) -> bool:
-        """On the reference it cannot, since no plan tells whether new arrays are like the old."""
+        """A job on the reference cannot, since it has no plan to tell whether new arrays are like the old."""
         return all(compiled is not None for compiled, _ in self.jobs)
 
     def admit(self, runs: Sequence[Run]) -> bool:
@@ -41,7 +41,8 @@ class Bound:
             run = runs[job]
             lowered = run.recipe.source.kept.get(self.stage)
             if lowered is not known:
-                is_new, lowered = lowered is None, lowered_stage(run.recipe, self.stage)
+                is_new = lowered is None
+                lowered = lowered_stage(run.recipe, self.stage)
                 if lowered.schedule is not known.schedule or run.recipe.has_shaped_slots or run.recipe.source.is_traced:
                     return False
                 if is_new:
@@ -67,7 +68,7 @@ class Bound:
         """Take a step with runs that fit, and whose numbers are on the host. It happens whole or not at all."""
         self.adapter.refuse_capture()
         for run in runs:
-            run.begin(self.adapter, self.inplace, True)
+            run.begin(self.adapter, self.inplace, on_host=True)
         writes = self.prepare(runs)
         commit(writes if record is None else record(runs) + writes)
 

@@ -37,7 +37,7 @@ def numbers_for(adapter: Adapter, count: Array, arrays: Sequence[Array]) -> Devi
 
 
 def givens_of(recipe: Recipe) -> Givens:
-    """With only the arrays that are on a GPU."""
+    """How the recipe's numbers were given, leaving out the arrays that are not on a GPU."""
     kept = recipe.source.kept
     if "givens" not in kept:
         given = recipe.source.given()
@@ -68,7 +68,9 @@ def _obstacle(recipe: Recipe) -> str | None:
     for operation in schedule_of(recipe).operations:
         if type(operation) is Whole and (operation.when or operation.over == "all"):
             name = getattr(operation.passes[0].pass_in(recipe).function, "__name__", "a pass")
-            return f"its {name} runs " + ("on some steps only" if operation.when else "on all tensors, as any code")
+            if operation.when:
+                return f"its {name} runs on some steps only"
+            return f"its {name} runs on all tensors, as any code"
     if reason := analysis.why_untraced(recipe):
         return reason
     if analysis.reads_mutable_fields(recipe):
@@ -88,7 +90,7 @@ class LiveStep:
         self.given = {own.position: own for own in givens_of(recipe).arrays if own.position is not None}
         if "reads mutable" not in recipe.source.kept:
             recipe.source.kept["reads mutable"] = analysis.reads_mutable_fields(recipe)
-        self.is_unsteady: bool = recipe.source.kept["reads mutable"]  # it is then traced for each step
+        self.reads_mutable: bool = recipe.source.kept["reads mutable"]  # it is then traced for each step
         self._recipes: dict[str, Recipe] = {}
         self._reals: dict[int, Array] = {}
 
@@ -106,8 +108,9 @@ class LiveStep:
 
     def trace(self, operation: Scalars | Segment, frames: Sequence[Frame], storage: Storage | None) -> Trace | Untraced:
         """An operation's trace. A constant that depends on a given array is an array on the device."""
-        kept, key = self.recipe.source.kept, ("live", operation, storage, kinds_of(operation, frames))
-        if key not in kept or self.is_unsteady:
+        kept = self.recipe.source.kept
+        key = ("live", operation, storage, kinds_of(operation, frames))
+        if key not in kept or self.reads_mutable:
             inputs = LiveInputs({at: given.name for at, given in self.given.items()})
             recipe = self._with_fields({at: inputs.formula(at) for at in self.given})
             if isinstance(operation, Scalars):
@@ -151,6 +154,9 @@ class _Values(list[float]):
 
 
 def is_on_a_gpu(value: object) -> bool:
-    if not is_array(value) or (adapter := adapter_for(value)).name not in ("cupy", "torch"):
+    if not is_array(value):
+        return False
+    adapter = adapter_for(value)
+    if adapter.name not in ("cupy", "torch"):
         return False
     return not adapter.is_traced(value) and adapter.has_addresses([value]) and adapter.layout(value).gpu is not None

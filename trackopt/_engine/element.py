@@ -79,7 +79,8 @@ class Element(ABC):
 
     def _run(self, passes: Sequence[PassRef], frames: Sequence[Frame]) -> Factors:
         for ref in passes:
-            step, (x, g, s) = ref.pass_in(self.recipe), self.arguments(ref.level)
+            step = ref.pass_in(self.recipe)
+            x, g, s = self.arguments(ref.level)
             result = step.function(self.xp, self.numbers(frames, ref.frame), x, g, s)
             if isinstance(step, Sums):
                 return result
@@ -89,7 +90,7 @@ class Element(ABC):
     def _take_into_averages(self, passes: Sequence[PassRef], frames: Sequence[Frame]) -> None:
         """Compute the point that the step began with, and keep only the slots that this assigns.
 
-        It belongs at the start of the step. In the last segment it needs no array for its results.
+        This belongs at the start of the step, but runs in the last segment, where its results need no temporary array.
         """
         newest = self.values
         self.values = {**newest, **self.replaced}  # as they were before this step

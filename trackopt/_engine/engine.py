@@ -83,7 +83,7 @@ def step(jobs: Sequence[Job], inplace: bool, record: Record | None = None, stage
 
 def prepare(jobs: Sequence[Job], inplace: bool, stage: Stage) -> Step:
     """Do all of a stage that can fail."""
-    _refuse_capture(jobs, inplace and stage == "step")
+    _refuse_capture(jobs, is_step_in_place=inplace and stage == "step")
     runs, gathered, dense = [], {}, []
     for place, job in enumerate(jobs):
         run = _begun_if_known(job, inplace, stage)
@@ -95,7 +95,8 @@ def prepare(jobs: Sequence[Job], inplace: bool, stage: Stage) -> Step:
                 job = job._replace(leaves=gathered[place].leaves)
         runs.append(run or _begun(job, inplace, stage))
         dense.append(job)
-    needs_copies, memory = any([_has_virtual_zeros(run) for run in runs]), None  # noqa: C419
+    needs_copies = any([_has_virtual_zeros(run) for run in runs])  # noqa: C419  # a list, so that every run is checked
+    memory = None
     if inplace and stage != "rest":  # that stage has stand-ins for gradients, in written memory
         memory, is_safe = _written_memory(runs, list(gathered.values()), jobs[0].cache or Cache())
         needs_copies = needs_copies or not is_safe
@@ -106,7 +107,7 @@ def prepare(jobs: Sequence[Job], inplace: bool, stage: Stage) -> Step:
     if inplace:
         for rows_of_job in gathered.values():
             writes += rows_of_job.writes()
-    # Another run brings its arrays as they are, and no shards.
+    # A `Bound` takes the next step's arrays as they are, so it cannot serve any that were replaced or are sharded.
     is_as_given = [own is given and not given.leaves.shards for own, given in zip(dense, jobs, strict=True)]
     can_run_again = bound.can_run_again and all(is_as_given) and not needs_copies and jobs[0].device is None
     return Step(runs, writes, bound if can_run_again else None, gathered)
@@ -170,7 +171,7 @@ def _begun(job: Job, inplace: bool, stage: Stage) -> Run:
 
 
 def _has_virtual_zeros(run: Run) -> bool:
-    """Refuse an array that has no memory, unless it is a gradient that stands for zeros."""
+    """Whether a gradient stands for zeros, and has no memory. Any other array without memory is refused."""
     if run.compiled is None or not overlap.has_null_address(run.compiled.plan, run.addresses):
         return False
     for place in overlap.places_without_memory(run.compiled.plan, run.addresses):

@@ -20,7 +20,7 @@ KEEPS_PARAMS = ContextVar("whether the caller goes on using the old parameters",
 
 
 class InXla(Reference):
-    """The reference, but for the results of a step."""
+    """The reference, except that the last `Map` of a step may run as kernels."""
 
     def map(self, run: Run, operation: Map, trace: Trace | Untraced, columns: Columns) -> None:
         if not (operation.is_last and operation.stage == "step") or isinstance(trace, Untraced) or run.has_new_columns:
@@ -43,8 +43,10 @@ def _as_written(run: Run, operation: Map, row: int) -> Values:
 
 def _in_kernel(run: Run, operation: Map, row: int) -> Values | None:
     """None if this tensor is left to XLA."""
-    adapter, arrays = run.adapter, {name: own[row] for name, own in run.leaves.columns.items() if own[row] is not None}
-    dtypes, size = {name: adapter.dtype_name(array) for name, array in arrays.items()}, prod(arrays[PARAMS].shape)
+    adapter = run.adapter
+    arrays = {name: column[row] for name, column in run.leaves.columns.items() if column[row] is not None}
+    dtypes = {name: adapter.dtype_name(array) for name, array in arrays.items()}
+    size = prod(arrays[PARAMS].shape)
     if type(size) is not int or size < LEAST_VALUES or not any(map(adapter.is_traced, arrays.values())):
         return None
     if not has_instructions_for(dtypes.values()) or is_channels_last({n: a.shape for n, a in arrays.items()}):
@@ -65,12 +67,14 @@ def _in_kernel(run: Run, operation: Map, row: int) -> Values | None:
     after: list[Array] = []
     if keeps_params and codec_of(dtypes) == EXACT and PARAMS not in program.without_store(PARAMS).loads:
         # XLA adds the change to the parameters in place, and then the kernel overwrites the slots that it read.
-        program, by_xla = program.without_store(PARAMS), {PARAMS: _as_written(run, operation, row)[PARAMS]}
+        program = program.without_store(PARAMS)
+        by_xla = {PARAMS: _as_written(run, operation, row)[PARAMS]}
         after = [arrays[PARAMS] + (by_xla[PARAMS] - arrays[PARAMS])]  # XLA merges this with the caller's own sum
     if not program.stores:
         return None
     stored = [name for name, _ in program.stores]
-    loaded_dtypes, stored_dtypes = (tuple(dtypes[name] for name in own) for own in (program.loads, stored))
+    loaded_dtypes = tuple(dtypes[name] for name in program.loads)
+    stored_dtypes = tuple(dtypes[name] for name in stored)
     signature = Signature(program, dtypes[PARAMS], loaded_dtypes, stored_dtypes)
     numbers = [number_of_row(run.frames[frame][name], row) for frame, name in trace.named[0]]
     dtype = arithmetic_dtype(dtypes[PARAMS])
@@ -83,5 +87,5 @@ def _in_kernel(run: Run, operation: Map, row: int) -> Values | None:
     arguments = [*[arrays[name] for name in argument_columns(program)], scalars]
     n_kept = int(keeps_params and PARAMS in stored)
     results = kernel_or_reference(signature, arguments, after, reference, n_kept)
-    run.skip_has_chosen += tuple(results)
+    run.chosen_by_kernel += tuple(results)
     return by_xla | dict(zip(stored, results, strict=True))

@@ -85,8 +85,9 @@ class _Calls:
 
     def __init__(self, compiler: Compiler, request: Request) -> None:
         plan, rows, trace, arrays, in_place, is_last, recycles = request
-        self.compiler, programs = compiler, trace.programs
-        self.plan, self.n_rows, self.sum_names = plan, len(plan.paths), programs[0].sum_names
+        programs = trace.programs
+        self.compiler, self.plan = compiler, plan
+        self.n_rows, self.sum_names = len(plan.paths), programs[0].sum_names
         variants = {row: plan.storage.codecs.index(plan.codecs[row]) for row in rows}
         rows_storing: dict[str, list[int]] = {}
         for row in rows:
@@ -107,7 +108,7 @@ class _Calls:
         self.recycled = {len(plan.layouts) + at for at, maker in enumerate(self.makers) if type(maker) is Recycler}
         self.spares = Spares([maker for maker in self.makers if type(maker) is Recycler]) if self.recycled else None
         self.read_new_addresses: AddressReader | None = None
-        self.calls = self._compiled(compiler, programs, variants)
+        self.calls = self._compiled(programs, variants)
         self.is_one_call = [len(each.rows) for each in self.calls] == [self.n_rows]
 
     def _makers(self, arrays: list[Array], recycles: bool) -> list[Callable[[], Array]]:
@@ -122,30 +123,41 @@ class _Calls:
             self.likes.append(self.plan.places[row][name if is_last else PARAMS])
             like = self.plan.layouts[self.likes[-1]].contiguous()
             self.stored_at[name, row] = len(self.layouts)
-            dtype = "bfloat16" if is_narrow else arithmetic_dtype(like.dtype)
-            self.layouts.append(like if is_last else like._replace(dtype=dtype).contiguous())
+            if is_last:
+                self.layouts.append(like)
+            else:
+                dtype = "bfloat16" if is_narrow else arithmetic_dtype(like.dtype)
+                self.layouts.append(like._replace(dtype=dtype).contiguous())
 
-    def _compiled(self, compiler: Compiler, programs: tuple[Program, ...], variants: dict[int, int]) -> list[_Call]:
+    def _compiled(self, programs: tuple[Program, ...], variants: dict[int, int]) -> list[_Call]:
         groups: dict[_Kind, dict[int, list[int]]] = {}
         for row, variant in variants.items():
             program, reads = programs[variant], self.plan.places[row]
             params = self.layouts[reads[PARAMS]]
-            if params.size and (program.stores or program.sums):
-                loads = [reads[name] for name in program.loads]
-                stores = [self.stored_at[name, row] for name, _ in program.stores]
-                signature = Signature(program, params.dtype, self._dtypes(loads), self._dtypes(stores))
-                alone = None if is_dense(program, self._operand_layouts(signature, row, loads + stores)) else row
-                whole = [at for at, is_per_block in zip(loads + stores, signature.per_block) if not is_per_block]  # noqa: B905
-                is_aligned = bool(stores) and self.recycled.issuperset(set(stores).intersection(whole))
-                kind = _Kind(signature, variant, self.plan.devices[row], alone, is_aligned)
-                groups.setdefault(kind, {})[row] = loads + stores
+            if not params.size or not (program.stores or program.sums):
+                continue
+            loads = [reads[name] for name in program.loads]
+            stores = [self.stored_at[name, row] for name, _ in program.stores]
+            operands = loads + stores
+            signature = Signature(program, params.dtype, self._dtypes(loads), self._dtypes(stores))
+            alone = None if is_dense(program, self._operand_layouts(signature, row, operands)) else row
+            # Recycled arrays are aligned. One with an element for each block is never streamed, so it need not be.
+            streamable = [at for at, per_block in zip(operands, signature.per_block, strict=True) if not per_block]
+            is_aligned = bool(stores) and self.recycled.issuperset(set(stores).intersection(streamable))
+            kind = _Kind(signature, variant, self.plan.devices[row], alone, is_aligned)
+            groups.setdefault(kind, {})[row] = operands
         calls = []
         for kind, places in groups.items():
             layouts = [self._operand_layouts(kind.signature, row, own) for row, own in places.items()]
             task = Task(
-                kind.signature, self.plan.adapter, [*places.values()], layouts, kind.alone is None, kind.is_aligned
+                kind.signature,
+                self.plan.adapter,
+                [*places.values()],
+                layouts,
+                is_dense=kind.alone is None,
+                has_aligned_results=kind.is_aligned,
             )
-            calls.append(_Call(compiler.compile(task), kind.variant, list(places)))
+            calls.append(_Call(self.compiler.compile(task), kind.variant, list(places)))
         return calls
 
     def _operand_layouts(self, signature: Signature, row: int, places: list[int]) -> list[Layout]:
@@ -181,12 +193,12 @@ class _Calls:
                     for row, array in zip(rows, new[own], strict=True):
                         column[row] = array
         elif self.overwritten:
-            written = self._overwritten_but(run.idle, arrays) if run.idle else self.pick_overwritten(arrays)
+            written = self._overwritten_except(run.idle, arrays) if run.idle else self.pick_overwritten(arrays)
             run.launches.append(partial(run.adapter.mark_written, written))
         for each in self.calls:
             run.launches.append(_launch(each, run, trace, arrays, addresses)[0])
 
-    def _overwritten_but(self, idle: Collection[int], arrays: list[Array]) -> list[Array]:
+    def _overwritten_except(self, idle: Collection[int], arrays: list[Array]) -> list[Array]:
         return [arrays[place] for place in self.overwritten if self.plan.cells[place][1] not in idle]
 
     def reduce(self, run: Run, operation: Reduce, trace: Trace | Untraced) -> Callable[[], NamedSums]:
@@ -199,8 +211,9 @@ class _Calls:
 
     def _sums_on(self, device: DeviceNumbers, waits: list[Callable[[], SumValues] | None]) -> NamedSums:
         parts = [(each.rows, wait()) for each, wait in zip(self.calls, waits, strict=True) if wait is not None]
-        is_all = self.is_one_call and len(parts) == 1
-        return self.sum_names, parts[0][1] if is_all else device.joined(parts, self.n_rows, len(self.sum_names))
+        if self.is_one_call and len(parts) == 1:
+            return self.sum_names, parts[0][1]
+        return self.sum_names, device.joined(parts, self.n_rows, len(self.sum_names))
 
     def _sums(self, waits: list[Callable[[], SumValues] | None]) -> NamedSums:
         if self.is_one_call and waits[0] is not None:
@@ -227,8 +240,8 @@ def _launch(each: _Call, run: Run, trace: Trace | Untraced, arrays: list[Array],
     scalars += trace.constants[variant]
     if run.live is not None:
         is_in_place = arrays is run.arrays and bool(trace.programs[variant].stores)
-        on_device = DeviceScalars(scalars, rows, run.skipped if is_in_place and run.skipped is not False else None)
-        return kernel.bind(arrays, addresses, cast(ScalarValues, on_device), idle)
+        skip = run.skipped if is_in_place and run.skipped is not False else None
+        return kernel.bind(arrays, addresses, cast(ScalarValues, DeviceScalars(scalars, rows, skip)), idle)
     return kernel.bind(arrays, addresses, _by_tensor(scalars, rows) if run.is_per_tensor else scalars, idle)
 
 

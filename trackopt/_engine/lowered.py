@@ -14,7 +14,9 @@ Derive = Callable[[Frame], Frame]
 
 
 class LoweredStage:
-    """The recipe holds this, and is passed to each method, so that the two are in no cycle.
+    """One stage's schedule and traces.
+
+    The recipe holds this object. So that the two form no reference cycle, each method gets the recipe as an argument.
 
     A program depends on which numbers its frames have, and on which of those are flags. While every `Scalars` of a
     step has run compiled, that is the same on every step, and the two public dicts need no look at the frames.
@@ -73,7 +75,8 @@ class LoweredStage:
         has_plain_numbers: bool = False,
     ) -> Trace | Untraced:
         """`has_plain_numbers` says that the frames have come from compiled operations alone."""
-        key, make = (segment, storage, kinds_of(segment, frames)), partial(trace_segment, segment, frames, storage)
+        key = segment, storage, kinds_of(segment, frames)
+        make = partial(trace_segment, segment, frames, storage)
         found = self._found.get(key)
         if found is None:
             found = self._found[key] = sharing.find(recipe, key, make)
@@ -101,5 +104,5 @@ def lowered_stage(recipe: Recipe, stage: Stage = "step", is_compiling: bool = Fa
 
 
 def schedule_of(recipe: Recipe) -> Schedule:
-    """That of a step."""
+    """The schedule of a step."""
     return lowered_stage(recipe).schedule

@@ -17,7 +17,7 @@ from trackopt.backends.arrays.namespace import Differentiable
 from trackopt.backends.ir.host import QUIET
 
 Frame = dict[str, Number]
-_IS_FLAG = {float: False, np.float64: False, bool: True, np.bool_: True}  # for the types that settle it
+_IS_FLAG = {float: False, np.float64: False, bool: True, np.bool_: True}  # the types that tell without a dtype
 
 
 def is_flag(value: object) -> bool:
@@ -53,8 +53,9 @@ def first_frames(
             frames[level] = common.copy()
         frames[level][own] = carried[position]
     if schedule.has_phase:
-        whole = count.astype(np.int64, copy=False) if has_float64 and type(count) is not int else count  # type: ignore[union-attr]
-        frames.append({"phase": phase_after(whole)})
+        if has_float64 and type(count) is not int:
+            count = count.astype(np.int64, copy=False)  # type: ignore[union-attr]
+        frames.append({"phase": phase_after(count)})
     return frames
 
 

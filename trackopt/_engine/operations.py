@@ -1,4 +1,4 @@
-"""Carries out each kind of operation. Each function takes the runs of a step last, and none of them writes."""
+"""Carries out each kind of operation. Each function takes the step's runs last, and changes no given array."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -83,7 +83,7 @@ def run_skip(job: int, operation: Skip, runs: Sequence[Run]) -> None:
             flag = flag.any() if flag.ndim else flag
         run.skipped = flag if run.skipped is False else flag | run.skipped
     elif frame["skip"] is False and frame["gives_up"] is False:
-        pass
+        pass  # the usual case, which needs no call
     elif is_set(frame["gives_up"]):
         raise operation.guard.pass_in(run.recipe).function()
     elif is_set(frame["skip"]):
@@ -96,9 +96,11 @@ def _executables_for(run: Run, segment: Map | Reduce) -> tuple[Trace | Untraced,
     trace: Trace | Untraced | None
     if compiled is None:
         if run.adapter.is_compiling():
-            return Untraced("a compiler would read the tracer"), _ON_REFERENCE
+            return Untraced("torch.compile cannot follow the tracer"), _ON_REFERENCE
         trace = lowered.segment_trace(run.recipe, segment, run.frames, exact_storage(run.leaves))
-        return trace, (IN_XLA,) if run.may_fuse and run.adapter.name == "jax.numpy" else _ON_REFERENCE
+        if run.may_fuse and run.adapter.name == "jax.numpy":
+            return trace, (IN_XLA,)
+        return trace, _ON_REFERENCE
     storage = compiled.plan.storage
     trace = lowered.compiled_segments.get((segment.number, storage)) if run.has_plain_numbers else None
     if run.live is not None:
@@ -132,7 +134,7 @@ def _go_on_with(run: Run, columns: Columns, after: Map | Whole, compiled: Compil
 
 
 def run_map(job: int, operation: Map, runs: Sequence[Run]) -> None:
-    """One that is not the last: it fills new arrays at once."""
+    """A `Map` that is not the last. It fills new arrays at once."""
     run = runs[job]
     if run.has_stopped or _stop_if_idle(run):
         return
@@ -183,12 +185,13 @@ def _copies_of_given(run: Run) -> Columns:
 
 def _finished_earlier(run: Run, trace: Trace | Untraced) -> Columns:
     """The slots that an earlier operation has computed, and the last one does not store."""
-    stored, columns = dict(trace.programs[0].stores) if isinstance(trace, Trace) else {}, run.leaves.columns
+    stored = dict(trace.programs[0].stores) if isinstance(trace, Trace) else {}
+    columns = run.leaves.columns
     return {name: columns[NEW + name] for name in run.recipe.slots if NEW + name in columns and name not in stored}
 
 
 def _unless_skipped(run: Run, columns: Columns) -> Columns:
-    old, done = run.given.columns, {id(array) for array in run.skip_has_chosen}
+    old, done = run.given.columns, {id(array) for array in run.chosen_by_kernel}
 
     def chosen(new: Array, kept: Array) -> Array:
         return new if done and id(new) in done else run.unless_skipped(new, kept)
@@ -243,9 +246,8 @@ def _over_all(taken: list[NamedSums]) -> Frame:
 
 
 def _per_tensor(run: Run, operation: Reduce, names: list[str], values: Array) -> Frame:
-    if (
-        run.has_plain_numbers and len(values) == len(names) and not operation.may_be_carried
-    ):  # a lone tensor needs no vectors
+    is_one_tensor = len(values) == len(names)
+    if is_one_tensor and run.has_plain_numbers and not operation.may_be_carried:  # its sums need no vectors
         return dict(zip(names, values))  # noqa: B905
     run.is_per_tensor, run.has_plain_numbers = True, False
     values = np.array(values) if isinstance(values, list | tuple) else values
@@ -269,7 +271,7 @@ def _with_other_shards(runs: list[Run], taken: list[NamedSums]) -> list[NamedSum
 
 
 def run_whole(job: int, operation: Whole, runs: Sequence[Run]) -> None:
-    """One that takes each tensor by itself."""
+    """A `Whole` that takes each tensor by itself."""
     run = runs[job]
     if run.has_stopped or _stop_if_idle(run):
         return
@@ -289,8 +291,9 @@ def run_whole_on_all(members: Sequence[tuple[int, Whole]], runs: Sequence[Run]) 
     pool = [(runs[job], operation) for job, operation in members if not runs[job].has_stopped]
     if not pool:
         return
-    first, (ref,) = pool[0][0], pool[0][1].passes
-    step, copies = ref.pass_in(written_recipe(first)), pool[0][1].copy
+    first, first_operation = pool[0]
+    (ref,) = first_operation.passes
+    step, copies = ref.pass_in(written_recipe(first)), first_operation.copy
     with context_of(first, 0):
         by_run = [[leaf_of(run, row, whole=True, copies=copies) for row in run.rows] for run, _ in pool]
         leaves, ks = [leaf for own in by_run for leaf in own], []

@@ -1,4 +1,4 @@
-"""Holds that a step in place writes each element once, and no gradient before it is read."""
+"""Checks that a step in place writes each element once, and overwrites no gradient before reading it."""
 
 from array import array
 from collections.abc import Callable, Collection, Sequence
@@ -77,7 +77,7 @@ class WrittenMemory:
             else:
                 self.edges.extend((first, end))
         self.edges.append(2**63 - 1)
-        self.finders = [self._finder(plan, ()) for plan in self.plans]
+        self.finders = [self._finder(plan, idle=()) for plan in self.plans]
 
     def is_that_of(self, jobs: Sequence[Located]) -> bool:
         return self.plans == [job.plan for job in jobs] and self.written == [job.written for job in jobs]
@@ -95,15 +95,16 @@ class WrittenMemory:
 
 def _refuse_repeated_elements(jobs: Sequence[Located]) -> None:
     for job in jobs:
-        for place in job.plan.repeating:
-            raise ValueError(f"{job.label(place)} is a view that repeats elements; copy it first")
+        if job.plan.repeating:
+            raise ValueError(f"{job.label(job.plan.repeating[0])} is a view that repeats elements; copy it first")
 
 
 def _refuse_shared_elements(jobs: Sequence[Located]) -> None:
     owners = [(job, place) for job in jobs for place in range(job.plan.n_written)]
     layouts = [job.plan.layouts[place] for job, place in owners]
     for pair in overlapping_pairs(layouts, [address for job in jobs for address in _numbers(job.written)]):
-        raise _refusal(*[job.label(place) for job, place in map(owners.__getitem__, pair)])
+        (first, first_place), (second, second_place) = owners[pair[0]], owners[pair[1]]
+        raise _refusal(first.label(first_place), second.label(second_place))
 
 
 def _refusal(first: str, second: str) -> ValueError:

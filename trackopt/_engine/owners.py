@@ -20,7 +20,8 @@ from trackopt.backends.arrays import Array
 
 def on_stacks(run: Run, operation: Whole, flag: Array, job: int) -> Columns:
     """The results of a declared pass, on the rows that are not idle and whose `flag` is true."""
-    work, (rows, traced_flag) = StackedPass(run, operation), rows_where(run, flag)
+    work = StackedPass(run, operation)
+    rows, traced_flag = rows_where(run, flag)
     outputs: dict[int, Values] = {row: {} for row in run.rows}
     shared: dict[Processes, list[Stack]] = {}
     for stack in work.stacks(rows):
@@ -40,14 +41,21 @@ def on_stacks(run: Run, operation: Whole, flag: Array, job: int) -> Columns:
 
 
 def _cost(stack: Stack) -> int:
-    """About that of multiplying its matrices."""
+    """Roughly the cost of multiplying the stack's matrices."""
     shape, axes = stack.kind.shape, stack.kind.axes
-    sides = [shape[:1], shape[1:]] if axes is None else [[shape[a] for a in own] for own in (axes.inputs, axes.outputs)]
-    return len(stack.rows) * prod(shape) * min(map(prod, sides))
+    if axes is None:
+        n_inputs, n_outputs = prod(shape[1:]), prod(shape[:1])
+    else:
+        n_inputs = prod([shape[axis] for axis in axes.inputs])
+        n_outputs = prod([shape[axis] for axis in axes.outputs])
+    return len(stack.rows) * prod(shape) * min(n_inputs, n_outputs)
 
 
 def _dealt(stacks: list[Stack], n_processes: int, first: int) -> list[list[Stack]]:
-    """The largest goes to whoever has least. Ties start at `first`, so that groups of one tensor take turns."""
+    """The stacks of each process. From the costliest down, each goes to the process that has the least work so far.
+
+    Ties are broken starting from the process `first`, so that groups of one tensor do not all go to the same one.
+    """
     owned: list[list[Stack]] = [[] for _ in range(n_processes)]
     loads = {(first + turn) % n_processes: 0 for turn in range(n_processes)}
     for stack in sorted(stacks, key=_cost, reverse=True):
@@ -68,11 +76,13 @@ def _round(work: StackedPass, processes: Processes, owned: Sequence[Stack | None
     sent = [name for name in work.reads if not work.has_own_shape(name)]
     like = work.leaves.columns[PARAMS][next(filter(None, owned)).rows[0]]
 
-    def forms(stack: Stack | None, names: list[str], rank: int) -> list[tuple[Shape, str]]:
-        return [(_part_shape(work, stack, n, rank), work.dtype_of(n, stack.kind)) for n in names] if stack else []
+    def shapes_and_dtypes(stack: Stack | None, names: list[str], rank: int) -> list[tuple[Shape, str]]:
+        if stack is None:
+            return []
+        return [(_part_shape(work, stack, name, rank), work.dtype_of(name, stack.kind)) for name in names]
 
     outgoing = [[work.stacked(name, stack) for name in sent] if stack else [] for stack in owned]
-    parts = processes.exchange(outgoing, [forms(mine, sent, rank) for rank in everyone], like)
+    parts = processes.exchange(outgoing, [shapes_and_dtypes(mine, sent, rank) for rank in everyone], like)
     outgoing = [[] for _ in everyone]
     if mine is not None:
         team, xp = _team(mine), work.adapter.xp
@@ -86,7 +96,8 @@ def _round(work: StackedPass, processes: Processes, owned: Sequence[Stack | None
         for rank in everyone:
             index = (*[slice(None)] * (1 + team.axis), slice(edges[rank], edges[rank + 1]))
             outgoing[rank] = [results[n] if work.has_own_shape(n) else results[n][index] for n in work.writes]
-    returned = processes.exchange(outgoing, [forms(stack, work.writes, processes.rank) for stack in owned], like)
+    expected = [shapes_and_dtypes(stack, work.writes, processes.rank) for stack in owned]
+    returned = processes.exchange(outgoing, expected, like)
     for stack, arrays in zip(owned, returned, strict=True):
         if stack is not None:
             work.keep(stack, dict(zip(work.writes, arrays, strict=True)), outputs)
@@ -95,6 +106,7 @@ def _round(work: StackedPass, processes: Processes, owned: Sequence[Stack | None
 def _part_shape(work: StackedPass, stack: Stack, column: str, rank: int) -> Shape:
     """What one process holds of a stack's column."""
     shape, team = work.shape_of(column, stack), _team(stack)
-    return (
-        shape if work.has_own_shape(column) else (*shape[: 1 + team.axis], team.lengths[rank], *shape[2 + team.axis :])
-    )
+    if work.has_own_shape(column):
+        return shape
+    axis = 1 + team.axis  # the stack's own axis comes first
+    return *shape[:axis], team.lengths[rank], *shape[axis + 1 :]

@@ -41,7 +41,8 @@ class Reference:
         columns.update(on_each_leaf(run, operation, whole=is_unknown, copies=is_unknown))
 
     def reduce(self, run: Run, operation: Reduce, trace: Trace | Untraced) -> Callable[[], NamedSums]:
-        is_unknown, n_rows, found = _needs_whole_tensors(trace), len(run.leaves.paths), {}
+        is_unknown = _needs_whole_tensors(trace)
+        n_rows, found = len(run.leaves.paths), {}
         if is_unknown:  # the next step's sums may have other names
             run.has_plain_numbers = False
         for row in run.rows:
@@ -120,12 +121,10 @@ class ArrayLeaf(Element):
         self.broadcast: Values = {}  # views of small arrays of our own
         self.shard = leaves.shard(row) if whole else None
         self.shape = tuple(self.like.shape) if self.shard is None else self.shard.shape
-        self.params_dtype = adapter.dtype_name(self.like)
-        self.dtype = arithmetic_dtype(self.params_dtype)
-        shapes = {name: tuple(array.shape) for name, array in given.items()}
-        self.own_shapes = shapes
+        self.dtype = arithmetic_dtype(adapter.dtype_name(self.like))
+        shapes = self.stored_shapes = {name: tuple(array.shape) for name, array in given.items()}
         self.axes = leaves.axes(recipe, row) if whole else None
-        self._numbers = Numbers(live, adapter, self.dtype, self.like)
+        self._numbers = NumberArrays(live, adapter, self.dtype, self.like)
         self.xp, self.words = self._numbers.xp, Words(adapter, self.dtype, is_channels_last(shapes))
         self.stored_as = {name: adapter.dtype_name(array) for name, array in given.items()}
         columns = {n: adapter.cast(a, "int32" if self.stored_as[n] in CODES else self.dtype) for n, a in given.items()}
@@ -151,17 +150,17 @@ class ArrayLeaf(Element):
         return {name: value for name, value in self.values.items() if name not in GRADIENTS}
 
     def numbers(self, frames: Sequence[Frame], index: int) -> Scope:
-        """This leaf's, as 0-d arrays, so that the arithmetic on them is a kernel's."""
+        """This leaf's numbers as 0-d arrays, so that arithmetic on them rounds as it does in a kernel."""
         frame = frames[index] if self.axes is None else {**frames[index], "axes": self.axes}
         if self.adapter.is_compiling():
             return scope({name: self._numbers.of_row(value, self.row) for name, value in frame.items()})
-        return lazy_scope(frame, partial(self._numbers.of_row, row=self.row))  # on a GPU each is a launch
+        return lazy_scope(frame, partial(self._numbers.of_row, row=self.row))  # on a GPU, making each costs a launch
 
     def lend(self, name: str) -> Array:
         return self.adapter.copy(self.values[name]) if self.lends_copies else self.values[name]
 
     def fitted(self, name: str, value: object) -> Array:
-        shape = self.own_shapes[name] if has_own_shape(self.recipe, name) else self.shape
+        shape = self.stored_shapes[name] if has_own_shape(self.recipe, name) else self.shape
         value = self._numbers.as_array(value, self.dtype, f"{self.recipe.name} gave {name}")
         if tuple(value.shape) == shape:
             return value
@@ -191,14 +190,15 @@ class ArrayLeaf(Element):
 
     def inner_product(self, a: Number, b: Number) -> Array:
         xp, widest = self.adapter.xp, self.adapter.widest(self.like)
-        wide_a, wide_b = (self._numbers.as_array(own, widest, f"{self.recipe.name} gave a factor") for own in (a, b))
+        subject = f"{self.recipe.name} gave a factor"
+        wide_a, wide_b = self._numbers.as_array(a, widest, subject), self._numbers.as_array(b, widest, subject)
         return xp.sum(self.part(PARAMS, xp.broadcast_to(wide_a * wide_b, self.shape)))
 
     def part(self, name: str, value: Array) -> Array:
         return value if self.shard is None or has_own_shape(self.recipe, name) else self.shard.part(value)
 
 
-class Numbers:
+class NumberArrays:
     """Turns numbers into arrays beside one parameter, `like`, whose arithmetic has `dtype`."""
 
     def __init__(self, live: LiveStep | None, adapter: Adapter, dtype: str, like: Array) -> None:

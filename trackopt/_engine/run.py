@@ -35,14 +35,14 @@ class Run:
         columns: The new arrays, unless the step is in place.
         guards: Those that were reached, each with `skipped` as it was before.
         compiled: The compiled plan that `arrays` fit. Without one, everything runs on the reference.
-        spares: What holds the memory that its results' predecessors have given up.
+        spares: Holds the memory of earlier steps' results that are no longer used, for later results to take.
         launches: The kernels that complete the step.
         copies: The other writes that complete it.
     """
 
-    may_fuse = True
+    may_fuse = True  # whether the job may run kernels
     live: LiveStep | None = None  # it is set if the numbers are on the device
-    skip_has_chosen: tuple[Array, ...] = ()  # the results for which a kernel has already done `unless_skipped`
+    chosen_by_kernel: tuple[Array, ...] = ()  # the results for which a kernel has already done `unless_skipped`
 
     # The engine sets these as the step begins.
     adapter: Adapter
@@ -136,18 +136,20 @@ class Run:
         """Under a tracer a skip is data, and chooses between an old array and the new one."""
         if self.skipped is False or new is old:
             return new
-        return self.adapter.function("where")(self.adapter.scalar(self.in_library(self.skipped), "bool", old), old, new)
+        is_skipped = self.adapter.scalar(self.in_library(self.skipped), "bool", old)
+        return self.adapter.function("where")(is_skipped, old, new)
 
     def new_count(self) -> Number:
         if type(self.skipped) is bool:
-            return self.count + (not self.skipped)
+            return self.count + (0 if self.skipped else 1)
         return self.count + self.numbers_adapter.cast(~self.skipped, "int32")
 
     def new_carried(self) -> list[Number]:
         carried, frames = self.lowered.schedule.carried_out, self.frames
         if self.has_plain_numbers and not self.has_stopped:
             return [frames[frame][own] for _, own, frame, _ in carried]
-        numbers, reports = list(self.carried), {ref.position: number for ref, number in self.reports().items()}
+        numbers = list(self.carried)
+        reports = {ref.position: number for ref, number in self.reports().items()}
         for ref in carried:
             if ref.position in reports:
                 numbers[ref.position] = reports[ref.position]

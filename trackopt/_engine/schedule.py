@@ -45,7 +45,7 @@ class Scalars(NamedTuple):
 
 
 class Map(NamedTuple):
-    """Runs elementwise passes as one. The last of a schedule gives the step's results, and any other new arrays.
+    """Runs elementwise passes as one. A schedule's last gives the step's results, and any other gives new arrays.
 
     Attributes:
         averaging: The passes that take the weights into their averages. They see the values that the step began with.
@@ -162,7 +162,8 @@ def _lower(outline: _Outline) -> Schedule:
     stage, carrying = outline.stage, list(map(level_of, outline.carried))
     n_levels = 1 + max([0, *[level for level, _, _ in outline.passes], *outline.averaging, *carrying])
     newest = list(range(n_levels))  # each level's frame
-    n_frames = n_levels + outline.is_compact
+    phase = n_levels if outline.is_compact else None  # the frame that has the phase of the dither
+    n_frames = n_levels if phase is None else n_levels + 1
 
     def carried_now() -> tuple[CarriedRef, ...]:
         names = enumerate(outline.carried)
@@ -188,10 +189,10 @@ def _lower(outline: _Outline) -> Schedule:
         else:
             waiting = (*waiting, ref)
         if kind is passes.Numbers or kind is passes.Sums:
-            newest[level], n_frames = n_frames, n_frames + 1
+            newest[level] = n_frames
+            n_frames += 1
     # An average takes in the last step's point, so it sees its level's first frame, with the numbers of that step.
     averaging = tuple([PassRef("point", place, level, frame=level) for place, level in enumerate(outline.averaging)])
-    phase = n_levels if outline.is_compact else None
     operations.append(Map(len(operations), stage, waiting, is_last=True, averaging=averaging, phase=phase))
     return Schedule(tuple(operations), n_levels, outline.is_compact, carried_in, carried_now())
 

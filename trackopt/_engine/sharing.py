@@ -85,7 +85,11 @@ def find(recipe: Recipe, key: Hashable, make: TraceOf) -> Found:
         return Found(exact, variant=general)
     # The rule needs its floats themselves. A second trace shows whether it depends on anything else.
     fields = TracedFields(source.floats.__getitem__)
-    again = attempt(lambda same: make(source.remake(fields) if can_change(source.form) else same), recipe)
+
+    def make_from_copy(_: Recipe) -> Trace:
+        return make(source.remake(fields))  # which notes whether a pass reads a field that can change
+
+    again = attempt(make_from_copy if can_change(source.form) else make, recipe)
     if _are_equal(again, exact):
         return Found(exact, lasts=not fields.has_read_mutable)
     return Found(_untraced(recipe, "its numbers change from call to call, and a kernel would freeze them"))

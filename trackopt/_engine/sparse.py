@@ -51,7 +51,8 @@ class Gathered:
         self.whole, self.adapter, self.places = leaves, leaves.adapter, {}
         columns = {name: list(column) for name, column in leaves.columns.items()}
         for row in rows:
-            x, own = leaves.columns[PARAMS][row], {name: [c[row]] for name, c in columns.items() if c[row] is not None}
+            x = leaves.columns[PARAMS][row]
+            own = {name: [column[row]] for name, column in columns.items() if column[row] is not None}
             _require_row_steps(recipe, leaves, row, own)
             check(recipe, Leaves(self.adapter, [leaves.paths[row]], {**own, GRADS: [x]}), inplace)
             with self.adapter.context(x, inplace):
@@ -68,7 +69,7 @@ class Gathered:
         return Leaves(self.adapter, [self.whole.paths[row] for row in self.places], columns)
 
     def writes(self) -> list[Write]:
-        """They follow those of a step in place."""
+        """The writes that put the rows back. They come after the writes of a step in place."""
         return [
             partial(self.adapter.put_rows, self.whole.columns[name][row], *self.places[row].unpadded(column[row]))
             for name, column in self.leaves.columns.items()
@@ -116,6 +117,7 @@ def _added_up(adapter: Adapter, gradient: Rows | Array, x: Array, name: str) -> 
         wrong = flat[(flat < 0) | (flat >= n_rows)][0]
         raise ValueError(f"{name} has the index {wrong}, but its parameter has {n_rows} rows")
     distinct, inverse = np.unique(flat, return_inverse=True)
+    # Pad the count to a multiple of at most a quarter of itself, so that few sizes occur and their plans are reused.
     grain = 1 << max(len(distinct).bit_length() - 3, 0)
     padded = np.resize(distinct.astype(np.int64), -(-len(distinct) // grain) * grain)
     on_device = partial(adapter.from_numpy, dtype=adapter.index_dtype(), like=x)
@@ -125,7 +127,11 @@ def _added_up(adapter: Adapter, gradient: Rows | Array, x: Array, name: str) -> 
 
 def _flattened(adapter: Adapter, gradient: Rows | Array, x: Array, name: str) -> tuple[Array, Array, tuple[int, ...]]:
     """A vector of indices into the leading axes, a row of values for each, and the lengths of those axes."""
-    indices, values, leading = (*gradient, x.shape[:1]) if type(gradient) is Rows else adapter.sparse_parts(gradient)
+    if type(gradient) is Rows:
+        indices, values = gradient
+        leading = x.shape[:1]
+    else:
+        indices, values, leading = adapter.sparse_parts(gradient)
     values = adapter.plain([adapter.as_real(values) if adapter.is_complex(values) else values])[0]
     check_array(adapter, values, name)
     if not (is_array(indices) and adapter.traces_indices and adapter.is_traced(indices)):
@@ -133,11 +139,8 @@ def _flattened(adapter: Adapter, gradient: Rows | Array, x: Array, name: str) ->
     if indices.dtype.kind not in "iu" and indices.size:
         raise TypeError(f"the indices of {name} must be integers, not {indices.dtype}")
     row_shape = tuple(x.shape[len(leading) :])
-    if (
-        not leading
-        or tuple(leading) != tuple(x.shape[: len(leading)])
-        or tuple(values.shape) != indices.shape + row_shape
-    ):
+    has_leading_axes = bool(leading) and tuple(leading) == tuple(x.shape[: len(leading)])
+    if not has_leading_axes or tuple(values.shape) != indices.shape + row_shape:
         raise ValueError(
             f"{name} has indices of shape {indices.shape} and values of shape {tuple(values.shape)}, "
             f"which do not fit a parameter of shape {tuple(x.shape)}"

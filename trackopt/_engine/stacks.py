@@ -3,15 +3,14 @@
 Every array here has a stack's axis in front. A pass that does not ask for stacks gets stacks of one, without that axis.
 """
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import NamedTuple, NoReturn
 
 import numpy as np
 
 from trackopt._engine.element import NEW, has_own_shape, names_in_s
-from trackopt._engine.reference import Numbers, context_of, leaf_of, number_of_row, written_recipe
+from trackopt._engine.reference import NumberArrays, context_of, leaf_of, number_of_row, written_recipe
 from trackopt._engine.run import Run
 from trackopt._engine.schedule import Whole
 from trackopt._recipe.axes import Axes
@@ -22,7 +21,8 @@ from trackopt._state.leaves import ANCHOR_GRADS, GRADIENTS, GRADS, Shard
 from trackopt.backends.arrays import Array
 from trackopt.backends.arrays.layout import BYTES, CODES, HALF
 
-# A stack's largest array may take this many bytes, or this share of its job's. Its pass makes a few more of that size.
+# A stack's largest array may take `_LEAST_BYTES`, or one `_SHARE`-th of the bytes of all its job's stacks if that is
+# more. The limit bounds the memory, since a pass makes a few temporary arrays of that size.
 _LEAST_BYTES, _SHARE = 3 * 2**17, 20
 
 
@@ -69,8 +69,9 @@ class StackedPass:
     """
 
     def __init__(self, run: Run, operation: Whole) -> None:
-        self.run, self.operation, self.adapter, self.recipe = run, operation, run.adapter, written_recipe(run)
-        (self.ref,), self.leaves = operation.passes, run.leaves
+        self.run, self.operation = run, operation
+        self.adapter, self.recipe, self.leaves = run.adapter, written_recipe(run), run.leaves
+        (self.ref,) = operation.passes
         self.names_in_s = names_in_s(self.recipe, self.ref.level)
         columns = self.leaves.columns
         gradients = [GRADS] if NEW + GRADS in columns else [name for name in GRADIENTS if name in columns]
@@ -101,7 +102,7 @@ class StackedPass:
         return stacks
 
     def _n_bytes(self, kind: Kind, row: int) -> int:
-        """Those of the largest array that the pass reads for one tensor."""
+        """The size of the largest array that the pass reads for one tensor."""
         shapes = {name: self.shape_of(name, Stack(kind, [row])) for name in self.reads}
         return max([0, *[prod(shape) * BYTES[self.dtype_of(name, kind)] for name, shape in shapes.items()]])
 
@@ -164,34 +165,39 @@ class StackedPass:
     def _call(self, stack: Stack, given: Values) -> Values:
         operation, adapter, kind = self.operation, self.adapter, stack.kind
         lent = {name: adapter.copy(array) if operation.copy else array for name, array in given.items()}
-        lent = lent if operation.stacked else {name: array[0, ...] for name, array in lent.items()}
-        shape, dtype = (len(stack.rows), *kind.shape) if operation.stacked else kind.shape, adapter.dtype(kind.dtype)
+        if operation.stacked:
+            shape = (len(stack.rows), *kind.shape)
+        else:
+            shape = kind.shape
+            lent = {name: array[0, ...] for name, array in lent.items()}
+        dtype = adapter.dtype(kind.dtype)
         x = lent[PARAMS] if PARAMS in lent else _Unread("x", shape, dtype)
         g = lent[GRADS] if GRADS in lent else _Unread("g", shape, dtype)
+        if ANCHOR_GRADS in lent:
+            g = (g, lent[ANCHOR_GRADS])
         s = scope({without_level(name): lent[name] for name in self.names_in_s if name in lent})
-        numbers = Numbers(self.run.live, adapter, kind.dtype, self.leaves.columns[PARAMS][stack.rows[0]])
+        numbers = NumberArrays(self.run.live, adapter, kind.dtype, self.leaves.columns[PARAMS][stack.rows[0]])
         function = self.ref.pass_in(self.recipe).function
-        result = function(
-            numbers.xp, self._k(stack, numbers), x, (g, lent[ANCHOR_GRADS]) if ANCHOR_GRADS in lent else g, s
-        )
+        result = function(numbers.xp, self._k(stack, numbers), x, g, s)
         name = f"in {self.recipe.name}, {getattr(function, '__name__', 'a pass')}"
         if result is None:
             raise TypeError(f"{name} must return the new parameters")
+        assigned = {NESTED * self.ref.level + key: value for key, value in values_of(s).items()}
         results = {}
-        for column, value in {
-            PARAMS: result,
-            **{NESTED * self.ref.level + n: v for n, v in values_of(s).items()},
-        }.items():
+        for column, value in {PARAMS: result, **assigned}.items():
             is_as_lent = value is (x if column == PARAMS else lent.get(column))
-            if column in self.writes and not (is_as_lent and (column not in lent or not operation.copy)):
+            got_a_copy = operation.copy and column in lent  # which the pass may have written into
+            if column in self.writes and (got_a_copy or not is_as_lent):
                 results[column] = self._fitted(column, value, stack, numbers)
             elif not is_as_lent:
-                changed = "x" if column == PARAMS else without_level(column)
-                other_cause = "" if column == PARAMS else "is no slot, or "
-                raise AttributeError(f"{name} changes {changed!r}, which {other_cause}is not among its writes")
+                if column == PARAMS:
+                    raise AttributeError(f"{name} changes 'x', which is not among its writes")
+                raise AttributeError(
+                    f"{name} changes {without_level(column)!r}, which is no slot, or is not among its writes"
+                )
         return results
 
-    def _k(self, stack: Stack, numbers: Numbers) -> Scope:
+    def _k(self, stack: Stack, numbers: NumberArrays) -> Scope:
         def for_stack(value: Array) -> Array:
             if not getattr(value, "ndim", 0) or not self.operation.stacked:
                 return numbers.of_row(value, stack.rows[0])
@@ -204,14 +210,16 @@ class StackedPass:
             return scope({name: for_stack(value) for name, value in frame.items()})
         return lazy_scope(frame, for_stack)
 
-    def _fitted(self, column: str, value: Array, stack: Stack, numbers: Numbers) -> Array:
+    def _fitted(self, column: str, value: Array, stack: Stack, numbers: NumberArrays) -> Array:
         """With its column's dtype and shape, and in memory that no input has."""
         adapter, shape = self.adapter, self.shape_of(column, stack)
         value = numbers.as_array(value, self.dtype_of(column, stack.kind), f"{self.recipe.name} gave {column}")
-        value = value if self.operation.stacked or not value.ndim else value[None, ...]
+        if value.ndim and not self.operation.stacked:
+            value = value[None, ...]
         may_broadcast = value.ndim == 0 or (column in self.recipe.scratch and value.ndim == len(shape))
         if tuple(value.shape) != shape and not may_broadcast:
-            found, wanted = (own[not self.operation.stacked :] for own in (tuple(value.shape), shape))
+            first_axis = 0 if self.operation.stacked else 1  # the message has the shapes as the pass sees them
+            found, wanted = tuple(value.shape)[first_axis:], shape[first_axis:]
             raise ValueError(f"{self.recipe.name} gave {column} the shape {found}, not {wanted}")
         value = adapter.result(value, value)
         return value if tuple(value.shape) == shape else adapter.xp.broadcast_to(value, shape)
@@ -230,7 +238,7 @@ class StackedPass:
         """A stack that this process computes for itself, from all shards if it has any."""
         shard, xp = stack.kind.shard, self.adapter.xp
 
-        def each(change: partial[Array], values: Values) -> Values:
+        def each(change: Callable[[Array], Array], values: Values) -> Values:
             return {
                 name: array if self.has_own_shape(name) else xp.stack(list(map(change, self.adapter.unstack(array))))
                 for name, array in values.items()
@@ -241,14 +249,14 @@ class StackedPass:
             if shard is None:
                 self.keep(stack, self.results(stack, given, flag), outputs)
             else:
-                results = self.results(stack, each(partial(shard.whole), given), flag)
-                self.keep(stack, each(partial(shard.part), results), outputs)
+                results = self.results(stack, each(shard.whole, given), flag)
+                self.keep(stack, each(shard.part, results), outputs)
 
 
 def rows_where(run: Run, flag: Array) -> tuple[list[int], Array]:
-    """The rows on which a pass runs, and its flag if that is being traced."""
+    """The rows on which a pass runs, and its flag if that is being traced, or else True."""
     if run.adapter.is_traced(flag):
         return run.rows, flag
     if not isinstance(flag, np.ndarray) and not getattr(flag, "ndim", 0):
-        return run.rows if flag else [], True
+        return (run.rows if flag else []), True
     return [row for row in run.rows if number_of_row(flag, row)], True

@@ -116,7 +116,7 @@ def trace_scalars(operation: Scalars, frames: Sequence[Frame], recipe: Recipe) -
     given = _symbols(xp, index, frames[index])
     k = scope(given)
     operation.derive.pass_in(recipe).function(xp, k)
-    derived = {name: value for name, value in values_of(k).items() if value is not given.get(name, xp)}
+    derived = {name: value for name, value in values_of(k).items() if name not in given or value is not given[name]}
     program, named, constants = xp.finish(derived, {})
     flags = frozenset(name for name, value in derived.items() if _is_symbolic_flag(value))
     return Trace((program,), (named,), (constants,), flags)  # type: ignore[arg-type]  # formulas, in a general trace
