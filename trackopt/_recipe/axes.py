@@ -40,20 +40,26 @@ class Axes:
 
     def __repr__(self) -> str:
         inputs, outputs = (own[0] if len(own) == 1 else own for own in (self.inputs, self.outputs))
-        return f"Axes({inputs=}, {outputs=}" + (")" if self.parts == 1 else f", parts={self.parts})")
+        if self.parts == 1:
+            return f"Axes({inputs=}, {outputs=})"
+        return f"Axes({inputs=}, {outputs=}, parts={self.parts})"
 
     def for_shape(self, shape: Sequence[int]) -> "Axes":
         """The same axes in rising order and without negative ones, if they fit this shape. Equal parts are a count."""
         rank, named = len(shape), (*self.inputs, *self.outputs)
         if not all(-rank <= axis < rank for axis in named) or len({axis % rank for axis in named}) < len(named):
             raise ValueError(f"{self} does not name different axes of the shape {tuple(shape)}")
-        inputs, outputs = (sorted([axis % rank for axis in own]) for own in (self.inputs, self.outputs))
+        inputs = sorted([axis % rank for axis in self.inputs])
+        outputs = sorted([axis % rank for axis in self.outputs])
         n_outputs, parts = prod([shape[axis] for axis in outputs]), self.parts
-        if n_outputs % parts if isinstance(parts, int) else sum(parts) != n_outputs:
+        do_parts_fit = n_outputs % parts == 0 if isinstance(parts, int) else sum(parts) == n_outputs
+        if not do_parts_fit:
             raise ValueError(f"the parts of {self} do not make up the {n_outputs} outputs of the shape {tuple(shape)}")
-        return Axes(inputs, outputs, parts if isinstance(parts, int) or len(set(parts)) > 1 else len(parts))
+        if not isinstance(parts, int) and len(set(parts)) == 1:
+            parts = len(parts)
+        return Axes(inputs, outputs, parts)
 
     def stacked(self, rank: int) -> tuple[int, ...]:
-        """The other axes of a weight with this many."""
+        """The axes that are neither inputs nor outputs, in a weight of this rank."""
         named = [axis % rank for axis in (*self.inputs, *self.outputs)]
         return tuple([axis for axis in range(rank) if axis not in named])

@@ -130,7 +130,7 @@ class Recipe(NamedTuple):
     def nested(self) -> "Recipe":
         """The same recipe one level down, for a wrapper to extend."""
 
-        def lowered(passes: Passes) -> Passes:
+        def one_level_down(passes: Passes) -> Passes:
             return tuple((level + 1, step) for level, step in passes)
 
         given, share = self.initial_arrays, self.point_share
@@ -139,13 +139,13 @@ class Recipe(NamedTuple):
             scratch=tuple(NESTED + name for name in self.scratch),
             narrow_scratch=tuple(NESTED + name for name in self.narrow_scratch),
             carried=_prefixed(self.carried),
-            step=lowered(self.step),
-            begin=lowered(self.begin),
-            restart=lowered(self.restart),
-            point=lowered(self.point),
-            at_anchor=lowered(self.at_anchor),
-            rest=lowered(self.rest),
-            forget=lowered(self.forget),
+            step=one_level_down(self.step),
+            begin=one_level_down(self.begin),
+            restart=one_level_down(self.restart),
+            point=one_level_down(self.point),
+            at_anchor=one_level_down(self.at_anchor),
+            rest=one_level_down(self.rest),
+            forget=one_level_down(self.forget),
             averages=tuple([NESTED + prefix for prefix in self.averages]),
             point_share=None if share is None else lambda numbers: share(_inner(numbers)),
             shared=tuple([NESTED + name for name in self.shared]),
@@ -155,15 +155,15 @@ class Recipe(NamedTuple):
         )
 
     def estimated_at(self) -> int | None:
-        """The first pass of a step that sees one gradient. None if they all see a pair."""
+        """The position of a step's first pass that sees one gradient. None if they all see a pair."""
         if not self.second_gradient:
             return 0
         return next((at + 1 for at, (_, step) in enumerate(self.step) if type(step) is Gradient), None)
 
     def around(self, before: Iterable[Pass], after: Passes = (), behind_guards: bool = False) -> Passes:
-        """The passes of a step, with a wrapper's where the gradient has been estimated, and at the end.
+        """The passes of a step, with a wrapper's added: `before` once the gradient is estimated, and `after` last.
 
-        With `behind_guards` the first ones come after every inner guard, and so see the gradient as it was clipped.
+        With `behind_guards`, `before` comes after every inner guard, and so sees the gradient as it was clipped.
         """
         at = self.estimated_at() or 0
         if behind_guards:
@@ -215,5 +215,5 @@ class Routes(NamedTuple):
     name: str
     by_label: Mapping[str, Route]  # frozen labels have none
     label: Callable[[str, Array], str] | None  # from a path and its parameter
-    any: Recipe  # they all take their gradients in the same way
+    any: Recipe  # one of the recipes, for what all have in common, such as how they take their gradients
     replays: list[Any]  # what the functional API keeps of the rule's last steps

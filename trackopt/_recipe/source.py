@@ -84,7 +84,7 @@ class GivenArray(NamedTuple):
     """A hyperparameter that was given as an array.
 
     Attributes:
-        position: That of its value among the floats of `form_of`. None if that is no finite float.
+        position: Where its value is among the floats of `form_of`. None if the value is not a finite float.
     """
 
     name: str
@@ -93,7 +93,7 @@ class GivenArray(NamedTuple):
 
 
 def given_in(settings: Settings, floats: list[float]) -> Iterator[GivenArray]:
-    """It goes through the fields as `form_of` does, and appends to `floats` likewise."""
+    """The hyperparameters that were given as arrays. It appends to `floats` as `form_of` does, in the same order."""
     attributes = _attributes(settings)
     given: Any = attributes.get(GIVEN, {})
     for name, value in attributes.items():
