@@ -41,7 +41,7 @@ class LogisticRegression(ClassifierMixin, SparseCoefMixin, BaseEstimator):  # ty
         solver: It is ignored, and accepted only so that code written for scikit-learn runs unchanged.
         n_jobs: It is also accepted and ignored.
         penalty: The older way to choose the penalty. "l2", "l1" and None override `l1_ratio`, and "elasticnet" uses it.
-        alpha: The penalty's strength relative to the mean loss, as in scikit-learn 1.10. Give it in place of `C`.
+        alpha: The penalty's strength, which is `1/C`, as in scikit-learn 1.10. Give it in place of `C`.
         dual: It is accepted and ignored, since the optimum is the same.
         intercept_scaling: It is accepted and ignored, since the intercept is never penalised.
         multi_class: It must be "auto" or "deprecated", which is its default up to scikit-learn 1.7. It is ignored.
@@ -60,10 +60,10 @@ class LogisticRegression(ClassifierMixin, SparseCoefMixin, BaseEstimator):  # ty
         "solver": [str],
         "n_jobs": [Integral, None],
         "penalty": [StrOptions({"l1", "l2", "elasticnet", "deprecated"}), None],
-        "alpha": [Interval(Real, 0, None, closed="left"), StrOptions({"1/n_samples"})],
-        "dual": ["boolean"],
+        "alpha": [Interval(Real, 0, None, closed="left")],
+        "dual": ["boolean", StrOptions({"deprecated"})],
         "multi_class": [StrOptions({"deprecated", "auto"})],
-        "intercept_scaling": [Interval(Real, 0, None, closed="neither")],
+        "intercept_scaling": [Interval(Real, 0, None, closed="neither"), StrOptions({"deprecated"})],
     }
 
     def __init__(
@@ -81,7 +81,7 @@ class LogisticRegression(ClassifierMixin, SparseCoefMixin, BaseEstimator):  # ty
         solver: str = "saga",
         n_jobs: int | None = None,
         penalty: str | None = "elasticnet",
-        alpha: float | str = "1/n_samples",
+        alpha: float = 1.0,
         dual: bool = False,
         intercept_scaling: float = 1,
         multi_class: str = "deprecated",
@@ -146,11 +146,11 @@ class LogisticRegression(ClassifierMixin, SparseCoefMixin, BaseEstimator):  # ty
     def _penalties(self, total_weight: float) -> tuple[float, float]:
         """`LinearModel`'s `l2` and `l1`. Its loss is a mean over the samples, where scikit-learn's is a sum."""
         C = 1.0 if isinstance(self.C, str) else self.C
-        if not isinstance(self.alpha, str) and C != 1:
+        if self.alpha != 1 and C != 1:
             raise ValueError(f"give C or alpha, not both: C={C!r}, alpha={self.alpha!r}")
         if self.penalty is None:
             return 0.0, 0.0
-        strength = 1 / (C * total_weight) if isinstance(self.alpha, str) else self.alpha
+        strength = self.alpha / (C * total_weight)
         l1_share = {"l1": 1.0, "l2": 0.0}.get(self.penalty, self.l1_ratio or 0.0)
         return strength * (1 - l1_share), strength * l1_share
 

@@ -61,7 +61,11 @@ def test_a_cap_warns_and_a_warm_start_goes_on():
 
 def test_scikit_learns_default_parameters_and_alpha():
     ours = LogisticRegression(**linear_model.LogisticRegression().get_params()).fit(X, Y)
-    assert (ours.coef_ == LogisticRegression(tol=1e-4, alpha=1 / len(Y)).fit(X, Y).coef_).all()
+    assert (ours.coef_ == LogisticRegression(tol=1e-4).fit(X, Y).coef_).all()
+    has_alpha = "alpha" in linear_model.LogisticRegression().get_params()  # from scikit-learn 1.10 on
+    theirs = linear_model.LogisticRegression(**{"alpha": 4} if has_alpha else {"C": 0.25}, tol=1e-12, max_iter=1000)
+    ours = LogisticRegression(alpha=4, tol=1e-12)
+    np.testing.assert_allclose(ours.fit(X, Y).coef_, theirs.fit(X, Y).coef_, atol=1e-4)
     with pytest.raises(ValueError, match="C or alpha"):
         LogisticRegression(C=2, alpha=0.1).fit(X, Y)
 
