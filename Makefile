@@ -18,7 +18,7 @@ test-full: lint docs .venv/deepspeed
 
 # The tests, with every ">=" of pyproject.toml's dependencies read as "==". pip's resolver gets lost in that.
 test-lowest: $(UV)
-	$(UV) venv --quiet --allow-existing --python $(BIN)/python .venv-lowest
+	$(UV) venv --quiet --seed --allow-existing --python $(BIN)/python .venv-lowest
 	sed -n '/^dependencies/,/^\[tool/p' pyproject.toml | grep -oE '[a-z0-9_-]+>=[0-9.]+' | sed 's/>=/==/' > .venv-lowest/lowest.txt
 	$(UV) pip install --quiet --python .venv-lowest --constraint .venv-lowest/lowest.txt --editable ".[test]"
 	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest $(PYTEST_OPTIONS) $(ARGS)
@@ -26,7 +26,7 @@ test-lowest: $(UV)
 # The tests, on the newest release of each dependency. uv takes Python 3.14 from the PATH, or downloads it.
 # torch is pinned first, or it would be held back for the sake of a newer CUDA toolkit.
 test-newest: $(UV)
-	$(UV) venv --quiet --allow-existing --python 3.14 .venv-newest
+	$(UV) venv --quiet --seed --allow-existing --python 3.14 .venv-newest
 	echo torch | $(UV) pip compile --quiet --python .venv-newest --no-deps - > .venv-newest/torch.txt
 	$(UV) pip install --quiet --python .venv-newest --upgrade --constraint .venv-newest/torch.txt --editable ".[test]"
 	OMP_NUM_THREADS=1 .venv-newest/bin/pytest $(PYTEST_OPTIONS) $(ARGS)

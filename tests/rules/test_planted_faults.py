@@ -39,7 +39,7 @@ MODULES = {
 }
 MODULES |= {_parts: tuple(MODULES), _linalg: (matrices,), _covariance: (online,)}
 # These hold no maths of a step, or only terms that are below the oracles' resolution.
-PASSED_OVER = ("check", "_remainder", "_name")
+PASSED_OVER = ("check", "_remainder", "_name", "__annotate__")
 HARMLESS = {"RMSprop.update: self.alpha * s.m + (1 - self.alpha) * g"}  # only the square of m is used
 HARMLESS |= {
     f"Guarded.settle: {text}" for text in ("k.skipped + 1", "k.skipped_in_a_row + 1", "k.gg + getattr(k, 'hh', 0.0)")
@@ -117,8 +117,8 @@ def mutants(function):
             body = ast.unparse(Planter(list(ast.walk(twin))[place]).visit(twin))
             # In a class, so that `super()` finds its cell.
             code = compile("class _:\n" + textwrap.indent(body, " "), "<planted>", "exec")
-            for _ in range(2):
-                code = next(const for const in code.co_consts if inspect.iscode(const))
+            for name in ("_", function.__name__):
+                code = next(const for const in code.co_consts if inspect.iscode(const) and const.co_name == name)
             yield f"{function.__qualname__}: {ast.unparse(node)}", code
 
 

@@ -1,6 +1,7 @@
 """Writes `trackopt/torch/_named.pyi` from the rules: `python -m tests.torch_front.stub`."""
 
 import inspect
+import re
 from dataclasses import fields
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from trackopt.torch import _named
 PATH = Path(_named.__file__).with_suffix(".pyi")
 HEADER = """# Written by `python -m tests.torch_front.stub`, for editors and type checkers.
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, ClassVar, Literal, Optional
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 from torch.nn import Module
@@ -27,6 +28,7 @@ def spelled(field):
     if field.name == "lr":
         return "float | Tensor" + " | None" * (field.default is None)
     text = inspect.formatannotation(field.type)
+    text = re.sub(r"^Optional\[(.*)]$", r"\1 | None", text)  # as Python 3.14 spells it
     return (
         text.replace("collections.abc.", "")
         .replace("typing.", "")

@@ -323,6 +323,7 @@ def test_the_model_keeps_no_optimizer_alive_and_its_copies_are_free():
         gc.enable()
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript")
 @pytest.mark.filterwarnings("ignore:`torch.jit.script")
 def test_a_scripted_model():
     models = normed_model(), torch.jit.script(normed_model())

@@ -34,7 +34,14 @@ def ours(kind):
 
 @pytest.fixture(autouse=True)
 def _muon_in_full_precision(monkeypatch):
+    """torch's Muon casts with `bfloat16()`, or in later releases with `to(dtype=torch.bfloat16)`."""
+    to = torch.Tensor.to
+
+    def keeping_precision(tensor, *arguments, **options):
+        return tensor.clone() if options.get("dtype") is torch.bfloat16 else to(tensor, *arguments, **options)
+
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    monkeypatch.setattr(torch.Tensor, "to", keeping_precision)
 
 
 def optimizer_of(model, kind, **options):

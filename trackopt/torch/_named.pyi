@@ -1,6 +1,6 @@
 # Written by `python -m tests.torch_front.stub`, for editors and type checkers.
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, ClassVar, Literal, Optional
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 from torch.nn import Module
@@ -98,11 +98,11 @@ class Adafactor(Named):
 
 class Muon(Named):
     """Muon (Jordan et al., 2024), for the hidden matrices and convolutions of a network."""
-    def __init__(self, params: ParamsT | Module, lr: float | Tensor = 0.001, weight_decay: float = 0.1, momentum: float = 0.95, nesterov: bool = True, ns_coefficients: tuple[float, ...] = (3.4445, -4.775, 2.0315), eps: float = 1e-07, ns_steps: int = 5, adjust_lr_fn: str | None = None, *, ns_dtype: str | None = 'bfloat16', axes: Axes | Callable[[str, Any], Axes | None] | None = None, data_format: Optional[Literal['channels_first', 'channels_last']] = None, maximize: bool = False, rest: Rule | None = None, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT | Module, lr: float | Tensor = 0.001, weight_decay: float = 0.1, momentum: float = 0.95, nesterov: bool = True, ns_coefficients: tuple[float, ...] = (3.4445, -4.775, 2.0315), eps: float = 1e-07, ns_steps: int = 5, adjust_lr_fn: str | None = None, *, ns_dtype: str | None = 'bfloat16', axes: Axes | Callable[[str, Any], Axes | None] | None = None, data_format: Literal['channels_first', 'channels_last'] | None = None, maximize: bool = False, rest: Rule | None = None, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class SOAP(Named):
     """Adam in the eigenbasis of Shampoo's preconditioner (Vyas et al., 2024). It leaves vectors unrotated."""
-    def __init__(self, params: ParamsT | Module, lr: float | Tensor = 0.003, betas: tuple[float, ...] = (0.95, 0.95), shampoo_beta: float | None = None, eps: float = 1e-08, weight_decay: float = 0.01, precondition_frequency: int = 10, max_precond_dim: int = 10000, *, precondition_1d: bool = False, axes: Axes | Callable[[str, Any], Axes | None] | None = None, data_format: Optional[Literal['channels_first', 'channels_last']] = None, maximize: bool = False, rest: Rule | None = None, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
+    def __init__(self, params: ParamsT | Module, lr: float | Tensor = 0.003, betas: tuple[float, ...] = (0.95, 0.95), shampoo_beta: float | None = None, eps: float = 1e-08, weight_decay: float = 0.01, precondition_frequency: int = 10, max_precond_dim: int = 10000, *, precondition_1d: bool = False, axes: Axes | Callable[[str, Any], Axes | None] | None = None, data_format: Literal['channels_first', 'channels_last'] | None = None, maximize: bool = False, rest: Rule | None = None, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class ScheduleFree(Named):
     """Any rule, with no need for its `lr` to decay (Defazio et al., 2024). Keep the warm-up, and drop the momentum."""
