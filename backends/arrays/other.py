@@ -1,6 +1,7 @@
 """The arrays of any library without an adapter of its own. They run the reference."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -19,9 +20,9 @@ class OtherAdapter(Adapter):
         return True
 
     def to_numpy(self, array: Array) -> np.ndarray:
-        try:
-            return super().to_numpy(array)
-        except _NO_DLPACK:
-            if not hasattr(array, "__array__"):
-                raise TypeError(f"{self.name} arrays give their values neither by DLPack nor by __array__") from None
-            return np.asarray(array)
+        for read in (np.from_dlpack, super().to_numpy):  # the second first moves the array to the default device
+            with suppress(*_NO_DLPACK):
+                return read(array)
+        if not hasattr(array, "__array__"):
+            raise TypeError(f"{self.name} arrays give their values neither by DLPack nor by __array__")
+        return np.asarray(array)

@@ -45,8 +45,8 @@ def check(
     print(table_row(["", *["float64 other"] * len(libraries)], widths, bars=False))
     outcomes = [outcome for library in libraries for outcome in _of_functions(library)]
     for name, case in (cases or catalogue()).items():
-        if cases and (reason := why_rule_fails(case.rule, case.params)):
-            row = [Outcome(name, "the NumPy reference", "wrong", reason)]
+        if cases and (fault := why_rule_fails(case.rule, case.params)):
+            row = [Outcome(name, "the NumPy reference", "wrong", fault)]
         else:
             row = [_of_rule(name, case, library, bool(cases) or name in IN_EVERY_DTYPE) for library in libraries]
         print(table_row([name, *map(_cell, row)], widths[: len(row) + 1], bars=False), flush=True)

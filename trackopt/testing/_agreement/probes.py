@@ -106,7 +106,7 @@ def _rearrangements() -> Iterator[Probe]:
     yield Probe("stack", lambda xp, a, b: xp.stack([a, b], axis=1), n_inputs=2)
     yield Probe("reshape", lambda xp, a, b: xp.reshape(xp.stack([a, b]), (-1, 2)), n_inputs=2)
     yield Probe("permute_dims", lambda xp, a, b: xp.permute_dims(xp.stack([a, b]), (1, 0)), n_inputs=2)
-    yield Probe("broadcast_to", lambda xp, a, b: xp.broadcast_to(a, (2, a.shape[0])))
+    yield Probe("broadcast_to", lambda xp, a, b: 2 * xp.broadcast_to(a, (2, a.shape[0])))
     yield Probe("flip", lambda xp, a, b: xp.flip(a, axis=0))
     yield Probe("argsort", lambda xp, a, b: xp.argsort(a, stable=True))
     yield Probe("the attribute mT", lambda xp, a, b: xp.stack([a, b]).mT, n_inputs=2)
