@@ -10,7 +10,7 @@ from trackopt._protocol.wrapper import Composite, Wrapper
 from trackopt._recipe.checks import is_traced, require, require_count
 from trackopt._recipe.passes import Assign, Factors, Gradient, Grads, Numbers, Pass, Scope, Skip, Sums, Update
 from trackopt._recipe.recipe import DUE, EXTRA_STEPS, Recipe, Slot, own
-from trackopt.backends.arrays import Array, Namespace
+from trackopt.backends.arrays import Array, Namespace, adapter_for
 from trackopt.rules.adam import Adam
 from trackopt.rules.decentralised import Decentralised
 
@@ -20,7 +20,7 @@ _SAFE_NORM = 5e17  # with that headroom, float32 holds the square of a gradient 
 
 @dataclass(frozen=True)
 class Guarded(Wrapper):
-    """Any rule, with clipping, and without the steps whose gradient is not finite.
+    """Clips any rule's gradient, and skips a step whose gradient is not finite.
 
         norm = |g|        (over all leaves, in float64; with two gradients, of the rule's estimate)
         g *= min(1, max_norm/norm),  or if norm is not finite, nothing changes
@@ -93,7 +93,7 @@ class Guarded(Wrapper):
 
 @dataclass(frozen=True)
 class Averaged(Wrapper):
-    """Any rule, whose `eval_params` is a running average of its iterates. Training is not changed.
+    """Keeps a running average of any rule's weights, which `eval_params` returns. Training is not changed.
 
         a += c*(x - a),  c = (power+1)/(t+power),  or with decay  c = max(1 - decay, 1/t)
 
@@ -145,7 +145,7 @@ class Averaged(Wrapper):
 
 @dataclass(frozen=True)
 class ScheduleFree(Wrapper):
-    """Any rule, with no need for its `lr` to decay (Defazio et al., 2024). Keep the warm-up, and drop the momentum.
+    """Lets any rule train without a decay of `lr` (Defazio et al., 2024). Keep the warm-up, and drop the momentum.
 
         z += the rule's step from y
         x += c*(z - x),  c = top^2/(sum of top^2 so far),  top = the largest lr so far
@@ -255,6 +255,11 @@ class Proximal(Wrapper):
     def check(self) -> None:
         require("l1", self.l1)
 
+    def why_unfit(self, x: Array) -> str | None:
+        if adapter_for(x).is_complex(x):
+            return "it is complex, and the penalty would be on its real and imaginary parts, not on its modulus"
+        return None
+
     def _adjusted(self, recipe: Recipe, inner: Recipe) -> Recipe:
         if not inner.is_descent:
             raise ValueError(
@@ -269,7 +274,7 @@ class Proximal(Wrapper):
 
 @dataclass(frozen=True)
 class Compact(Wrapper):
-    """Any rule, with its means and squares in 8 bits, and 8 bits of residual for half-precision weights.
+    """Stores any rule's moving averages in 8 bits, and also the residual of half-precision weights.
 
     The rounding is dithered, so that an average which changes slowly does not get stuck. Tensors of fewer than 1,024
     values are stored exactly.
@@ -291,7 +296,7 @@ class Compact(Wrapper):
 
 @dataclass(frozen=True)
 class Routed(Composite):
-    """A rule for each parameter: other learning rates, decay on some only, or frozen ones.
+    """Gives each parameter one of several rules, for example to decay only some weights or to freeze others.
 
     The function `by` gives each parameter a label, and each label's rule sees only the parameters with that label.
     A wrapper around `Routed` sees all parameters except the frozen ones. The gradients of frozen parameters are never

@@ -25,11 +25,11 @@ class Tracked(Named):
     def __init__(self, params: ParamsT | Module, rule: Rule, beta: float | None = 0.9, start: Literal['zero', 'first'] = 'zero', *, rest: Rule | None = None, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Guarded(Named):
-    """Any rule, with clipping, and without the steps whose gradient is not finite."""
+    """Clips any rule's gradient, and skips a step whose gradient is not finite."""
     def __init__(self, params: ParamsT | Module, rule: Rule, max_norm: float | None = None, patience: int = 100, *, rest: Rule | None = None, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Averaged(Named):
-    """Any rule, whose `eval_params` is a running average of its iterates. Training is not changed."""
+    """Keeps a running average of any rule's weights, which `eval_params` returns. Training is not changed."""
     def __init__(self, params: ParamsT | Module, rule: Rule, power: float = 8, decay: float | None = None, *, rest: Rule | None = None, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Proximal(Named):
@@ -37,11 +37,11 @@ class Proximal(Named):
     def __init__(self, params: ParamsT | Module, rule: Rule, l1: float = 0.0, *, rest: Rule | None = None, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Compact(Named):
-    """Any rule, with its means and squares in 8 bits, and 8 bits of residual for half-precision weights."""
+    """Stores any rule's moving averages in 8 bits, and also the residual of half-precision weights."""
     def __init__(self, params: ParamsT | Module, rule: Rule, *, rest: Rule | None = None, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Routed(Named):
-    """A rule for each parameter: other learning rates, decay on some only, or frozen ones."""
+    """Gives each parameter one of several rules, for example to decay only some weights or to freeze others."""
     def __init__(self, params: ParamsT | Module, rules: Mapping[Any, Rule | None], by: Callable[[str, Any], Hashable], *, rest: Rule | None = None, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class SGD(Named):
@@ -105,7 +105,7 @@ class SOAP(Named):
     def __init__(self, params: ParamsT | Module, lr: float | Tensor = 0.003, betas: tuple[float, ...] = (0.95, 0.95), shampoo_beta: float | None = None, eps: float = 1e-08, weight_decay: float = 0.01, precondition_frequency: int = 10, max_precond_dim: int = 10000, *, precondition_1d: bool = False, axes: Axes | Callable[[str, Any], Axes | None] | None = None, data_format: Literal['channels_first', 'channels_last'] | None = None, maximize: bool = False, rest: Rule | None = None, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class ScheduleFree(Named):
-    """Any rule, with no need for its `lr` to decay (Defazio et al., 2024). Keep the warm-up, and drop the momentum."""
+    """Lets any rule train without a decay of `lr` (Defazio et al., 2024). Keep the warm-up, and drop the momentum."""
     def __init__(self, params: ParamsT | Module, rule: Rule, beta: float = 0.9, *, inner_momentum: bool = False, rest: Rule | None = None, module: Module | None = None, compact: bool = False, foreach: bool | None = None, fused: bool | None = None, capturable: bool = False, differentiable: bool = False) -> None: ...
 
 class Bayes(Named):
