@@ -136,7 +136,7 @@ def test_a_whole_pass_cannot_write_into_the_callers_arrays(fused):
         ({"passes": [to.Whole(lambda xp, k, x, g, s: None)]}, "must return the new parameters"),
         ({"passes": [to.Whole(lambda xp, k, x, g, s: x[0], "all")]}, "must return a list"),
         ({"passes": [to.Whole(abs, "some")]}, 'over "all" or "tensor"'),
-        ({"passes": [abs]}, "is no Numbers"),
+        ({"passes": [abs]}, "is not a Numbers"),
         ({"slots": {"m": (3,)}}, "or trackopt.Slot"),
     ],
 )

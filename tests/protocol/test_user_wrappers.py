@@ -125,7 +125,7 @@ def test_what_the_base_class_cannot_know_is_refused():
         ({"rule": to.SGD(), "carried": {"n": 0.0}}, "own_carried"),
         ({"inner": to.SGD()}, "needs a field named rule"),
         ({"rule": 0.1}, "rule must be a rule"),
-        ({"rule": to.SGD(), "before": [abs]}, "is no Numbers"),
+        ({"rule": to.SGD(), "before": [abs]}, "is not a Numbers"),
     ],
 )
 def test_mistakes_are_named(namespace, message):

@@ -290,3 +290,12 @@ def test_entries_can_be_started_afresh():
     for state, counts in (({**checkpoint["state"], 3: {}}, [3, 3, 3, 0]), ({}, [0] * 4)):
         optimizer.load_state_dict({**checkpoint, "state": state})
         assert [optimizer.state[p]["step"] for p in model.parameters()] == counts
+
+
+def test_a_rule_in_the_place_of_an_optimizer_says_which_to_take():
+    model = torch.nn.Linear(2, 2)
+    for given in (model, model.parameters()):
+        with pytest.raises(TypeError, match=r"use trackopt\.torch\.NAT"):
+            to.NAT(given)
+    with pytest.raises(TypeError, match=r"not a torch optimizer\. Wrap the rule first"):
+        to.Averaged(front.Adam(model))

@@ -70,7 +70,7 @@ def _obstacle(recipe: Recipe) -> str | None:
             name = getattr(operation.passes[0].pass_in(recipe).function, "__name__", "a pass")
             if operation.when:
                 return f"its {name} runs on some steps only"
-            return f"its {name} runs on all tensors, as any code"
+            return f"its {name} is a Whole pass over all tensors"
     if reason := analysis.why_untraced(recipe):
         return reason
     if analysis.reads_mutable_fields(recipe):

@@ -81,7 +81,7 @@ def find(recipe: Recipe, key: Hashable, make: TraceOf) -> Found:
     if general is not None and _agrees(general, exact, recipe, make, inputs.followed):
         if fields.has_read_mutable:
             return Found(exact, lasts=False)
-        variants[:] = [*variants[-_MOST_VARIANTS:], general]
+        variants[:] = [*variants[1 - _MOST_VARIANTS :], general]
         return Found(exact, variant=general)
     # The rule needs its floats themselves. A second trace shows whether it depends on anything else.
     fields = TracedFields(source.floats.__getitem__)

@@ -93,7 +93,7 @@ def _require_row_steps(recipe: Recipe, leaves: Leaves, row: int, names: Collecti
     if not recipe.steps_rows:
         problem = "as it is set, it must step every row on every step"
     elif any(name.endswith(EXPONENT) for name in names) or (recipe.is_compact and RESIDUAL in names):
-        problem = "compact state is coded in blocks that span rows"
+        problem = "compact state is coded in blocks that span rows, so leave this parameter's state exact"
     elif leaves.shard(row) is not None:
         problem = "the parameter is sharded"
     elif not (leaves.adapter.is_compiling() or recipe.source.is_traced or is_elementwise(recipe)):
@@ -101,7 +101,7 @@ def _require_row_steps(recipe: Recipe, leaves: Leaves, row: int, names: Collecti
     if problem:
         raise TypeError(
             f"{leaves.label(GRADS, row)} is a sparse gradient, which {recipe.name} cannot take: {problem}. "
-            "Make it dense, or route this parameter to a plain Adam, Adagrad or SGD"
+            "Make it dense, or give this parameter a plain Adam, Adagrad or SGD"
         )
 
 

@@ -340,6 +340,9 @@ class Rule(Settings):
         self.check()
 
     def _normalise_field(self, field: Field[object], given: Array) -> None:
+        if field.name == "lr" and (hasattr(given, "named_parameters") or isinstance(given, Iterator)):
+            name = type(self).__name__  # a model can be called, and so would pass for a schedule
+            raise TypeError(f"trackopt.{name} is a rule, and takes no parameters; in torch, use trackopt.torch.{name}")
         """Check a field and store it as plain Python values. If it came as arrays, also remember those."""
         if type(field.default) is tuple and is_array(given) and given.ndim == 1:
             given = tuple(given[i] for i in range(given.shape[0]))  # views, which follow the array
@@ -450,6 +453,11 @@ def narrow_scratch_of(rule: Rule) -> tuple[str, ...]:
 
 
 def require_rule(name: str, rule: object) -> None:
+    if hasattr(rule, "param_groups"):
+        raise TypeError(
+            f"{name} must be a rule such as trackopt.Adam(), not a torch optimizer. "
+            "Wrap the rule first, as in trackopt.torch.Optimizer(model, trackopt.Averaged(trackopt.Adam()))"
+        )
     if not isinstance(rule, Rule):
         raise TypeError(f"{name} must be a rule such as trackopt.Adam(), not {rule!r}")
     if not getattr(getattr(rule, "__dataclass_params__", None), "frozen", False):
@@ -492,7 +500,7 @@ def checked_slots(
 
 def _check_pass(name: str, step: Pass, arrays: list[str]) -> None:
     if type(step) not in (Numbers, Sums, Update, Gradient, Whole, Skip):
-        raise TypeError(f"{name}.passes has {step!r}, which is no Numbers, Sums, Update, Gradient or Whole")
+        raise TypeError(f"{name}.passes has {step!r}, which is not a Numbers, Sums, Update, Gradient or Whole")
     if isinstance(step, Whole):
         for option in ("when", "reads", "writes", "stacked"):
             if getattr(step, option) not in (None, False) and step.over == "all":

@@ -112,7 +112,7 @@ class _Named:
 
     def __getattr__(self, name: str) -> Array:
         if name == "_values" or name not in self._values:
-            raise AttributeError(f"{name!r} is not set, or is not among the reads of a whole-tensor pass")
+            raise AttributeError(f"{name!r} is not set: assign it first, or add it to slots or to the pass's reads")
         return self._values[name]
 
     def __setattr__(self, name: str, value: Array) -> None:

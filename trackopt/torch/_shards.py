@@ -56,9 +56,8 @@ class Shard(NamedTuple):
         distributed = DTensor.from_local(
             part.contiguous(), self.mesh, self.placements, shape=torch.Size(self.shape), stride=strides
         )
-        return distributed.full_tensor().to(
-            part.device
-        )  # under CPU offload the mesh is on GPUs, and the shards are not
+        # Under CPU offload the mesh is on GPUs, and the shards are not.
+        return distributed.full_tensor().to(part.device)
 
     def part(self, whole: Tensor) -> Tensor:
         from torch.distributed.tensor import distribute_tensor

@@ -130,6 +130,8 @@ def merged_options(template: Template, ours: Options, saved: Options) -> Options
 def _require_continuable(template: Template, saved: Options) -> None:
     name = saved.get(RULE_KEY) or torch_names.torch_class_of(saved)
     if torch_names.family(name) != torch_names.family(template.name):
+        if name == "Adam" and RULE_KEY not in saved:
+            name = "Adam or AdamW"  # torch's checkpoints do not name their class
         raise ValueError(f"the checkpoint is of {name}, which {template.name} cannot continue")
     if RULE_KEY in saved:
         migrations.check_format(saved.get(FORMAT_KEY))
