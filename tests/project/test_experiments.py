@@ -166,6 +166,7 @@ def test_the_first_gpu_run_goes_on_past_a_failure_and_a_hang(tmp_path, monkeypat
     stages = [(1, {"Hangs": ["-c", "while 1: 0"]}), (20, {"Fails": ["-c", "1 / 0"], "Works": ["-c", "print(6 * 7)"]})]
     stages = [(limit, {name: [sys.executable, *own] for name, own in parts.items()}) for limit, parts in stages]
     monkeypatch.setattr(first_gpu, "stages", lambda on_host: stages)
+    monkeypatch.setattr(first_gpu, "PACKAGES", {})
     assert not first_gpu.main(["--report", str(tmp_path / "report.md")])
     text = (tmp_path / "report.md").read_text()
     assert all(part in text for part in ("Fails: FAILED", "ZeroDivisionError", "Hangs: STOPPED", "Works: passed", "42"))
@@ -176,7 +177,7 @@ def test_the_first_gpu_run_cannot_take_ten_minutes():
 
 
 def test_the_first_gpu_run_names_a_missing_package_at_once(monkeypatch, capsys):
-    monkeypatch.setitem(first_gpu.PACKAGES, "no_such_module", "its-package")
+    monkeypatch.setattr(first_gpu, "PACKAGES", {"numpy": "numpy", "no_such_module": "its-package"})
     monkeypatch.setattr(first_gpu, "stages", None)
     assert not first_gpu.main([]) and "Install its-package" in capsys.readouterr().out
 

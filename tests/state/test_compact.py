@@ -81,6 +81,7 @@ def test_backends_agree_with_wrappers_and_whole_passes(rule):
 
 
 def test_sums_read_codes_on_cuda():
+    pytest.importorskip("cupy")
     assert_backends_agree(to.Compact(user_rules.ReadsItsMean()), steps=3, dtypes="float32", libraries=["numpy", "cupy"])
 
 

@@ -54,9 +54,15 @@ def test_every_library_and_path_is_timed_beside_the_peers():
     assert {("jax", "optax Adam, jit", "peer"), ("torch", "torch Adam, fused", "peer")} < rows.keys()
     assert {("torch", "RAT", "optimizer"), ("jax", "RAT", "jit"), ("numpy", "RAT", "step_inplace")} < rows.keys()
     assert {row.bytes_per_parameter for row in rows.values()} == {12}
-    on_gpu, on_cpu = rows["cupy", "RAT", "step_inplace"], rows["numpy", "RAT", "step"]
-    assert on_gpu.host_seconds > 0 and on_gpu.device_seconds > 0
+    on_cpu = rows["numpy", "RAT", "step"]
     assert (on_cpu.device, rows["jax", "RAT", "jit"].device, on_cpu.device_seconds) == ("cpu", "cpu", None)
+
+
+def test_a_gpu_has_the_hosts_time_and_the_devices():
+    pytest.importorskip("cupy")
+    rows = benchmark(to.RAT(), [(3, 4), (5,)], libraries=["cupy"], **QUICK)
+    (on_gpu,) = [row for row in rows if row.path == "step_inplace"]
+    assert on_gpu.host_seconds > 0 and on_gpu.device_seconds > 0
 
 
 def test_a_wrong_backend_gets_no_time_and_the_others_go_on(monkeypatch):
