@@ -311,7 +311,7 @@ def test_a_complex_run_resumes_and_equals_step():
     [
         (to.Adam(), lambda z, _: z.real, {}, "the result of grad must be complex"),
         (to.Adam(), lambda z, _: z, {"bounds": (0, 1)}, "complex unknowns take no bounds"),
-        (to.Proximal(to.SGD(0.1), 0.1), lambda z, _: z, {}, "not on its modulus"),
+        (to.Proximal(to.SGD(0.1), 0.1), lambda z, _: z, {}, "not its modulus"),
         (to.Muon(), lambda z, _: z, {}, "it is complex"),
     ],
 )

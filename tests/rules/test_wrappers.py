@@ -384,3 +384,8 @@ def test_large_parameters_take_every_stage_in_a_kernel_and_get_the_references_bi
     in_kernels = run()
     monkeypatch.setattr(_functional, "stage_cache", lambda stage, job: None)
     assert in_kernels == run()
+
+
+def test_proximal_steps_a_complex_parameter_as_pairs_of_reals():
+    rule, z = to.Proximal(to.SGD(1.0), l1=0.5), np.array([2 + 0.25j])
+    assert rule.step(rule.init(z), z, 0 * z)[1] == 1.5

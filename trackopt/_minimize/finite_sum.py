@@ -206,6 +206,11 @@ class WithGrad:
         l1 = {path: routes[label].recipe.l1 for label, part in data.parts.items() for path in part.paths}
         self.l1 = [l1.get(path, 0.0) for path in data.leaves.paths]
         self.has_l1 = any(self.l1)
+        if any(self.l1[row] for row in data.trees.complex_rows):
+            raise ValueError(
+                "Proximal would penalise the real and imaginary parts of a complex unknown, and not its modulus; "
+                "if that is what you want, give the two parts as real unknowns"
+            )
         self.result = self.assess()
 
     def feasible(self, x: Tree) -> Tree:

@@ -10,7 +10,7 @@ from trackopt._protocol.wrapper import Composite, Wrapper
 from trackopt._recipe.checks import is_traced, require, require_count
 from trackopt._recipe.passes import Assign, Factors, Gradient, Grads, Numbers, Pass, Scope, Skip, Sums, Update
 from trackopt._recipe.recipe import DUE, EXTRA_STEPS, Recipe, Slot, own
-from trackopt.backends.arrays import Array, Namespace, adapter_for
+from trackopt.backends.arrays import Array, Namespace
 from trackopt.rules.adam import Adam
 from trackopt.rules.decentralised import Decentralised
 
@@ -243,6 +243,8 @@ class Proximal(Wrapper):
 
         x = sign(x)*max(|x| - lr*l1, 0)        (after the rule's step)
 
+    A complex parameter is stepped as pairs of reals, so its penalty is on `|Re| + |Im|` and not on its modulus.
+
     Args:
         rule: The rule to wrap. It must be SGD without momentum, or an estimator such as SAGA or SVRG that steps with
             such an SGD. Any other rule is refused, because it would converge to the wrong point.
@@ -254,11 +256,6 @@ class Proximal(Wrapper):
 
     def check(self) -> None:
         require("l1", self.l1)
-
-    def why_unfit(self, x: Array) -> str | None:
-        if adapter_for(x).is_complex(x):
-            return "it is complex, and the penalty would be on its real and imaginary parts, not on its modulus"
-        return None
 
     def _adjusted(self, recipe: Recipe, inner: Recipe) -> Recipe:
         if not inner.is_descent:
