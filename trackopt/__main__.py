@@ -10,7 +10,6 @@ from pathlib import Path
 
 import trackopt
 from trackopt.testing import Report, benchmark
-from trackopt.testing._agreement.agree import why_rule_fails
 from trackopt.testing._agreement.check import check
 from trackopt.testing._agreement.problem import drawn
 from trackopt.testing._catalogue import Case, catalogue
@@ -102,10 +101,7 @@ def cases_of(arguments: argparse.Namespace) -> dict[str, Case] | None:
 
 def bench(arguments: argparse.Namespace, libraries: list[Library]) -> bool:
     """Print a table for each load, and say whether every row ran."""
-    name, case = arguments.rule or rule_case("AdaTrack")
-    if reason := why_rule_fails(case.rule, case.params):
-        print(f"FAILED {name} on the NumPy reference: {reason}")
-        return False
+    _, case = arguments.rule or rule_case("AdaTrack")
     if arguments.shapes:
         loads = [arguments.shapes]
     elif case.params:

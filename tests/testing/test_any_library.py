@@ -67,11 +67,27 @@ class OnlyForTorch(to.Rule):
         return x - k.lr * g.sign()
 
 
-@pytest.mark.parametrize("command", ["check", "bench"])
-def test_a_rules_own_fault_is_not_blamed_on_a_library(command, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["trackopt", command, "--library", "torch", "--rule", f"{__name__}:OnlyForTorch"])
+@pytest.mark.parametrize(("command", "subject"), [("check", "FAILED OnlyForTorch"), ("bench", "it fails")])
+def test_a_rules_own_fault_is_not_blamed_on_a_library(command, subject, monkeypatch, capsys):
+    options = ["--library", "torch", "--rule", f"{__name__}:OnlyForTorch", "--shapes", "5"]
+    monkeypatch.setattr(sys, "argv", ["trackopt", command, *options])
     assert not main()
-    assert "FAILED OnlyForTorch on the NumPy reference: AttributeError" in capsys.readouterr().out
+    assert f"{subject} on the NumPy reference: AttributeError" in capsys.readouterr().out
+
+
+@dataclass(frozen=True)
+class OnlyForMatrices(to.Rule):
+    lr: float = 1e-3
+
+    def update(self, xp, k, x, g, s):
+        return x - k.lr * (g @ (g.mT @ g))
+
+
+@pytest.mark.parametrize("command", ["check", "bench"])
+def test_a_rule_is_run_only_on_the_shapes_that_were_given(command, monkeypatch):
+    options = ["--library", "numpy", "--rule", f"{__name__}:OnlyForMatrices", "--shapes", "4x3"]
+    monkeypatch.setattr(sys, "argv", ["trackopt", command, *options])
+    assert main()
 
 
 def test_mlx_passes_in_its_default_dtypes():

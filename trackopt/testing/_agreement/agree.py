@@ -13,7 +13,7 @@ from trackopt.testing._agreement.compare import TOLERANCES, largest_error
 from trackopt.testing._agreement.functions import described, first_wrong, is_lack
 from trackopt.testing._agreement.problem import Problem
 from trackopt.testing._agreement.trajectory import Snapshot, Trajectory
-from trackopt.testing._libraries import KNOWN, PATHS, Library, chosen_libraries, require_library
+from trackopt.testing._libraries import KNOWN, Library, chosen_libraries, require_library
 
 _MOST_KEPT_VALUES = 2**21  # over all steps. A larger reference run is repeated beside each path, to save memory.
 
@@ -85,7 +85,8 @@ def assert_backends_agree(
 def why_rule_fails(rule: Rule, params: Tree) -> str | None:
     """What the first step raises on the NumPy reference, for which no other library is to blame."""
     try:
-        reference = Trajectory(Problem(rule, params, few=True, seed=0), require_library("numpy"), PATHS[-1], "float32")
+        problem = Problem(rule, params, few=True, seed=0)
+        reference = Trajectory(problem, require_library("numpy"), "step_reference", "float32")
         list(reference.snapshots(1, check=False))
     except Exception as error:  # a user's rule can raise anything
         hint = ". A rule may use only the array API's functions, as in xp.sign(g)" if is_lack(error) else ""

@@ -13,6 +13,7 @@ import numpy as np
 from trackopt._protocol.rule import Rule
 from trackopt._state.codecs import arithmetic_dtype
 from trackopt.backends.arrays import Array, to_float64
+from trackopt.testing._agreement.functions import described
 from trackopt.testing._libraries import Library, installed_among, require_library
 from trackopt.testing._speed import contenders
 from trackopt.testing._speed.contenders import Contender
@@ -111,8 +112,11 @@ class Bench:
         if self._expected_rule is not rule:
             numpy = require_library("numpy")
             load = self.load if self.load.dtype in numpy.adapter.dtypes() else self.load._replace(dtype="float32")
-            reference = contenders.functional(rule, numpy, "step_reference", load)
-            reference.step()
+            try:
+                reference = contenders.functional(rule, numpy, "step_reference", load)
+                reference.step()
+            except Exception as error:  # the library of this row is not to blame
+                raise AssertionError(f"it fails on the NumPy reference: {described(error)}") from error
             self._expected_rule, self._expected = rule, _sample(reference.params(), numpy)
         return self._expected
 
